@@ -1,0 +1,26 @@
+"""The ways in which a build fails."""
+
+import re
+
+MAX_COMPILER_LINES = 30
+
+
+class BuildError(RuntimeError):
+    """The source does not compile, link or load. The message holds the compiler's own lines."""
+
+
+class NotEmulated(RuntimeError):
+    """The source may be right, but it needs a GPU."""
+
+
+class ToolchainError(RuntimeError):
+    """This machine lacks a compiler. The message names the remedy."""
+
+
+def compiler_lines(log: str) -> str:
+    """The diagnostics in a ninja log, from the first error on, without commands and scratch paths."""
+    noise = re.compile(r"Error building extension|\[\d+/\d+\] |FAILED: |ninja: |.* -DTORCH_EXTENSION_NAME=")
+    lines = [re.sub(r"/.*?/scratch-[^/]*/", "", line)[:400] for line in log.splitlines() if not noise.match(line)]
+    lines = [line for line in lines if line.strip()]
+    first = next((i for i, line in enumerate(lines) if re.search(r"\b(error|fatal)\b ?:|undefined", line)), 0)
+    return "\n".join(lines[first : first + MAX_COMPILER_LINES]) or log[-2000:]

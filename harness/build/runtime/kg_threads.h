@@ -1,0 +1,186 @@
+// Kernel launches. Blocks run in turn; a block's threads are fibers, each running until it must wait for others.
+#pragma once
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include <initializer_list>
+
+#include "kg_api.h"
+#include "kg_fiber.h"
+#include "kg_vectors.h"
+
+extern "C" {
+__attribute__((weak, visibility("default"))) long kg_emulated_launches = 0;
+// Warp operations that named lanes which never came. What a GPU does then is undefined.
+__attribute__((weak, visibility("default"))) long kg_emulated_partial_warps = 0;
+}
+
+// Each extension keeps its own state.
+#pragma GCC visibility push(hidden)
+
+inline uint3 threadIdx, blockIdx;
+inline dim3 blockDim, gridDim;
+constexpr int warpSize = 32;
+
+namespace kg_emu {
+
+constexpr int kMaxThreads = 1024;
+constexpr size_t kStackBytes = 256 << 10;
+
+// Completes a warp operation. It gets each lane's operands, or null for a lane that takes no part.
+using WarpOperation = void (*)(void* const* lanes);
+
+enum class State { kReady, kAtBarrier, kInWarpOperation, kDone };
+
+struct Thread {
+  Fiber fiber;
+  uint3 index;
+  State state;
+  unsigned mask;
+  void* operands;
+  WarpOperation operation;
+};
+
+alignas(1024) inline char dynamic_shared[kMaxSharedBytes];
+inline Thread threads[kMaxThreads];
+inline Fiber scheduler;
+inline int thread_count, running;
+inline int barrier_votes, barrier_result, barrier_arrivals;
+inline void (*body)(void*);
+inline void* body_closure;
+
+inline void wait(State state) {
+  threads[running].state = state;
+  threads[running].fiber.switch_to(scheduler);
+}
+
+inline void thread_main() {
+  body(body_closure);
+  wait(State::kDone);
+}
+
+// Completes the operation that thread `t` waits in, if all its lanes have come or ended, or in any case if `force`.
+inline bool complete_warp_operation(int t, bool force) {
+  const int first = t & ~31, count = thread_count - first < 32 ? thread_count - first : 32;
+  const Thread& leader = threads[t];
+  void* lanes[32] = {};
+  for (int lane = 0; lane < count; ++lane) {
+    const Thread& other = threads[first + lane];
+    if (!(leader.mask >> lane & 1) && first + lane != t) continue;
+    if (other.state == State::kInWarpOperation && other.operation == leader.operation) {
+      lanes[lane] = other.operands;
+    } else if (other.state != State::kDone && !force) {
+      return false;
+    }
+  }
+  kg_emulated_partial_warps += force;
+  leader.operation(lanes);
+  for (int lane = 0; lane < count; ++lane)
+    if (lanes[lane]) threads[first + lane].state = State::kReady;
+  return true;
+}
+
+// Runs one warp for as long as it can go on by itself, which makes a missing barrier between warps show.
+inline void run_warp(int first) {
+  const int end = first + 32 < thread_count ? first + 32 : thread_count;
+  for (bool moved = true; moved;) {
+    for (running = first; running < end; ++running) {
+      if (threads[running].state != State::kReady) continue;
+      threadIdx = threads[running].index;
+      scheduler.switch_to(threads[running].fiber);
+    }
+    moved = false;
+    for (bool force : {false, true})
+      for (int t = first; t < end && !(force && moved); ++t)
+        if (threads[t].state == State::kInWarpOperation) moved |= complete_warp_operation(t, force);
+  }
+}
+
+inline void run_block() {
+  static char* const stacks = static_cast<char*>(mmap(nullptr, kMaxThreads * kStackBytes, PROT_READ | PROT_WRITE,
+                                                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  for (int t = 0; t < thread_count; ++t) {
+    threads[t].state = State::kReady;
+    // The offset keeps the tops of the stacks out of each other's cache sets.
+    threads[t].fiber.start(stacks + t * kStackBytes, kStackBytes - t % 64 * 320, thread_main);
+  }
+  do {
+    barrier_votes = 0;
+    for (int first = 0; first < thread_count; first += 32) run_warp(first);
+    barrier_result = barrier_votes;
+    barrier_arrivals = 0;
+    for (int t = 0; t < thread_count; ++t) {
+      if (threads[t].state != State::kAtBarrier) continue;
+      threads[t].state = State::kReady;
+      ++barrier_arrivals;
+    }
+  } while (barrier_arrivals);
+}
+
+struct Config {
+  dim3 grid, block;
+  size_t shared_bytes;
+  Config(dim3 grid, dim3 block, size_t shared_bytes = 0, cudaStream_t = nullptr)
+      : grid(grid), block(block), shared_bytes(shared_bytes) {}
+
+  bool valid() const {
+    const unsigned long size = 1ul * block.x * block.y * block.z;
+    return size > 0 && size <= kMaxThreads && block.z <= 64 && grid.x > 0 && grid.x <= 0x7fffffff && grid.y > 0 &&
+           grid.y <= 65535 && grid.z > 0 && grid.z <= 65535 && shared_bytes <= shared_limit;
+  }
+};
+
+inline void run_grid(const Config& config) {
+  ++kg_emulated_launches;
+  if (!config.valid()) {
+    last_error = cudaErrorInvalidConfiguration;
+    return;
+  }
+  gridDim = config.grid;
+  blockDim = config.block;
+  thread_count = blockDim.x * blockDim.y * blockDim.z;
+  for (unsigned t = 0; t < thread_count; ++t)
+    threads[t].index = {t % blockDim.x, t / blockDim.x % blockDim.y, t / (blockDim.x * blockDim.y)};
+  for (blockIdx.z = 0; blockIdx.z < gridDim.z; ++blockIdx.z)
+    for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
+      for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) {
+        memset(dynamic_shared, 0xff, config.shared_bytes);  // NaN in every floating-point type.
+        run_block();
+      }
+}
+
+template <class Kernel, class... Args>
+void launch(const Config& config, Kernel kernel, Args... args) {
+  auto call = [&] { kernel(args...); };
+  body = [](void* closure) { (*static_cast<decltype(call)*>(closure))(); };
+  body_closure = &call;
+  run_grid(config);
+}
+
+// Waits for the lanes in `mask`; `operation` then runs once for them all.
+inline void warp_operation(unsigned mask, void* operands, WarpOperation operation) {
+  threads[running].mask = mask;
+  threads[running].operands = operands;
+  threads[running].operation = operation;
+  wait(State::kInWarpOperation);
+}
+
+}  // namespace kg_emu
+
+inline int __syncthreads_count(int predicate) {
+  kg_emu::barrier_votes += predicate != 0;
+  kg_emu::wait(kg_emu::State::kAtBarrier);
+  return kg_emu::barrier_result;
+}
+inline int __syncthreads_or(int predicate) { return __syncthreads_count(predicate) > 0; }
+inline int __syncthreads_and(int predicate) { return __syncthreads_count(!predicate) == 0; }
+inline void __syncthreads() { __syncthreads_count(0); }
+inline void __threadfence() {}
+inline void __threadfence_block() {}
+inline void __threadfence_system() {}
+inline void __trap() { abort(); }
+
+#pragma GCC visibility pop

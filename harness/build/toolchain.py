@@ -1,0 +1,102 @@
+"""Finds the CUDA toolkit, the C++ compiler and ninja."""
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.build.errors import ToolchainError
+
+NO_NVCC = (
+    "no CUDA compiler (nvcc) was found: install NVIDIA's wheels with `pip install '.[nvcc]'` in a checkout "
+    "(or `pip install 'cuda-toolkit[nvcc,cccl]'`), or set CUDA_HOME to a CUDA toolkit"
+)
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    home: Path
+    version: str
+
+    @property
+    def nvcc(self) -> Path:
+        return self.home / "bin" / "nvcc"
+
+    def runtime_library(self) -> Path | None:
+        """libcudart under whichever name it has: NVIDIA's wheels lack the unversioned one that `-lcudart` needs."""
+        patterns = ("lib*/libcudart.so*", "targets/*/lib/libcudart.so*")
+        return next((path for pattern in patterns for path in sorted(self.home.glob(pattern))), None)
+
+
+def _output(*command: str | Path) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return done.stdout + done.stderr if done.returncode == 0 else ""
+
+
+def _nvcc_candidates() -> Iterator[Path]:
+    if on_path := shutil.which("nvcc"):
+        yield Path(on_path)
+    yield Path("/usr/local/cuda/bin/nvcc")
+    for folder in sys.path:
+        yield from sorted(Path(folder).glob("nvidia/cu*/bin/nvcc"), reverse=True)
+    yield from sorted(Path("/usr/local").glob("cuda-*/bin/nvcc"), reverse=True)
+
+
+def _inspect(nvcc: Path) -> Toolkit | None:
+    """Asks nvcc where it lives, since the file that was found may be a wrapper script."""
+    here = re.search(r"^#\$ _HERE_=(.*)$", _output(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull), re.MULTILINE)
+    version = re.search(r"V(\d+\.\d+\.\d+)", _output(nvcc, "--version"))
+    return Toolkit(Path(here[1]).resolve().parent, version[1]) if here and version else None
+
+
+@functools.cache
+def find_toolkit(cuda_version: str | None = None) -> Toolkit:
+    """The toolkit that CUDA_HOME names, else the first found, preferring the major version of `cuda_version`."""
+    for variable in ("CUDA_HOME", "CUDA_PATH"):
+        if (home := os.environ.get(variable)) and (toolkit := _inspect(Path(home, "bin", "nvcc"))):
+            return toolkit
+    fallback = None
+    for toolkit in filter(None, map(_inspect, _nvcc_candidates())):
+        if cuda_version is None or toolkit.version.split(".")[0] == cuda_version.split(".")[0]:
+            return toolkit
+        fallback = fallback or toolkit
+    if fallback is None:
+        raise ToolchainError(NO_NVCC)
+    return fallback
+
+
+def host_compiler() -> str:
+    """The compiler that torch's builder will call."""
+    return os.environ.get("CXX", "c++")
+
+
+@functools.cache
+def host_compiler_version() -> str:
+    version = _output(*host_compiler().split(), "--version")
+    if not version:
+        raise ToolchainError(f"no C++ compiler was found ({host_compiler()!r} does not run): install g++, or set CXX")
+    return version.splitlines()[0]
+
+
+def put_ninja_on_path() -> None:
+    """pip puts ninja beside the interpreter, which is not on the PATH unless its environment is activated."""
+    if shutil.which("ninja"):
+        return
+    beside = Path(sys.executable).parent
+    if not (beside / "ninja").exists():
+        raise ToolchainError("ninja was not found: install it with `pip install ninja`")
+    os.environ["PATH"] = f"{os.environ.get('PATH', '')}{os.pathsep}{beside}"
+
+
+def gencode(capability: tuple[int, int]) -> str:
+    """The nvcc flag for one architecture. Hopper gets `sm_90a`, which `wgmma` needs."""
+    arch = f"{capability[0]}{capability[1]}" + ("a" if capability == (9, 0) else "")
+    return f"-gencode=arch=compute_{arch},code=sm_{arch}"
