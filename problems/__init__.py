@@ -1,0 +1,1 @@
+"""The bundled problems: a folder each, with `reference.py` and its solutions."""

@@ -1,0 +1,104 @@
+"""Instantiates a .cu file for one configuration through `load_inline`, and calls its launcher."""
+
+import ctypes
+import functools
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from harness.build import load_inline
+from solutions.machine import Machine
+
+ROOT = Path(__file__).parent
+C_TYPES = {torch.float32: "float", torch.float64: "double", torch.float16: "__half", torch.bfloat16: "__nv_bfloat16"}
+INT32_LIMIT = 2**31 - 2**24  # Leaves room for the tiles that overhang a tensor.
+
+# A number becomes a constant, a tuple a function of its index, and a mapping a struct of those.
+Constants = Mapping[str, "int | tuple[int, ...] | Constants"]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def widest_vector(itemsize: int, *multiples: int) -> int:
+    """The most elements in an access of up to 16 bytes that divide every one of `multiples`."""
+    return next(n for n in (8, 4, 2, 1) if n * itemsize <= 16 and all(value % n == 0 for value in multiples))
+
+
+def _declare(constants: Constants, storage: str = "") -> list[str]:
+    lines = []
+    for name, value in constants.items():
+        if isinstance(value, tuple):
+            # A chain of conditions needs no table in memory when the index is not a constant.
+            chain = "".join(f"i == {i} ? {item} : " for i, item in enumerate(value) if item != value[-1])
+            lines.append(f"__host__ __device__ static constexpr int {name}(int i) {{ return {chain}{value[-1]}; }}")
+        elif isinstance(value, int):
+            lines.append(f"{storage}constexpr int {name} = {int(value)};")
+        else:
+            lines += [f"struct {name} {{", *_declare(value, "static "), "};"]
+    return lines
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Sizes and strides along n, c, d, h and w."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One way to run a layer: `file` built with `constants`, and the fields of its launcher's second argument."""
+
+    file: str
+    dtype: torch.dtype
+    constants: Constants
+    settings: Mapping[str, int]
+    scratch_bytes: int = 0
+
+    def source(self) -> str:
+        head = ['#include "primitives/numeric.cuh"', f"using T = {C_TYPES[self.dtype]};"]
+        body = (ROOT / self.file).read_text(encoding="utf-8")
+        return "\n".join([*head, "namespace {", *_declare(self.constants), "}", f'#line 1 "{self.file}"', body])
+
+
+@functools.cache
+def _launcher(stem: str, source: str, machine: Machine) -> Callable[..., bytes | None]:
+    path = load_inline(
+        f"{stem}_{hashlib.sha256(source.encode()).hexdigest()[:8]}",
+        cpp_sources="",
+        cuda_sources=source,
+        extra_cuda_cflags=["-O3", "-diag-suppress=177"],  # Not every constant is used.
+        extra_include_paths=[str(ROOT)],
+        no_implicit_headers=True,
+        is_python_module=False,
+        emulate=machine.emulated,
+    )
+    # PyDLL keeps the interpreter's lock: a launch is brief, and the emulator serves one thread at a time.
+    launcher = ctypes.PyDLL(path).launch
+    launcher.restype = ctypes.c_char_p
+    return launcher
+
+
+class Kernel:
+    """A plan, built and bound to the shapes of its input and output."""
+
+    def __init__(self, plan: Plan, source: Layout, target: Layout, machine: Machine) -> None:
+        self.plan = plan
+        self._launch = _launcher(Path(plan.file).stem, plan.source(), machine)
+        call = [*source.size, *source.stride, *target.size, *target.stride, machine.multiprocessors]
+        self._structs = [(ctypes.c_int64 * len(fields))(*fields) for fields in (call, plan.settings.values())]
+
+    def __call__(self, *tensors: torch.Tensor | None, device: torch.device) -> None:
+        """Launches on the current stream. `device` must be the current one."""
+        size = self.plan.scratch_bytes
+        scratch = torch.empty(size, dtype=torch.uint8, device=device) if size else None
+        pointers = [ctypes.c_void_p(None if t is None else t.data_ptr()) for t in (*tensors, scratch)]
+        stream = torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else None
+        if error := self._launch(*self._structs, *pointers, ctypes.c_void_p(stream)):
+            raise RuntimeError(f"{self.plan.file} failed to launch: {error.decode()}")

@@ -1,0 +1,41 @@
+"""What a plan needs to know of the device."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Machine:
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_bytes: int  # The most that one block may have.
+    emulated: bool = False
+
+    @property
+    def has_mma(self) -> bool:
+        """Whether it has the bfloat16 and TF32 products and `cp.async`."""
+        return self.capability >= (8, 0)
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.capability == (9, 0)
+
+    def blocks_fitting(self, shared_bytes: int) -> int:
+        """How many blocks share a multiprocessor's memory, of which each gives 1 KB to the system."""
+        return (self.shared_bytes + 1024) // (shared_bytes + 1024)
+
+
+# Few multiprocessors, so that small inputs make the blocks of persistent kernels loop.
+EMULATED = Machine((9, 0), 3, 227 << 10, emulated=True)
+
+
+@functools.cache
+def machine_of(device: torch.device) -> Machine:
+    if device.type == "cpu":
+        return EMULATED
+    if device.type != "cuda":
+        raise ValueError(f"input must be on a CUDA device or the CPU, but is on {device}")
+    gpu = torch.cuda.get_device_properties(device)
+    return Machine((gpu.major, gpu.minor), gpu.multi_processor_count, gpu.shared_memory_per_block_optin)

@@ -1,0 +1,116 @@
+// The product of 64 rows by N columns over 32 bytes of depth, by four warps, with both operands in shared memory.
+// Warp w gets rows 16w to 16w + 15, in the fragments of mma.cuh: four registers for each 8 columns.
+//
+// Hopper does it with `wgmma`, asynchronously. Other GPUs use `ldmatrix` and `mma.sync` on the same layout.
+#pragma once
+
+#include "mma.cuh"
+
+// An operand is made of runs of 8 adjacent 16-byte vectors, one for each of 8 rows (or columns). A run may start at
+// any vector, which is what lets a convolution's taps share one tile. Distances are in vectors.
+template <int kNextRun, int kNextDepth>
+struct Operand {
+  const uint4* start;
+
+  __device__ __forceinline__ const uint4* at(int row, int depth) const {
+    return start + row / 8 * kNextRun + row % 8 + depth * kNextDepth;
+  }
+  // The unswizzled, depth-major matrix descriptor of wgmma.
+  __device__ __forceinline__ uint64_t descriptor() const {
+    return uint64_t(kNextRun) << 32 | (shared_address(start) / 16 + (kNextDepth << 16));
+  }
+};
+
+template <class T, int N>
+struct WarpProduct {
+  template <class A, class B>
+  static __device__ __forceinline__ void multiply(float (&sums)[N / 2], A a, B b) {
+    const int lane = threadIdx.x % 32;
+    uint32_t rows[4];
+    load_matrices(rows, a.at(threadIdx.x / 32 % 4 * 16 + lane % 16, lane / 16));
+    uint32_t columns[N == 8 ? 2 : 4];
+#pragma unroll
+    for (int j = 0; j < N / 8; ++j) {
+      if (j % 2 == 0) load_matrices(columns, b.at(8 * j + lane / 16 * 8 % N + lane % 8, lane / 8 % 2));
+      mma<T>(sums + 4 * j, rows, columns + j % 2 * 2);
+    }
+  }
+  static __device__ __forceinline__ void publish() {}
+  static __device__ __forceinline__ void begin() {}
+  static __device__ __forceinline__ void commit() {}
+  static __device__ __forceinline__ void await() {}
+  static __device__ __forceinline__ void pin(float (&)[N / 2]) {}
+};
+
+#ifndef KG_EMULATED
+
+template <class T, int N>
+struct WarpgroupProduct {
+  template <class A, class B>
+  static __device__ __forceinline__ void multiply(float (&s)[N / 2], A a, B b) {
+    uint64_t da = a.descriptor(), db = b.descriptor();
+#define KG_SUMS_4(i) "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3])
+#define KG_SUMS_8(i) KG_SUMS_4(i), KG_SUMS_4(i + 4)
+#define KG_SUMS_16(i) KG_SUMS_8(i), KG_SUMS_8(i + 8)
+#define KG_SUMS_32(i) KG_SUMS_16(i), KG_SUMS_16(i + 16)
+#define KG_SUMS_64(i) KG_SUMS_32(i), KG_SUMS_32(i + 32)
+#define KG_NAMES_4 "%0,%1,%2,%3"
+#define KG_NAMES_8 KG_NAMES_4 ",%4,%5,%6,%7"
+#define KG_NAMES_16 KG_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define KG_NAMES_32 KG_NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define KG_NAMES_64                                                      \
+  KG_NAMES_32                                                            \
+      ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+      ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define KG_WGMMA(n, count, operands, types, transposes)                                                      \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" KG_NAMES_##count "}, " operands             \
+                                                                                  ", 1, 1, 1" transposes ";" \
+               : KG_SUMS_##count(0)                                                                          \
+               : "l"(da), "l"(db))
+#define KG_WIDTH(n, count, operands)                                                                            \
+  if constexpr (N == n && std::is_same_v<T, float>) KG_WGMMA(n, count, operands, "k8.f32.tf32.tf32", "");       \
+  if constexpr (N == n && std::is_same_v<T, __half>) KG_WGMMA(n, count, operands, "k16.f32.f16.f16", ", 0, 0"); \
+  if constexpr (N == n && std::is_same_v<T, __nv_bfloat16>) KG_WGMMA(n, count, operands, "k16.f32.bf16.bf16", ", 0, 0");
+    static_assert(N == 8 || N == 16 || N == 32 || N == 64 || N == 128);
+    KG_WIDTH(8, 4, "%4, %5")
+    KG_WIDTH(16, 8, "%8, %9")
+    KG_WIDTH(32, 16, "%16, %17")
+    KG_WIDTH(64, 32, "%32, %33")
+    KG_WIDTH(128, 64, "%64, %65")
+  }
+
+  // Shows this thread's writes to shared memory to the tensor cores. Call it before the barrier.
+  static __device__ __forceinline__ void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+  static __device__ __forceinline__ void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+  static __device__ __forceinline__ void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+  static __device__ __forceinline__ void await() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+  // Keeps the compiler from moving a use of the sums across begin() or await().
+  static __device__ __forceinline__ void pin(float (&sums)[N / 2]) {
+#pragma unroll
+    for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  }
+};
+
+#else
+
+template <class T, int N>
+struct WarpgroupProduct : WarpProduct<T, N> {
+  template <class A, class B>
+  static void multiply(float (&sums)[N / 2], A a, B b) {
+    accumulate(sums, a.descriptor(), b.descriptor());
+  }
+
+  static __attribute__((noinline)) void accumulate(float* sums, uint64_t a, uint64_t b) {
+    const auto word = [](uint64_t descriptor, int row, int i) {
+      const auto field = [&](int shift) { return int(descriptor >> shift & 0x3fff); };
+      const int vector = field(0) + row / 8 * field(32) + row % 8 + i / 4 * field(16);
+      return reinterpret_cast<const uint32_t*>(kg_emu::dynamic_shared)[4 * vector + i % 4];
+    };
+    const int lane = threadIdx.x % 32, row = threadIdx.x / 32 % 4 * 16 + lane / 4;
+    for (int r = 0; r < N / 2; ++r)
+      for (int i = 0; i < 8; ++i)
+        sums[r] += twin::dot<T>(word(a, row + r / 2 % 2 * 8, i), word(b, r / 4 * 8 + lane % 4 * 2 + r % 2, i));
+  }
+};
+
+#endif

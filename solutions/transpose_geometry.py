@@ -1,0 +1,116 @@
+"""The geometry of a transposed convolution, checked once for all its kernels."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from solutions.kernel import INT32_LIMIT, Constants, Layout, ceil_div
+from solutions.machine import Machine
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Output `cell * stride + phase(k)` gets input `cell + offset(k)` times tap k."""
+
+    size: int
+    stride: int
+    padding: int
+    dilation: int
+    output_padding: int
+    extent: int
+
+    @property
+    def out_extent(self) -> int:
+        reach = self.dilation * (self.size - 1)
+        return (self.extent - 1) * self.stride - 2 * self.padding + reach + self.output_padding + 1
+
+    @property
+    def cells(self) -> int:
+        return ceil_div(self.out_extent, self.stride)
+
+    @property
+    def phases(self) -> tuple[int, ...]:
+        return tuple((k * self.dilation - self.padding) % self.stride for k in range(self.size))
+
+    @property
+    def offsets(self) -> tuple[int, ...]:
+        return tuple(-((k * self.dilation - self.padding) // self.stride) for k in range(self.size))
+
+    @property
+    def span(self) -> int:
+        return max(self.offsets) - min(self.offsets)
+
+    def constants(self) -> Constants:
+        return {
+            "kSize": self.size,
+            "kStride": self.stride,
+            "kPadding": self.padding,
+            "kDilation": self.dilation,
+            "kLow": min(self.offsets),
+            "kHigh": max(self.offsets),
+            "phase": self.phases,
+            "offset": self.offsets,
+        }
+
+
+@dataclass(frozen=True)
+class Transpose:
+    """One layer on one shape of input, as the kernels' planners see it."""
+
+    batch: int
+    in_channels: int  # Per group.
+    out_channels: int  # Per group.
+    groups: int
+    axes: tuple[Axis, ...]
+    dtype: torch.dtype
+    machine: Machine
+    allow_tf32: bool = True
+    channels_last: bool = False  # Of the output.
+    alignment: int = 16  # Of the input, in bytes, once it is contiguous.
+
+    @property
+    def in_size(self) -> tuple[int, ...]:
+        return (self.batch, self.groups * self.in_channels, *(axis.extent for axis in self.axes))
+
+    @property
+    def output(self) -> Layout:
+        n, c, d, h, w = self.batch, self.groups * self.out_channels, *(axis.out_extent for axis in self.axes)
+        inner = (1, h * w * c, w * c, c) if self.channels_last else (d * h * w, h * w, w, 1)
+        return Layout((n, c, d, h, w), (c * d * h * w, *inner))
+
+    @property
+    def taps(self) -> int:
+        return math.prod(axis.size for axis in self.axes)
+
+    @property
+    def volumes_fit_int32(self) -> bool:
+        """Tuned kernels index within one channel's volume, halo included, in 32 bits."""
+        padded = math.prod(axis.extent + 2 * axis.padding + axis.size * axis.dilation for axis in self.axes)
+        return max(padded, math.prod(self.output.size[2:])) < INT32_LIMIT // 8
+
+    @property
+    def tensor_cores(self) -> bool:
+        return self.machine.has_mma and (self.dtype.itemsize == 2 or (self.dtype == torch.float32 and self.allow_tf32))
+
+
+def make_axes(extents: Sequence[int], **arguments: Sequence[int]) -> tuple[Axis, ...]:
+    """Takes kernel_size, stride, padding, dilation and output_padding, each as three numbers."""
+    for name, values in arguments.items():
+        least = 0 if name.endswith("padding") else 1
+        if len(values) != 3 or not all(isinstance(value, int) and value >= least for value in values):
+            raise ValueError(f"{name} must be three integers of at least {least}, but is {tuple(values)}")
+    order = ("kernel_size", "stride", "padding", "dilation", "output_padding")
+    axes = tuple(Axis(*fields) for fields in zip(*(arguments[name] for name in order), extents, strict=True))
+    if any(axis.output_padding >= max(axis.stride, axis.dilation) for axis in axes):
+        raise ValueError(
+            f"output_padding {tuple(arguments['output_padding'])} must be smaller than either stride "
+            f"{tuple(arguments['stride'])} or dilation {tuple(arguments['dilation'])} on each axis"
+        )
+    if any(axis.out_extent < 1 for axis in axes):
+        raise ValueError(
+            f"padding {tuple(arguments['padding'])} leaves no output: an input of size {tuple(extents)} gives "
+            f"{tuple(axis.out_extent for axis in axes)}"
+        )
+    return axes
