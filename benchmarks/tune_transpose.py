@@ -24,7 +24,7 @@ from solutions.machine import Machine, machine_of
 from solutions.transpose_geometry import Transpose, make_axes
 
 
-def describe(case: str, dtype: torch.dtype, machine: Machine) -> tuple[nn.Module, Transpose]:
+def describe(case: str, dtype: torch.dtype, machine: Machine) -> tuple[nn.ConvTranspose3d, Transpose]:
     module = reference.Model(*reference.get_init_inputs(case))
     size, groups = reference.CASES[case]["input"], module.groups
     names = ("kernel_size", "stride", "padding", "dilation", "output_padding")

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -37,5 +38,5 @@ def machine_of(device: torch.device) -> Machine:
         return EMULATED
     if device.type != "cuda":
         raise ValueError(f"input must be on a CUDA device or the CPU, but is on {device}")
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     return Machine((gpu.major, gpu.minor), gpu.multi_processor_count, gpu.shared_memory_per_block_optin)

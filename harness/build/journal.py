@@ -21,7 +21,7 @@ class Extension:
 class Journal:
     loaded: list[Extension] = field(default_factory=list)
     failures: list[Exception] = field(default_factory=list)
-    # Called with "emulating" before an emulated extension is built or loaded, and "building" and "built" around a build.
+    # Gets "emulating" before an emulated extension is built or loaded, and "building" and "built" around a build.
     notify: Callable[[str], None] = lambda event: None
 
 

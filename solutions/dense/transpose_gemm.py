@@ -169,7 +169,7 @@ class Tiling:
         row_sectors = ceil_div(8 * self.run * itemsize, 32) + (0 if self.whole_rows else min(w.span, 2))
         read = self.slabs * self.chunks * (16 // itemsize) * self.rows * row_sectors
         resident = self.slabs <= 2 and self.blocks % (self.passes * self.layer.groups) == 0
-        read += 0 if resident else self.slabs * self.weight_vectors / 2
+        read += 0 if resident else self.slabs * self.weight_vectors // 2
         stores = self.threads * self.sums / self.store
         write = stores * max(self.run * w.stride * itemsize, 16) / 32
         # What one block cannot hide behind its own products, another block on the multiprocessor does.
@@ -206,10 +206,10 @@ class Tiling:
 def tilings(layer: Transpose) -> Iterator[Tiling]:
     if not (layer.tensor_cores and layer.volumes_fit_int32) or any(axis.stride > MOST_STRIDE for axis in layer.axes):
         return
-    sweeps = [{Sweep.of(axis, folded): None for folded in (False, axis.dilation == 1)} for axis in layer.axes[:2]]
+    ds, hs = (dict.fromkeys(Sweep.of(axis, fold) for fold in (False, axis.dilation == 1)) for axis in layer.axes[:2])
     groups = [(1, 1), (1, 2), (2, 1), (2, 2), (4, 1)]
     for d, h, run, columns, chunks, (groups_d, groups_h) in itertools.product(
-        *sweeps, (1, 2, 4), (8, 16, 32, 64, 128), (2, 4, 8, 16), groups
+        ds, hs, (1, 2, 4), (8, 16, 32, 64, 128), (2, 4, 8, 16), groups
     ):
         spare_columns = columns > 8 and columns >= 2 * d.fold * h.fold * layer.out_channels
         spare_depth = chunks > 2 and chunks * 8 >= layer.in_channels * layer.dtype.itemsize

@@ -58,10 +58,10 @@ struct WarpgroupProduct {
 #define KG_NAMES_8 KG_NAMES_4 ",%4,%5,%6,%7"
 #define KG_NAMES_16 KG_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define KG_NAMES_32 KG_NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define KG_NAMES_64                                                      \
-  KG_NAMES_32                                                            \
-      ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-      ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define KG_NAMES_64                                                  \
+  KG_NAMES_32                                                        \
+  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+  ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define KG_WGMMA(n, count, operands, types, transposes)                                                      \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" KG_NAMES_##count "}, " operands             \
                                                                                   ", 1, 1, 1" transposes ";" \

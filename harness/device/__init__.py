@@ -1,0 +1,1 @@
+"""Memory shared between processes, and clocks, on the GPU or the CPU."""

@@ -1,0 +1,24 @@
+"""What ends an evaluation early."""
+
+from harness.record import Status
+
+
+class UsageError(Exception):
+    """The request or the problem is at fault, so there is no verdict. The message is one sentence."""
+
+
+class Failure(Exception):
+    """A verdict other than `correct`."""
+
+    def __init__(self, status: Status, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.reason = reason
+        self.message = message
+
+    def during(self, context: str, reason: str | None = None) -> "Failure":
+        return Failure(self.status, reason or self.reason, f"{context}: {self.message}")
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".removesuffix(": ")

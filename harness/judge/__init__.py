@@ -1,0 +1,1 @@
+"""The process that draws inputs, computes expected values and gives verdicts. It never imports a solution."""

@@ -1,0 +1,81 @@
+"""Compares a tensor with its expected value, in chunks."""
+
+import math
+
+import torch
+
+from harness.judge.chunks import chunks
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def scale(expected: torch.Tensor) -> float:
+    """The RMS of the elements that are finite and not zero."""
+    norm, count = 0.0, 0
+    for _, (part,) in chunks(_real(expected)):
+        wide = part.double()
+        if not math.isfinite(part_norm := torch.linalg.vector_norm(wide).item()):
+            wide = wide.nan_to_num(0.0, 0.0, 0.0)
+            peak = wide.abs().max().item() or 1.0
+            part_norm = peak * torch.linalg.vector_norm(wide / peak).item()
+        norm, count = math.hypot(norm, part_norm), count + int(torch.count_nonzero(wide))
+    return norm / math.sqrt(count) if count else 0.0
+
+
+def representable(expected: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether every element is finite, and would be in `dtype`."""
+    if not is_inexact(expected):
+        return True
+    ends = (torch.aminmax(part) for _, (part,) in chunks(_real(expected)))
+    return all(abs(end.item()) <= torch.finfo(dtype).max for pair in ends for end in pair)
+
+
+def _excess(actual: torch.Tensor, expected: torch.Tensor, rtol: float, careful: bool) -> torch.Tensor:
+    """|actual - expected| - rtol * |expected|. If `careful`, equal infinities and NaNs give 0 and others infinity."""
+    if not expected.is_floating_point():
+        return (actual != expected).float()
+    wide = expected if expected.itemsize >= 4 else expected.float()
+    excess = (actual.to(wide.dtype) if actual.itemsize < 2 else actual).sub(wide).abs_().sub_(wide.abs(), alpha=rtol)
+    if careful:
+        rounded = expected.to(actual.dtype).to(wide.dtype)
+        same = (actual.to(wide.dtype) == rounded) | (actual.isnan() & expected.isnan())
+        excess = excess.nan_to_num_(math.inf, math.inf, math.inf).masked_fill_(same, 0)
+    return excess
+
+
+def needed_atol(actual: torch.Tensor, expected: torch.Tensor, rtol: float) -> float:
+    """The least atol at which `allclose` holds. For integers: 1 if any differ."""
+    worst = 0.0
+    for _, (a, e) in chunks(_real(actual), _real(expected)):
+        value = _excess(a, e, rtol, careful=False).max().item()
+        worst = max(worst, value if math.isfinite(value) else _excess(a, e, rtol, careful=True).max().item())
+    return worst
+
+
+def describe(actual: torch.Tensor, expected: torch.Tensor, atol: float, rtol: float) -> tuple[str, bool]:
+    """How many elements are off, how far and where; and whether any of those is not finite."""
+    actual, expected = _real(actual), _real(expected)
+    count, not_finite, worst, place = 0, 0, -math.inf, ()
+    for origin, (a, e) in chunks(actual, expected):
+        excess = _excess(a, e, rtol, careful=True)
+        wrong = excess > atol
+        count += int(wrong.sum())
+        not_finite += int((wrong & ~a.float().isfinite()).sum())
+        if (value := excess.max().item()) > worst:
+            flat = int(excess.contiguous().argmax())
+            index: list[int] = []
+            for size, start in zip(reversed(excess.shape), reversed(origin), strict=True):
+                flat, at = divmod(flat, size)
+                index.insert(0, start + at)
+            worst, place = value, tuple(index)  # type: ignore[assignment]
+    got, wanted = float(actual[place]), float(expected[place])
+    text = f"{count:,} of {actual.numel():,} elements are off"
+    text += f" ({not_finite:,} are NaN or infinite, as unwritten memory is here)" if not_finite else ""
+    text += f"; the worst is at {list(place)}: got {got:.7g}, expected {wanted:.7g}, off by {abs(got - wanted):.3g}"
+    return text + (f" (atol {atol:.3g}, rtol {rtol:.3g})" if expected.is_floating_point() else ""), not_finite > 0

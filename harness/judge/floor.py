@@ -1,0 +1,84 @@
+"""The least time that a run could take, from ceilings measured on this GPU."""
+
+import statistics
+from collections.abc import Callable
+
+import torch
+
+from harness.build.cache import cache_root, digest, scratch_beside
+from harness.build.errors import ToolchainError
+from harness.judge.trial import Trial
+from harness.record import Record
+
+COPY_BYTES = 1 << 30
+PRODUCT_SIZE = 8192
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(7)]
+    work()
+    for event in events:
+        work()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(a.elapsed_time(b) for a, b in zip(events, events[1:], strict=False)) / 1e3  # noqa: RUF007
+
+
+def _bandwidth() -> float:
+    source = torch.randint(256, (min(COPY_BYTES, torch.cuda.mem_get_info()[0] // 4),), dtype=torch.uint8, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / _seconds(lambda: target.copy_(source))
+
+
+def _peak(unit: str) -> float:
+    # Random values, because zeros take less power and run faster than real data.
+    a, b = torch.randn(
+        2, PRODUCT_SIZE, PRODUCT_SIZE, device="cuda", dtype=getattr(torch, unit.replace("tf32", "float32"))
+    )
+    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, unit == "tf32"
+    try:
+        return 2 * PRODUCT_SIZE**3 / _seconds(lambda: a @ b.T)
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
+
+
+def ceiling(name: str) -> float:
+    """Bytes a second for "bandwidth", else FLOP/s of "tf32" or a dtype. Measured once for each card."""
+    card = torch.cuda.get_device_properties(0)
+    path = (
+        cache_root() / "ceilings" / digest(card.name, card.uuid, card.multi_processor_count, torch.__version__) / name
+    )
+    if path.exists():
+        return float(path.read_text())
+    value = _bandwidth() if name == "bandwidth" else _peak(name)
+    try:
+        with scratch_beside(path) as scratch:
+            (scratch / name).write_text(repr(value))
+            (scratch / name).replace(path)
+    except ToolchainError:
+        pass  # Without a cache it is measured each time.
+    return value
+
+
+def _unit(trial: Trial) -> str:
+    dtype = trial.reference.dtype
+    if dtype == torch.float32:
+        return "tf32" if trial.reference.tf32 else "float32"
+    # Stencils in 16-bit types sum on the float32 units.
+    return str(dtype).removeprefix("torch.") if trial.uses_tensor_cores or dtype == torch.float64 else "float32"
+
+
+def enter(trial: Trial, record: Record) -> None:
+    assert record.time_ms
+    bandwidth = ceiling("bandwidth")
+    record.bandwidth_gbps = bandwidth / 1e9
+    record.floor_ms = bytes_ms = trial.moved_bytes / bandwidth * 1e3
+    if flops := trial.problem.flops(trial.run.case):
+        peak = ceiling(_unit(trial))
+        # The gradients of the input and of the weights each take the forward pass's products.
+        gradients = trial.reference.gradients
+        passes = bool(gradients.inputs) + bool(gradients.parameters) if gradients else 1
+        record.peak_tflops, record.floor_ms = peak / 1e12, max(bytes_ms, passes * flops / peak * 1e3)
+    record.floor_share = record.floor_ms / record.time_ms
+    if record.time_ms < bytes_ms / 2:
+        record.flags.append("under_floor")

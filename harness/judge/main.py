@@ -1,0 +1,49 @@
+"""Judges every solution of one job, and sends records and progress to the supervisor."""
+
+import gc
+import socket
+
+import torch
+
+from harness.device.driver import DriverError
+from harness.device.memory import end_turn, open_device
+from harness.errors import UsageError
+from harness.judge.checks import StressBrokeDevice
+from harness.judge.problem import Problem
+from harness.judge.session import Session, Venue
+from harness.process.channel import Parent
+
+
+def main(parent: Parent, server: socket.socket) -> None:
+    job, options, done = parent.receive()
+    try:
+        problem = Problem(job.name, job.reference, options)
+        if options.device == "cuda" and not torch.cuda.is_available():
+            raise UsageError("--device cuda was given, but PyTorch sees no GPU")
+        runs = problem.plan(options, torch.cuda.is_available())
+    except UsageError as error:
+        parent.send(error=str(error))
+        parent.send(end=True)
+        return
+    parent.send(total=len(runs) * len(job.solutions))
+    venue = Venue(problem, options, open_device(), server, lambda step: parent.send(step=step))
+    try:
+        if venue.device.type == "cuda" and options.timing:
+            venue.start_baselines()  # They take seconds to start, and can do so during the checks.
+        for number, path in enumerate(job.solutions):
+            session = Session(venue, path, runs)
+            try:
+                for index, run in enumerate(runs, number * len(runs)):
+                    if index >= done:
+                        parent.send(run=f"{job.name} {path.name} {run.case}", index=index)
+                        parent.send(record=session.judge(run).to_dict())
+                        gc.collect()
+                        end_turn(venue.device)
+            except UsageError as error:
+                parent.send(error=str(error))
+        parent.send(end=True)
+    except StressBrokeDevice:
+        parent.send(retry_without_stress=True)
+    except DriverError as error:
+        parent.send(error=f"the GPU cannot be used to judge: {error}")
+        parent.send(end=True)

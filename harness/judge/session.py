@@ -1,0 +1,248 @@
+"""Judges one solution on the runs of one problem."""
+
+import contextlib
+import datetime
+import platform
+import socket
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+from harness.build import toolchain
+from harness.build.errors import ToolchainError
+from harness.errors import Failure
+from harness.judge import checks, floor, timing
+from harness.judge.bout import Bout
+from harness.judge.contender import Contender, close_all
+from harness.judge.problem import Problem, Run
+from harness.judge.rehearsal import rehearse
+from harness.judge.trial import Trial
+from harness.options import BASELINES, Options
+from harness.record import KernelTime, Record
+from harness.runner.requests import Drop
+from harness.source import MAX_SOURCE_BYTES, source_hash
+
+LEAST_CUSTOM_SHARE = 0.5
+# Fibers do about a hundred million simple operations a second.
+MOST_EMULATED_ELEMENTS, MOST_EMULATED_FLOPS = 1 << 24, 2e9
+# Failures that every other run would only repeat, at the same cost.
+FINAL_REASONS = ("timeout", "build_timeout", "emulation_timeout")
+
+
+@dataclass
+class Venue:
+    """What all solutions to a problem share."""
+
+    problem: Problem
+    options: Options
+    device: torch.device
+    server: socket.socket
+    progress: Callable[[str], None]
+    baselines: dict[str, Contender] = field(default_factory=dict)
+
+    def start_baselines(self) -> None:
+        """Each has a process of its own, because PyTorch keeps the first cuDNN plan that it picks for a shape."""
+        usual = BASELINES if self.device.type == "cuda" else ("eager",)
+        for name in usual if self.options.baselines is None else self.options.baselines:
+            if name not in self.baselines:
+                self.baselines[name] = Contender(self.server, self.problem.path, name, self.options)
+
+
+def _versions(device: torch.device) -> dict[str, str]:
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    if device.type == "cuda":
+        versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+        with contextlib.suppress(OSError, StopIteration):
+            words = Path("/proc/driver/nvidia/version").read_text().split()
+            versions["driver"] = next(word for word in words if word[0].isdigit() and "." in word)
+        with contextlib.suppress(ToolchainError):
+            versions["nvcc"] = toolchain.find_toolkit(torch.version.cuda).version
+    return versions
+
+
+class Session:
+    def __init__(self, venue: Venue, path: Path, runs: list[Run]) -> None:
+        self.venue, self.path, self.runs = venue, path, runs
+        self.options, self.problem, self.device = venue.options, venue.problem, venue.device
+        self._final: Failure | None = None
+        self._passed: set[Run] = set()
+
+    def judge(self, run: Run) -> Record:
+        options = self.options
+        record = Record(
+            problem=self.problem.name,
+            solution=self.path.name,
+            case=run.case,
+            dtype=run.dtype or "float32",
+            layout=run.layout,
+            pass_="backward" if run.backward else "forward",
+            device=torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu",
+            mode=options.mode,
+            frozen_weights=options.frozen_weights,
+            only_case=options.only_case,
+            seed=options.seed,
+            source_hash=source_hash(self.path),
+            reference_hash=source_hash(self.problem.path),
+            date=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        )
+        try:
+            if self._final:
+                raise self._final
+            if (size := self.path.stat().st_size) > MAX_SOURCE_BYTES:
+                message = f"the file has {size:,} bytes, and the limit is {MAX_SOURCE_BYTES:,}"
+                raise Failure("build_error", "source_too_large", message)
+            with _within_memory(), contextlib.ExitStack() as stack:
+                self._contest(run, record, stack)
+        except Failure as failure:
+            record.status, record.reason, record.message = failure.status, failure.reason, failure.message
+            if failure.reason in FINAL_REASONS and not self._final:
+                self._final = failure.during(f"not run, since on the case {run.case}")
+        record.versions = _versions(self.device)
+        return record
+
+    def _contest(self, run: Run, record: Record, stack: contextlib.ExitStack) -> None:
+        # Each run gets a new process, which starts while the reference is prepared and ends before its buffers do.
+        solution = stack.enter_context(contextlib.closing(Contender(self.venue.server, self.path, None, self.options)))
+        self.venue.progress("running the reference")
+        trial = stack.enter_context(Trial(self.problem, run, self.options, self.device))
+        stack.callback(solution.close)
+        record.dtype, record.tf32 = str(trial.reference.dtype).removeprefix("torch."), trial.reference.tf32
+        others = self._other_cases(run)
+        helpers: list[Contender] = []
+        stack.callback(close_all, helpers)
+
+        def on_event(event: str) -> None:
+            if event == "emulating":
+                record.emulated = True
+                _require_small(trial)
+            elif event == "building":
+                self.venue.progress("building")
+                if solution.report and not helpers and self.device.type == "cuda" and self.problem.check_cases:
+                    helpers.extend(rehearse(self.venue.server, self.path, trial, others))
+
+        solution.on_event = on_event
+        self._load(solution)
+        try:
+            bout = Bout(trial, solution)
+            stack.callback(_enter_checks, bout, record)
+            self._check(bout, others, record)
+            close_all(helpers)
+            self._measure(bout, record)
+        except Failure as failure:
+            if failure.status == "incorrect" and solution.report.get("doubtful"):
+                message = "it may count on a warp running in lockstep, which is not emulated; on the CPU"
+                raise Failure("not_judged", "needs_gpu", f"{message}: {failure.message}") from None
+            raise
+        self._passed.add(run)
+
+    def _load(self, solution: Contender) -> None:
+        self.venue.progress("loading the solution")
+        try:
+            solution.await_load()
+        except Failure as failure:
+            if failure.reason == "exception":
+                failure = failure.during("on import", "import_error")
+            if failure.reason != "too_large":
+                self._final = failure
+            raise failure from None
+
+    def _other_cases(self, run: Run) -> list[str]:
+        """Those that have a record of their own, or have passed before, need no second look."""
+        cases = [] if self.options.only_case else self.problem.other_cases(run.case)
+        return [case for case in cases if replace(run, case=case) not in (*self.runs, *self._passed)]
+
+    def _check(self, bout: Bout, others: list[str], record: Record) -> None:
+        progress, run = self.venue.progress, bout.trial.run
+        progress("checking fresh inputs")
+        checks.on_fresh_inputs(bout)
+        checks.again(bout)
+        progress("checking redrawn weights")
+        checks.on_new_weights(bout)
+        progress("checking stressed inputs")
+        record.stress_draws = (
+            checks.on_stressed_inputs(bout) if self.options.stress and self.problem.allows_stress else 0
+        )
+        for case in others:
+            progress(f"checking the case {case}")
+            try:
+                with _within_memory(), Trial(self.problem, replace(run, case=case), self.options, self.device) as trial:
+                    if bout.solution.emulated:
+                        _require_small(trial)
+                    checks.on_fresh_inputs(Bout(trial, bout.solution))
+                    bout.solution.ask(Drop(trial.number))
+            except Failure as failure:
+                if failure.reason != "too_large":
+                    raise failure.during(f"on the problem's other case {case} (--only-case leaves it out)") from None
+                record.flags.append(f"case_skipped:{case}")
+            self._passed.add(replace(run, case=case))
+
+    def _measure(self, bout: Bout, record: Record) -> None:
+        solution, samples = bout.solution, None
+        notes: list[str] = []
+        if solution.emulated or not self.options.timing or not bout.trial.elements:
+            self.venue.progress("checking repeated calls")
+            checks.on_repeats(bout)
+        else:
+            self.venue.progress("timing")
+            self.venue.start_baselines()
+            samples = timing.measure(bout, self.venue.baselines, notes)
+            for baseline in self.venue.baselines.values():
+                baseline.ask(Drop(bout.trial.number))
+        if solution.emulated:
+            if not solution.report["launches"] and bout.trial.elements:
+                raise Failure("not_judged", "needs_gpu", "it built CUDA but launched none, so a GPU may run other code")
+            notes.append("the CUDA source ran on the CPU under emulation, so there is no time")
+        self._profile(bout, record)
+        if samples:
+            timing.enter(samples, self.device, record)
+            if self.device.type == "cuda":
+                floor.enter(bout.trial, record)
+        record.message = "; ".join(notes)
+
+    def _profile(self, bout: Bout, record: Record) -> None:
+        """Comes last, because the profiler slows every later launch of its process."""
+        options, on_gpu = self.options, self.device.type == "cuda"
+        if not on_gpu and bout.trial.elements and not bout.solution.report["extensions"]:
+            record.custom_share = 0.0
+        if (options.profile and not bout.solution.emulated) or (on_gpu and (options.timing or options.require_custom)):
+            self.venue.progress("profiling")
+            bout.trial.draw()
+            result = checks.confirm(bout, bout.call(profile=True))
+            kernels = [KernelTime(**row) for row in result.reply["kernels"]]
+            record.kernels = kernels if options.profile else None
+            if on_gpu and (total := sum(kernel.time_ms for kernel in kernels)):
+                record.custom_share = sum(kernel.time_ms for kernel in kernels if kernel.custom) / total
+        if not options.require_custom or not bout.trial.elements:
+            return
+        if record.custom_share is None and on_gpu:
+            raise Failure(
+                "not_judged", "no_profile", "the profiler saw no kernel, so --require-custom cannot be judged"
+            )
+        if record.custom_share is not None and record.custom_share < LEAST_CUSTOM_SHARE:
+            message = f"its own kernels take {record.custom_share:.0%} of its time, and --require-custom asks for half"
+            raise Failure("incorrect", "not_custom", message)
+
+
+def _enter_checks(bout: Bout, record: Record) -> None:
+    reference = bout.reference
+    record.oracle = record.dtype if reference.oracle == "native" else reference.oracle
+    record.weights, record.checked_calls, record.extra_memory_bytes = bout.sharing.method, bout.calls, bout.extra_bytes
+    record.atol, record.rtol = bout.tolerances or (None, None)
+
+
+def _require_small(trial: Trial) -> None:
+    if trial.elements > MOST_EMULATED_ELEMENTS or (trial.problem.flops(trial.run.case) or 0) > MOST_EMULATED_FLOPS:
+        raise Failure("not_judged", "too_large", f"the case {trial.run.case} is too large to emulate: it needs a GPU")
+
+
+@contextlib.contextmanager
+def _within_memory() -> Iterator[None]:
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        detail = str(error).split(". ")[0][:100]
+        raise Failure(
+            "not_judged", "too_large", f"the case is too large for this machine's memory ({detail})"
+        ) from None

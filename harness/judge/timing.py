@@ -1,0 +1,119 @@
+"""Times a solution and its baselines in turns, on fresh inputs, and checks every timed answer."""
+
+import random
+import time
+from dataclasses import dataclass, field
+
+import torch
+
+from harness.errors import Failure
+from harness.judge import checks, statistics
+from harness.judge.bout import Bout, run, seat
+from harness.judge.contender import Contender
+from harness.record import Record
+
+LEAST_ROUNDS, ENOUGH_ROUNDS, MOST_ROUNDS = 10, 100, 1000
+SECONDS = {"cuda": 2.0, "cpu": 8.0}
+TIGHT = 0.015  # The width of an interval, as a share of its value, at which more rounds add little.
+# Two processes that run the same code differ by up to this much, so a smaller gain is no win.
+WIN_MARGIN = {"cuda": 1.02, "cpu": 1.10}
+HOST_EVERY = 4
+LEAST_MS = 1e-6
+
+
+@dataclass
+class Samples:
+    solution: list[float] = field(default_factory=list)
+    host: list[float] = field(default_factory=list)
+    baselines: dict[str, list[float]] = field(default_factory=dict)
+
+
+class CacheFlush:
+    """The L2 is one for all processes, so the judge can empty it where no solution can interfere."""
+
+    def __init__(self, device: torch.device) -> None:
+        on_gpu = device.type == "cuda"
+        self._ballast = (
+            torch.zeros(torch.cuda.get_device_properties(device).L2_cache_size, device=device) if on_gpu else None
+        )
+
+    def __call__(self) -> None:
+        # Reading leaves clean lines. Writing would make the timed kernel pay for their write-back.
+        if self._ballast is not None:
+            self._ballast.sum().item()
+
+
+def measure(bout: Bout, baselines: dict[str, Contender], notes: list[str]) -> Samples:
+    """A baseline that fails is closed, removed from `baselines` and named in `notes`."""
+    trial, flush = bout.trial, CacheFlush(bout.trial.device)
+    samples = Samples(baselines={name: [] for name in baselines})
+
+    def baseline_ms(name: str, prepare: bool = False) -> float:
+        contender = baselines[name]
+        try:
+            if prepare:
+                contender.reset_limits()
+                seat(trial, contender)
+            time_ms = run(trial, contender, contender.names, flush, outputs=None, spin=True)["time_ms"]
+        except Failure as failure:
+            notes.append(f"the {name} baseline failed: {failure.message.splitlines()[0][:200]}")
+            baselines.pop(name).close()
+            del samples.baselines[name]
+            time_ms = 0.0
+        if bout.reference.mutates_inputs:
+            trial.redraw()
+        return max(time_ms, LEAST_MS)
+
+    trial.draw()
+    for name in list(baselines):
+        baseline_ms(name, prepare=True)
+        if name in baselines:
+            baseline_ms(name)
+
+    order = random.Random(trial.options.seed)
+    deadline = time.monotonic() + SECONDS[trial.device.type]
+    while not _enough(samples, time.monotonic() > deadline):
+        # Behind the spin, a call that synchronises would count the spin as its own host time.
+        if trial.device.type == "cuda" and len(samples.solution) >= HOST_EVERY * len(samples.host):
+            trial.draw()
+            samples.host.append(checks.confirm(bout, bout.call()).reply["host_ms"])
+        trial.draw()
+        times, result = {}, None
+        for name in order.sample(["", *baselines], 1 + len(baselines)):
+            if name:
+                times[name] = baseline_ms(name)
+            else:
+                result = bout.call(flush, spin=True)
+        assert result
+        checks.confirm(bout, result)
+        if not bout.solution.built:
+            samples.solution.append(max(result.reply["time_ms"], LEAST_MS))
+            for name, taken in samples.baselines.items():
+                taken.append(times[name])
+    return samples
+
+
+def _enough(samples: Samples, late: bool) -> bool:
+    count = len(samples.solution)
+    if count < LEAST_ROUNDS or (not late and (count < ENOUGH_ROUNDS or count % 50)):
+        return False
+    if late or count >= MOST_ROUNDS:
+        return True
+    low, high = statistics.interval(samples.solution, next(iter(samples.baselines.values()), None))
+    return high - low <= TIGHT * low
+
+
+def enter(samples: Samples, device: torch.device, record: Record) -> None:
+    record.time_ms, record.samples = statistics.median(samples.solution), len(samples.solution)
+    record.time_ci_ms = statistics.interval(samples.solution)
+    record.host_ms = statistics.median(samples.host or samples.solution)
+    medians = record.baselines_ms = {name: statistics.median(times) for name, times in samples.baselines.items()}
+    intervals = {name: statistics.interval(times, samples.solution) for name, times in samples.baselines.items()}
+    if "eager" in medians:
+        record.eager_ms, record.speedup_ci = medians["eager"], intervals["eager"]
+        record.speedup = record.eager_ms / record.time_ms
+    if tuned := min(medians.keys() - {"eager"}, key=medians.__getitem__, default=None):
+        record.tuned_ms, record.speedup_tuned_ci = medians[tuned], intervals[tuned]
+        record.speedup_tuned = record.tuned_ms / record.time_ms
+    if intervals:
+        record.win = all(low > WIN_MARGIN[device.type] for low, _ in intervals.values())

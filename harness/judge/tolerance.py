@@ -1,0 +1,50 @@
+"""How far from the oracle a right answer may be."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Precision:
+    """`least` and `greatest` bound atol, as shares of the output's RMS. PyTorch's error times `headroom` sets it."""
+
+    rtol: float
+    least: float
+    greatest: float
+    headroom: float
+
+
+# A serial sum can have 300 times the error of PyTorch's tree of sums. The greatest still rejects TF32.
+FLOAT32 = Precision(rtol=1e-4, least=1e-4, greatest=8e-4, headroom=300)
+FLOAT64 = Precision(rtol=1e-11, least=1e-11, greatest=1e-8, headroom=300)
+# Truncating to TF32 needs about 4e-3, and computing in bfloat16 over 1e-2.
+TF32 = Precision(rtol=2e-3, least=7e-3, greatest=5e-2, headroom=3)
+# rtol is two units in the last place. The greatest still rejects one dropped tap in several hundred.
+BFLOAT16 = Precision(rtol=2**-6, least=2e-2, greatest=8e-2, headroom=3)
+FLOAT16 = Precision(rtol=2**-9, least=3e-3, greatest=2e-2, headroom=3)
+FLOAT8 = Precision(rtol=2**-2, least=0.1, greatest=0.3, headroom=3)
+
+# An output whose true value is zero, such as the gradient of a bias before a norm, is all rounding in PyTorch too.
+NOISE_RATIO, NOISE_HEADROOM = 1e3, 30
+
+
+def precision_of(output: torch.dtype, run: torch.dtype, tf32: bool) -> Precision:
+    """The coarser of what the run computes in and what the output is stored in."""
+    known = {torch.float64: FLOAT64, torch.float32: TF32 if tf32 else FLOAT32}
+    known |= {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
+    return max((known.get(dtype.to_real(), FLOAT8) for dtype in (output, run)), key=lambda each: each.least)
+
+
+def underflow(dtype: torch.dtype) -> float:
+    """What flushing tiny values may cost. float16's subnormals are large enough to matter, so they must be kept."""
+    info = torch.finfo(dtype)
+    return info.tiny * info.eps if dtype == torch.float16 else info.tiny
+
+
+def derive_atol(precision: Precision, scale: float, own_error: float, dtype: torch.dtype) -> float:
+    """`own_error` is the atol that PyTorch's answer needs: 0 gives the least tolerance."""
+    if dtype == torch.float32 and NOISE_RATIO * scale < own_error < float("inf") and scale > 0:
+        return NOISE_HEADROOM * own_error
+    wanted = precision.headroom * own_error
+    return max(min(max(wanted, precision.least * scale), precision.greatest * scale), underflow(dtype))

@@ -1,0 +1,57 @@
+"""How to evaluate. The command's flags and the keywords of `evaluate` are these fields."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness.errors import UsageError
+
+DTYPES = ("float32", "bfloat16", "float16", "float64")
+LAYOUTS = ("channels_first", "channels_last")
+BASELINES = ("eager", "cudnn", "compile")
+MODES = ("eval", "train")
+DEVICES = ("cuda", "cpu")
+
+
+@dataclass(frozen=True)
+class Options:
+    cases: Sequence[str] = ()  # Empty: the default case, or the check cases where there is no GPU.
+    dtypes: Sequence[str] = ()  # Empty: as the problem makes its tensors.
+    layouts: Sequence[str] = ("channels_first",)
+    backward: bool = False
+    mode: str = "eval"
+    device: str | None = None
+    seed: int | None = None
+    atol: float | None = None
+    rtol: float | None = None
+    tf32: bool = True
+    stress: bool = True
+    frozen_weights: bool = False
+    only_case: bool = False
+    require_custom: bool = False
+    timing: bool = True
+    baselines: Sequence[str] | None = None  # None: all of them on a GPU, and eager on a CPU.
+    profile: bool = False
+    timeout: float = 120.0
+    build_timeout: float = 600.0
+
+    def __post_init__(self) -> None:
+        for name in ("cases", "dtypes", "layouts", "baselines"):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(dict.fromkeys(value)))
+        for kind, given, known in (
+            ("dtype", self.dtypes, DTYPES),
+            ("layout", self.layouts or [""], LAYOUTS),
+            ("baseline", self.baselines or (), BASELINES),
+            ("mode", [self.mode], MODES),
+            ("device", [self.device or "cpu"], DEVICES),
+        ):
+            for value in given:
+                if value not in known:
+                    raise UsageError(f"unknown {kind} {value!r}: choose from {', '.join(known)}")
+        for name in ("timeout", "build_timeout"):
+            if not 0 < (value := getattr(self, name)) <= 1e6:
+                raise UsageError(f"{name} must be a positive number of seconds, up to a million, but is {value}")
+        for name in ("atol", "rtol"):
+            if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
+                raise UsageError(f"{name} must be finite and not negative, but is {value}")

@@ -1,0 +1,105 @@
+"""The parent of one worker: takes its output, holds it to its limits, and ends everything that it started."""
+
+import contextlib
+import ctypes
+import faulthandler
+import json
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from harness.process.channel import Parent, frame
+
+MAX_OUTPUT_BYTES = 64 << 20
+KEPT_OUTPUT_BYTES = 4 << 10
+MAX_MEMORY_SHARE = 0.8
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+def keep(entry: Callable[..., None], control: socket.socket, *connections: socket.socket) -> None:
+    """Runs `entry` in a child until it ends or `control` closes, as it does when the worker's owner dies."""
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # A daemon that the worker starts becomes this process's child.
+    output, sink = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        control.close()
+        os.close(output)
+        _work(entry, sink, *connections)
+    os.close(sink)
+    for connection in connections:
+        connection.close()
+    ending: dict[str, object] = {}
+    try:
+        control.sendall(frame(json.dumps({"pid": pid}).encode()))
+        ending = _watch(pid, control, output)
+    finally:
+        _end_descendants(pid)
+    control.sendall(frame(json.dumps(ending).encode()))
+
+
+def _work(entry: Callable[..., None], sink: int, channel: socket.socket, *others: socket.socket) -> None:
+    try:
+        os.setsid()
+        os.dup2(sink, 1)
+        os.dup2(sink, 2)
+        faulthandler.enable(all_threads=False)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")
+        for connection in (channel, *others):
+            connection.set_inheritable(False)
+        entry(Parent(channel), *others)
+    except BaseException:
+        traceback.print_exc()
+        sys.stderr.flush()
+        os._exit(1)
+    os._exit(0)
+
+
+def _watch(pid: int, control: socket.socket, output: int) -> dict[str, object]:
+    worker, most_memory = psutil.Process(pid), MAX_MEMORY_SHARE * psutil.virtual_memory().total
+    watched, tail, written = [control.fileno(), output], b"", 0
+    code, limit = None, None
+    while limit is None:
+        ready = select.select(watched, [], [], 0.05 if code is None else 0)[0]
+        if control.fileno() in ready:
+            break
+        if output in ready:
+            data = os.read(output, 1 << 20)
+            tail, written = (tail + data)[-KEPT_OUTPUT_BYTES:], written + len(data)
+            if not data:
+                watched.remove(output)
+        elif code is not None:
+            break
+        if written > MAX_OUTPUT_BYTES:
+            limit = "output"
+        elif code is None:
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                code = os.waitstatus_to_exitcode(status)
+            elif worker.memory_info().rss > most_memory:
+                limit = "memory"
+    return {"code": code, "limit": limit, "output": tail.decode(errors="replace")}
+
+
+def _end_descendants(group: int) -> None:
+    with contextlib.suppress(OSError):
+        os.killpg(group, signal.SIGKILL)
+    # Killing a child hands its own children to this process, so the loop reaches every generation.
+    while children := psutil.Process().children():
+        for child in children:
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+        for child in children:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(child.pid, 0)

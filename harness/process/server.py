@@ -1,0 +1,42 @@
+"""Imports torch once, without touching CUDA, and forks a keeper for each request."""
+
+import gc
+import importlib
+import json
+import os
+import signal
+import socket
+import sys
+
+from harness.process.keeper import keep
+
+ENTRIES = {"judge": "harness.judge.main", "runner": "harness.runner.main"}
+
+
+def serve(descriptor: int) -> None:
+    """Ends when every holder of the socket's other end has closed it."""
+    requests = socket.socket(fileno=descriptor)
+    entries = {name: importlib.import_module(module).main for name, module in ENTRIES.items()}
+    gc.freeze()  # Collections then skip what was imported, which keeps them quick and the pages shared.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while True:
+        message, descriptors, _, _ = socket.recv_fds(requests, 1 << 20, 3)
+        if not message:
+            os._exit(0)
+        if os.fork() == 0:
+            try:
+                requests.close()
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                request = json.loads(message)
+                os.environ.clear()
+                os.environ.update(request["environment"])
+                os.chdir(request["folder"])
+                keep(entries[request["entry"]], *(socket.socket(fileno=number) for number in descriptors))
+            finally:
+                os._exit(0)
+        for number in descriptors:
+            os.close(number)
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv[1]))

@@ -1,0 +1,154 @@
+"""Starts workers and talks to them."""
+
+import atexit
+import contextlib
+import json
+import os
+import pickle
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from harness.locate import ROOT
+from harness.process.channel import frame, take_reply
+
+CLOSE_SECONDS = 60
+
+
+@dataclass
+class Ended(Exception):
+    """The worker is gone. `code` is its exit status, or minus its signal; `limit` is the one it broke, if any."""
+
+    code: int | None = None
+    limit: str | None = None
+    output: str = ""
+
+
+class Server:
+    """The fork server, started on first use. It outlives an evaluation, so the next need not import torch."""
+
+    _current: "Server | None" = None
+
+    def __init__(self) -> None:
+        self.requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        boot = (
+            "import sys; sys.path[:] = sys.argv[2:]; from harness.process.server import serve; serve(int(sys.argv[1]))"
+        )
+        paths = [path for path in sys.path if path not in ("", os.getcwd())]
+        with theirs:
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-u",
+                    "-c",
+                    boot,
+                    str(theirs.fileno()),
+                    *paths,
+                    *([str(ROOT)] * (str(ROOT) not in paths)),
+                ],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        atexit.register(self._stop)
+
+    def _stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self.requests.close()
+
+    @classmethod
+    def connection(cls) -> socket.socket:
+        if cls._current is None or cls._current._process.poll() is not None:
+            cls._current = cls()
+        return cls._current.requests
+
+
+class Worker:
+    """A process forked from the server. A judge also gets the server's socket, to start runners with."""
+
+    def __init__(self, server: socket.socket, entry: str, environment: dict[str, str] | None = None) -> None:
+        self._control, their_control = socket.socketpair()
+        self._channel, their_channel = socket.socketpair()
+        self._replies, self._notices = bytearray(), bytearray()
+        self._pid: int | None = None
+        self._ended: Ended | None = None
+        request = {"entry": entry, "folder": os.getcwd(), "environment": {**os.environ, **(environment or {})}}
+        with their_control, their_channel:
+            sockets = [their_control, their_channel, *([server] if entry == "judge" else [])]
+            socket.send_fds(server, [json.dumps(request).encode()], [each.fileno() for each in sockets])
+
+    def send(self, message: object) -> None:
+        """A worker that has ended, or does not read, shows in the next `receive`."""
+        self._channel.settimeout(CLOSE_SECONDS)
+        with contextlib.suppress(OSError):
+            self._channel.sendall(frame(pickle.dumps(message)))
+
+    def receive(self, seconds: float | None) -> dict[str, Any]:
+        """Raises TimeoutError, Ended, or ValueError if what came is no reply."""
+        deadline = None if seconds is None else time.monotonic() + seconds
+        watched = [self._channel, self._control]
+        while (reply := take_reply(self._replies)) is None:
+            if self._ended:
+                raise self._ended
+            ready = select.select(watched, [], [], None if deadline is None else max(deadline - time.monotonic(), 0))[0]
+            if not ready:
+                raise TimeoutError
+            if self._channel not in ready:
+                self._read_notices()
+            elif data := _read(self._channel):
+                self._replies += data
+            else:
+                watched.remove(self._channel)
+        return reply
+
+    def _read_notices(self) -> None:
+        data = _read(self._control)
+        self._notices += data
+        while (notice := take_reply(self._notices)) is not None:
+            if "pid" in notice:
+                self._pid = notice["pid"]
+            else:
+                self._ended = Ended(**notice)
+        if not data and not self._ended:
+            self.signal(signal.SIGKILL)  # The keeper was killed before it could clean up.
+            self._ended = Ended()
+
+    def signal(self, number: int) -> None:
+        """Reaches the worker's whole process group."""
+        if self._pid is None and select.select([self._control], [], [], 0)[0] and _peek(self._control):
+            self._read_notices()
+        if self._pid and not self._ended:
+            with contextlib.suppress(OSError):
+                os.killpg(self._pid, number)
+
+    def dismiss(self) -> None:
+        """Starts to end the worker and all that it started."""
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        """Returns once they are gone."""
+        self.dismiss()
+        while not self._ended and select.select([self._control], [], [], CLOSE_SECONDS)[0]:
+            self._read_notices()
+        self._ended = self._ended or Ended()
+        self._channel.close()
+        self._control.close()
+
+
+def _read(connection: socket.socket, flags: int = 0) -> bytes:
+    try:
+        return connection.recv(1 << 20, flags)
+    except ConnectionError:
+        return b""
+
+
+def _peek(connection: socket.socket) -> bytes:
+    return _read(connection, socket.MSG_PEEK)

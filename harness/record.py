@@ -1,0 +1,87 @@
+"""The result of one solution on one case, dtype, layout and pass. Every table and page is a view of these."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+FORMAT = 1
+Status = Literal["correct", "incorrect", "build_error", "runtime_error", "timeout", "not_judged"]
+
+
+@dataclass
+class KernelTime:
+    name: str
+    launches: int
+    time_ms: float
+    custom: bool
+
+
+@dataclass
+class Record:
+    """docs/records.md describes each field. What was not measured is None."""
+
+    problem: str
+    solution: str
+    case: str
+    dtype: str
+    layout: str
+    pass_: str
+    device: str
+    status: Status = "correct"
+    reason: str = "ok"
+    message: str = ""
+    flags: list[str] = field(default_factory=list)
+
+    time_ms: float | None = None
+    time_ci_ms: list[float] | None = None
+    samples: int | None = None
+    host_ms: float | None = None
+    eager_ms: float | None = None
+    speedup: float | None = None
+    speedup_ci: list[float] | None = None
+    tuned_ms: float | None = None
+    speedup_tuned: float | None = None
+    speedup_tuned_ci: list[float] | None = None
+    baselines_ms: dict[str, float] = field(default_factory=dict)
+    win: bool | None = None
+    floor_ms: float | None = None
+    floor_share: float | None = None
+    bandwidth_gbps: float | None = None
+    peak_tflops: float | None = None
+    extra_memory_bytes: int | None = None
+    custom_share: float | None = None
+    kernels: list[KernelTime] | None = None
+
+    emulated: bool = False
+    oracle: str | None = None
+    atol: float | None = None
+    rtol: float | None = None
+    tf32: bool | None = None
+    mode: str | None = None
+    weights: str | None = None
+    frozen_weights: bool = False
+    only_case: bool = False
+    stress_draws: int | None = None
+    checked_calls: int | None = None
+
+    seed: int | None = None
+    source_hash: str | None = None
+    reference_hash: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    date: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT} | {name.removesuffix("_"): value for name, value in asdict(self).items()}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), allow_nan=False)
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Record":
+        values = dict(stored)
+        if (version := values.pop("format", None)) != FORMAT:
+            raise ValueError(f"the record has format {version!r}, and this release reads format {FORMAT}")
+        values["pass_"] = values.pop("pass", None)
+        if values.get("kernels") is not None:
+            values["kernels"] = [KernelTime(**kernel) for kernel in values["kernels"]]
+        return cls(**values)

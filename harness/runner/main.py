@@ -1,0 +1,199 @@
+"""Serves the judge's requests for one solution or baseline."""
+
+import contextlib
+import gc
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from harness import models
+from harness.build import BuildError, loader
+from harness.build.journal import JOURNAL
+from harness.device.clock import Clock, CpuClock, GpuClock
+from harness.device.memory import end_turn, open_device
+from harness.device.shared import Slot
+from harness.errors import Failure
+from harness.process.channel import Parent
+from harness.runner import no_gpu, outputs, poison
+from harness.runner.faults import classify
+from harness.runner.instance import Instance
+from harness.runner.profile import profiled
+from harness.runner.requests import Backward, Call, Construct, Drop, Load, Rehearse, Weights
+from harness.source import run_module
+
+Reply = dict[str, Any]
+
+
+class Runner:
+    def __init__(self, parent: Parent) -> None:
+        self.parent = parent
+        self.device = open_device()
+        self.on_gpu = self.device.type == "cuda"
+        self.clock: Clock = GpuClock() if self.on_gpu else CpuClock()
+        self.source = Path()
+        self.baseline: str | None = None
+        self.factory: Any = None
+        self.instances: dict[int, Instance] = {}
+        self.cache_is_cold = True
+        JOURNAL.notify = self._notify
+        loader.install()
+        if not self.on_gpu:
+            no_gpu.refuse_gpu_calls()
+
+    def _notify(self, event: str) -> None:
+        if event == "emulating":
+            no_gpu.pose_as_gpu()
+        self.parent.send(event=event)
+
+    def handle(self, request: object) -> Reply:
+        match request:
+            case Load():
+                return self._load(request)
+            case Construct():
+                return self._construct(request)
+            case Weights():
+                self.instances[request.model].load(request)
+            case Drop():
+                self._drop(request.model)
+            case Rehearse():
+                torch.backends.cudnn.allow_tf32 = request.tf32
+                recipe = request.recipe
+                arguments = tree_map_only(
+                    torch.Tensor,
+                    lambda tensor: models.convert(tensor, self.device, recipe.dtype, recipe.channels_last),
+                    request.arguments,
+                )
+                with torch.no_grad():
+                    models.build(self.factory, recipe, self.device)(*arguments)
+            case Call():
+                return self._forward(request)
+            case Backward():
+                return self._backward(request.call)
+        return {}
+
+    def _load(self, request: Load) -> Reply:
+        self.source, self.baseline = request.path, request.baseline
+        torch.backends.cudnn.benchmark = request.baseline in ("cudnn", "compile")
+        if request.baseline == "compile":
+            # Starts the compiler while others have the device. The model is compiled later, on an idle one,
+            # because tuning beside other work would weaken this baseline.
+            os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+            torch.compile(lambda x: x + 1)(torch.zeros(8, device=self.device))
+        name = "Model" if request.baseline else "ModelNew"
+        self.factory = getattr(run_module(request.path, "kernelgauge_entry"), name, None)
+        return {"found": callable(self.factory)}
+
+    def _construct(self, request: Construct) -> Reply:
+        self._drop(request.weights.model)
+        instance = self.instances[request.weights.model] = Instance(self.factory, request, self.device)
+        if self.baseline == "compile":
+            torch.compiler.reset()
+            instance.call = torch.compile(instance.model, dynamic=False)
+        self.cache_is_cold = True
+        return {"manifest": models.manifest(instance.model)}
+
+    def _drop(self, model: int) -> None:
+        if model in self.instances:
+            self.instances.pop(model).close()
+            gc.collect()
+
+    def _forward(self, call: Call) -> Reply:
+        instance = self.instances[call.model]
+        torch.backends.cudnn.allow_tf32 = call.tf32
+        arguments = tree_map_only(Slot, instance.buffer("inputs", call.inputs).view, call.arguments)
+        if call.gradients is None:
+            with torch.no_grad():
+                return self._measure(instance, call, lambda: instance.call(*arguments), models.flatten)
+        tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+        leaves = [tensors[index].requires_grad_() for index in call.gradients.inputs]
+        state = instance.model.state_dict(keep_vars=True)
+        leaves += [state[name] for name in call.gradients.parameters]
+        with torch.enable_grad():
+            results = models.flatten(instance.call(*arguments))
+        if len(results) != len(call.gradients.cotangents):
+            message = f"it returned {len(results)} outputs, and the reference {len(call.gradients.cotangents)}"
+            raise Failure("incorrect", "wrong_output_count", message)
+        instance.pending = results, leaves
+        return {}
+
+    def _backward(self, call: Call) -> Reply:
+        instance = self.instances[call.model]
+        assert call.gradients and instance.pending
+        (results, leaves), instance.pending = instance.pending, None
+        buffer = instance.buffer("inputs", call.inputs)
+        cotangents = [buffer.view(slot) if slot else None for slot in call.gradients.cotangents]
+        return self._measure(instance, call, lambda: models.gradients(results, cotangents, leaves), list)
+
+    def _measure(
+        self, instance: Instance, call: Call, work: Callable[[], Any], flatten: Callable[[Any], list]
+    ) -> Reply:
+        buffer = instance.buffer("outputs", call.outputs) if call.outputs else None
+        if self.on_gpu:
+            if self.cache_is_cold:
+                poison.reserve(max(instance.peak_bytes, call.outputs.nbytes if call.outputs else 0), self.device)
+                self.cache_is_cold = False
+            torch.cuda.reset_peak_memory_stats()
+        before = self._requested_bytes("current")
+        clock, kernels = self.clock, None
+        with contextlib.ExitStack() as stack:
+            if call.poison:
+                stack.enter_context(poison.poisoned(self.device))
+            if call.profile:
+                kernels = stack.enter_context(profiled(self.source, self.device))
+            clock.start(call.spin)
+            called = clock.now()
+            result = work()
+            returned = clock.now()
+            resolved = [outputs.resolve(value, self.device) for value in flatten(result)]
+            clock.stop()
+            if not call.profile:
+                described = outputs.hand_over(resolved, buffer, clock) if buffer else []
+            time_ms = clock.finish()
+        if call.profile:  # The profile is of the call alone.
+            described = outputs.hand_over(resolved, buffer, clock) if buffer else []
+        peak = self._requested_bytes("peak")
+        instance.peak_bytes = max(instance.peak_bytes, peak - before)
+        # What a forward pass keeps between calls, such as packed weights, counts as extra.
+        expected = sum(output.nbytes for output in resolved if output) + (
+            before if call.gradients else instance.shared_bytes
+        )
+        return {
+            "outputs": described,
+            "time_ms": time_ms,
+            "host_ms": (returned - called) * 1e3,
+            "extra_bytes": max(peak - expected, 0) if self.on_gpu else None,
+            "changed_weights": [] if self.baseline else instance.changed_weights(),
+            "kernels": kernels,
+        }
+
+    def _requested_bytes(self, moment: str) -> int:
+        return torch.cuda.memory_stats_as_nested_dict()["requested_bytes"]["all"][moment] if self.on_gpu else 0
+
+
+def _build_report() -> Reply:
+    """A failed build is reported even if the solution caught the error, unless it went on to build something else."""
+    for failure in JOURNAL.failures:
+        if not (isinstance(failure, BuildError) and JOURNAL.loaded):
+            raise failure
+    return {
+        "extensions": len(JOURNAL.loaded),
+        "launches": sum(extension.counter("launches") for extension in JOURNAL.loaded),
+        "doubtful": any(each.uses_volatile or each.counter("partial_warps") for each in JOURNAL.loaded),
+    }
+
+
+def main(parent: Parent) -> None:
+    runner = Runner(parent)
+    while True:
+        request = parent.receive()
+        try:
+            reply = runner.handle(request) | _build_report()
+            runner.cache_is_cold |= end_turn(runner.device)
+        except BaseException as error:
+            failure = classify(error, runner.source, runner.device)
+            reply = {"failure": [failure.status, failure.reason, failure.message]}
+        parent.send(**reply)

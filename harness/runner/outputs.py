@@ -1,0 +1,54 @@
+"""Takes a call's outputs as plain memory.
+
+All that a solution could make lazy happens in `resolve`, before the clock stops. After it there is only a copy of
+bytes, so work that has not been done by then shows as a wrong answer.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from harness.device.clock import Clock
+from harness.device.shared import ALIGNMENT, Buffer, room_for, span_bytes
+from harness.errors import Failure
+
+
+@dataclass
+class Output:
+    tensor: torch.Tensor  # Keeps the memory alive.
+    address: int
+    nbytes: int
+    description: dict[str, Any]
+
+
+def resolve(value: Any, device: torch.device) -> Output | None:
+    if value is None:
+        return None
+    if type(value) in (bool, int, float):
+        value = torch.tensor(value, device=device, dtype=torch.float64 if type(value) is float else None)
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
+        kind = value.layout if type(value) is torch.Tensor else type(value).__name__
+        raise Failure("incorrect", "not_a_tensor", f"it returned a {kind}, where a plain torch.Tensor is needed")
+    if value.device != device:
+        if value.dim() > 0:
+            raise Failure("incorrect", "wrong_device", f"it returned a tensor on {value.device}, not on {device}")
+        value = value.to(device)
+    if value.is_conj() or value.is_neg():
+        value = value.resolve_conj().resolve_neg()
+    nbytes = span_bytes(value.shape, value.stride(), value.itemsize)
+    if nbytes > value.nbytes:
+        value, nbytes = value.contiguous(), value.nbytes
+    description = {"shape": list(value.shape), "stride": list(value.stride()), "dtype": str(value.dtype)}
+    return Output(value, value.data_ptr(), nbytes, description)
+
+
+def hand_over(outputs: list[Output | None], buffer: Buffer, clock: Clock) -> list[dict[str, Any] | None]:
+    """Copies the outputs that fit, and describes them all. One that does not fit has the wrong shape or type."""
+    offset = ALIGNMENT
+    for output in filter(None, outputs):
+        if offset + output.nbytes <= buffer.handle.nbytes:
+            clock.copy(buffer.address + offset, output.address, output.nbytes)
+        output.description["offset"] = offset
+        offset += room_for(output.nbytes)
+    return [output.description if output else None for output in outputs]

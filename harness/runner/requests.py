@@ -1,0 +1,76 @@
+"""What the judge asks of a runner. Each request gets one reply."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.device.shared import Handle, Slot
+from harness.models import Recipe
+
+
+@dataclass(frozen=True)
+class Load:
+    """Import a file. `baseline` is None for a solution."""
+
+    path: Path
+    baseline: str | None
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Give a model these tensors, by its own names for them."""
+
+    model: int
+    buffer: Handle
+    slots: dict[str, Slot]
+
+
+@dataclass(frozen=True)
+class Construct:
+    """Make a model, in place of any other of that number. Replies with the names and shapes of its state."""
+
+    recipe: Recipe
+    weights: Weights
+
+
+@dataclass(frozen=True)
+class Drop:
+    model: int
+
+
+@dataclass(frozen=True)
+class Rehearse:
+    """Make a model and call it once, for the builds that this sets off."""
+
+    recipe: Recipe
+    arguments: list[Any]
+    tf32: bool
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """The gradients to return: of these input tensors, by position, and then of these parameters."""
+
+    inputs: list[int]
+    parameters: list[str]
+    cotangents: list[Slot | None]
+
+
+@dataclass(frozen=True)
+class Call:
+    """Call a model. With `gradients` this takes two requests: the forward pass, which is not timed, then Backward."""
+
+    model: int
+    inputs: Handle
+    arguments: list[Any]  # With a Slot for each tensor.
+    outputs: Handle | None
+    tf32: bool
+    gradients: Gradients | None = None
+    spin: bool = False
+    poison: bool = False
+    profile: bool = False
+
+
+@dataclass(frozen=True)
+class Backward:
+    call: Call

@@ -1,0 +1,61 @@
+"""Python source files: running one as a module, and hashing one with what it uses."""
+
+import ast
+import hashlib
+import re
+import sys
+import types
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness.locate import ROOT
+
+MAX_SOURCE_BYTES = 2 << 20
+_NATIVE_FILE = re.compile(r"[\w./ -]{1,200}\.(cu|cuh|h|cpp|hpp)")
+
+
+def run_module(path: Path, name: str) -> types.ModuleType:
+    """Runs `path` with no bytecode cache. Its folder is searched last, for helpers that lie beside it."""
+    module = types.ModuleType(name)
+    module.__file__ = str(path)
+    sys.modules[name] = module
+    sys.path.append(str(path.parent))
+    exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), module.__dict__)
+    return module
+
+
+def _named_files(path: Path, text: bytes) -> Iterator[str]:
+    if path.suffix in (".cu", ".cuh", ".h", ".cpp", ".hpp"):
+        yield from re.findall(r'#\s*include\s*"([^"\n]{1,200})"', text.decode(errors="replace"))
+        return
+    try:
+        tree = ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return
+    for node in ast.walk(tree):
+        modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        if isinstance(node, ast.ImportFrom) and node.module:
+            modules = [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+        for module in modules:
+            yield from (module.replace(".", "/") + ending for ending in (".py", "/__init__.py"))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str) and _NATIVE_FILE.fullmatch(node.value):
+            yield node.value
+
+
+def source_hash(path: Path) -> str:
+    """Covers `path`, and the Python and CUDA files that it names, directly or not, beside it or in `solutions`."""
+    library = ROOT / "solutions"
+    texts: dict[Path, bytes] = {}
+    pending = [path.resolve()]
+    while pending:
+        file = pending.pop()
+        if file in texts:
+            continue
+        with file.open("rb") as stream:
+            texts[file] = stream.read(MAX_SOURCE_BYTES + 1).replace(b"\r\n", b"\n")
+        for name in _named_files(file, texts[file]):
+            places = [file.parent / name, path.parent / name]
+            if name.startswith("solutions/") or file.is_relative_to(library):
+                places.append(library / name.removeprefix("solutions/"))
+            pending += [place.resolve() for place in places if place.is_file()][:1]
+    return hashlib.sha256(b"\0".join(sorted(texts.values()))).hexdigest()[:16]

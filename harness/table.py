@@ -1,0 +1,90 @@
+"""Records as text for a terminal."""
+
+import re
+import statistics
+import textwrap
+from collections.abc import Callable, Sequence
+from itertools import groupby
+
+from harness.record import Record
+
+
+def number(value: float | None, pattern: str) -> str:
+    return "-" if value is None else pattern.format(value)
+
+
+def _tuned(record: Record) -> str:
+    if record.speedup_tuned_ci is None:
+        return number(record.speedup_tuned, "{:.2f}x")
+    low, high = record.speedup_tuned_ci
+    return f"{record.speedup_tuned:.2f}x ±{(high - low) / 2:.2f}"
+
+
+_COLUMNS: dict[str, Callable[[Record], str]] = {
+    "case": lambda r: r.case,
+    "dtype": lambda r: r.dtype,
+    "layout": lambda r: r.layout.removeprefix("channels_"),
+    "pass": lambda r: r.pass_,
+    "status": lambda r: r.status,
+    "ms": lambda r: number(r.time_ms, "{:.4f}"),
+    "eager ms": lambda r: number(r.eager_ms, "{:.4f}"),
+    "vs eager": lambda r: number(r.speedup, "{:.2f}x"),
+    "vs tuned": _tuned,
+    "win": lambda r: "-" if r.win is None else "yes" if r.win else "no",
+    "of floor": lambda r: number(r.floor_share, "{:.0%}"),
+    "custom": lambda r: number(r.custom_share, "{:.0%}"),
+    "extra MB": lambda r: number(r.extra_memory_bytes and r.extra_memory_bytes / 1e6, "{:.1f}"),
+    "host ms": lambda r: number(r.host_ms if r.device != "cpu" else None, "{:.3f}"),
+}
+_TEXT_COLUMNS = ("case", "dtype", "layout", "pass", "status")
+_FLAGS = {"under_floor": "the time is under half of what moving its bytes takes, so treat it with suspicion"}
+
+
+def _grid(records: Sequence[Record]) -> list[str]:
+    columns = []
+    for title, cell in _COLUMNS.items():
+        cells = [title, *map(cell, records)]
+        if set(cells[1:]) != {"-"}:
+            align = str.ljust if title in _TEXT_COLUMNS else str.rjust
+            columns.append([align(text, max(map(len, cells))) for text in cells])
+    return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
+
+
+def _details(records: Sequence[Record]) -> list[str]:
+    """Each message once, under the runs that it concerns."""
+    messages: dict[str, list[str]] = {}
+    lines = []
+    naming = ["case", *(name for name in ("dtype", "layout", "pass_") if len({getattr(r, name) for r in records}) > 1)]
+    for record in records:
+        label = " ".join(getattr(record, name) for name in naming)
+        texts = [
+            record.message if record.status == "correct" else f"{record.status} ({record.reason}): {record.message}"
+        ]
+        for text in filter(None, texts + [_FLAGS.get(flag, flag) for flag in record.flags]):
+            messages.setdefault(text, []).append(label)
+        if record.kernels:
+            lines += ["", f"Kernels of {label}:"]
+            for kernel in record.kernels:
+                owner = "own" if kernel.custom else "library"
+                lines.append(f"  {kernel.time_ms:9.4f} ms  {kernel.launches:3d}x  {owner:7}  {kernel.name[:110]}")
+    for text, labels in messages.items():
+        concerns = "All runs" if len(labels) == len(records) > 1 else ", ".join(labels)
+        lines += ["", textwrap.fill(f"{concerns}:", 120), textwrap.indent(text, "  ")]
+    return lines
+
+
+def render(records: Sequence[Record]) -> str:
+    blocks = []
+    for (problem, solution), group in groupby(records, lambda record: (record.problem, record.solution)):
+        rows = list(group)
+        first = rows[0]
+        settings = [f"{first.mode} mode", f"seed {first.seed}"]
+        settings += ["only this case"] * first.only_case + ["frozen weights"] * first.frozen_weights
+        lines = [f"{problem}: {solution} on {first.device} ({', '.join(settings)})", "", *_grid(rows)]
+        if len(rows) > 1:
+            for name, values in (("eager", [r.speedup for r in rows]), ("tuned", [r.speedup_tuned for r in rows])):
+                if len(measured := [value for value in values if value]) == len(rows):
+                    lines.append(f"Geometric mean over {name} PyTorch: {statistics.geometric_mean(measured):.2f}x")
+        blocks.append("\n".join(lines + _details(rows)))
+    # A solution's messages must not drive the terminal.
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", "\n\n".join(blocks))
