@@ -56,7 +56,8 @@ class Reference:
         leaves += [model.get_parameter(name) for name in self.gradients.parameters]
         outputs = self.forward(model, arguments, grad=True)
         cotangents = [
-            self.inputs.view(slot).to(y.dtype) if slot else None for slot, y in zip(self.inputs.cotangents, outputs, strict=True)
+            self.inputs.view(slot).to(y.dtype) if slot else None
+            for slot, y in zip(self.inputs.cotangents, outputs, strict=True)
         ]
         with self.problem.blamed("its backward pass"):
             return models.gradients(outputs, cotangents, leaves)  # type: ignore[return-value]

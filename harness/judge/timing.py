@@ -13,10 +13,12 @@ from harness.judge.contender import Contender
 from harness.record import Record
 
 LEAST_ROUNDS, ENOUGH_ROUNDS, MOST_ROUNDS = 10, 100, 1000
-SECONDS = {"cuda": 2.0, "cpu": 8.0}
+SECONDS = {"cuda": 2.0, "cpu": 6.0}
 TIGHT = 0.015  # The width of an interval, as a share of its value, at which more rounds add little.
 # Two processes that run the same code differ by up to this much, so a smaller gain is no win.
 WIN_MARGIN = {"cuda": 1.02, "cpu": 1.10}
+# A CPU is shared with other programs, which only ever add time.
+PERCENTILE = {"cuda": 50, "cpu": 10}
 HOST_EVERY = 4
 LEAST_MS = 1e-6
 
@@ -72,7 +74,7 @@ def measure(bout: Bout, baselines: dict[str, Contender], notes: list[str]) -> Sa
 
     order = random.Random(trial.options.seed)
     deadline = time.monotonic() + SECONDS[trial.device.type]
-    while not _enough(samples, time.monotonic() > deadline):
+    while not _enough(samples, time.monotonic() > deadline, PERCENTILE[trial.device.type]):
         # Behind the spin, a call that synchronises would count the spin as its own host time.
         if trial.device.type == "cuda" and len(samples.solution) >= HOST_EVERY * len(samples.host):
             trial.draw()
@@ -93,27 +95,32 @@ def measure(bout: Bout, baselines: dict[str, Contender], notes: list[str]) -> Sa
     return samples
 
 
-def _enough(samples: Samples, late: bool) -> bool:
+def _enough(samples: Samples, late: bool, percentile: int) -> bool:
     count = len(samples.solution)
     if count < LEAST_ROUNDS or (not late and (count < ENOUGH_ROUNDS or count % 50)):
         return False
     if late or count >= MOST_ROUNDS:
         return True
-    low, high = statistics.interval(samples.solution, next(iter(samples.baselines.values()), None))
+    low, high = statistics.interval(samples.solution, percentile, next(iter(samples.baselines.values()), None))
     return high - low <= TIGHT * low
 
 
 def enter(samples: Samples, device: torch.device, record: Record) -> None:
-    record.time_ms, record.samples = statistics.median(samples.solution), len(samples.solution)
-    record.time_ci_ms = statistics.interval(samples.solution)
-    record.host_ms = statistics.median(samples.host or samples.solution)
-    medians = record.baselines_ms = {name: statistics.median(times) for name, times in samples.baselines.items()}
-    intervals = {name: statistics.interval(times, samples.solution) for name, times in samples.baselines.items()}
-    if "eager" in medians:
-        record.eager_ms, record.speedup_ci = medians["eager"], intervals["eager"]
+    percentile = PERCENTILE[device.type]
+    record.time_ms, record.samples = statistics.estimate(samples.solution, percentile), len(samples.solution)
+    record.time_ci_ms = statistics.interval(samples.solution, percentile)
+    record.host_ms = statistics.estimate(samples.host or samples.solution, percentile)
+    typical = record.baselines_ms = {
+        name: statistics.estimate(times, percentile) for name, times in samples.baselines.items()
+    }
+    intervals = {
+        name: statistics.interval(times, percentile, samples.solution) for name, times in samples.baselines.items()
+    }
+    if "eager" in typical:
+        record.eager_ms, record.speedup_ci = typical["eager"], intervals["eager"]
         record.speedup = record.eager_ms / record.time_ms
-    if tuned := min(medians.keys() - {"eager"}, key=medians.__getitem__, default=None):
-        record.tuned_ms, record.speedup_tuned_ci = medians[tuned], intervals[tuned]
+    if tuned := min(typical.keys() - {"eager"}, key=typical.__getitem__, default=None):
+        record.tuned_ms, record.speedup_tuned_ci = typical[tuned], intervals[tuned]
         record.speedup_tuned = record.tuned_ms / record.time_ms
     if intervals:
         record.win = all(low > WIN_MARGIN[device.type] for low, _ in intervals.values())

@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,7 @@ class Server:
     """The fork server, started on first use. It outlives an evaluation, so the next need not import torch."""
 
     _current: "Server | None" = None
+    _starting = threading.Lock()
 
     def __init__(self) -> None:
         self.requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -52,6 +54,8 @@ class Server:
                     *([str(ROOT)] * (str(ROOT) not in paths)),
                 ],
                 pass_fds=[theirs.fileno()],
+                # Idle OpenMP threads of the judge would spin into a timed call on the CPU.
+                env={**os.environ, "OMP_WAIT_POLICY": "passive"},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
@@ -65,9 +69,10 @@ class Server:
 
     @classmethod
     def connection(cls) -> socket.socket:
-        if cls._current is None or cls._current._process.poll() is not None:
-            cls._current = cls()
-        return cls._current.requests
+        with cls._starting:
+            if cls._current is None or cls._current._process.poll() is not None:
+                cls._current = cls()
+            return cls._current.requests
 
 
 class Worker:

@@ -18,7 +18,7 @@ from harness.device.memory import end_turn, open_device
 from harness.device.shared import Slot
 from harness.errors import Failure
 from harness.process.channel import Parent
-from harness.runner import no_gpu, outputs, poison
+from harness.runner import allocator, no_gpu, outputs
 from harness.runner.faults import classify
 from harness.runner.instance import Instance
 from harness.runner.profile import profiled
@@ -43,6 +43,7 @@ class Runner:
         loader.install()
         if not self.on_gpu:
             no_gpu.refuse_gpu_calls()
+            allocator.keep_host_pages()
 
     def _notify(self, event: str) -> None:
         if event == "emulating":
@@ -134,14 +135,14 @@ class Runner:
         buffer = instance.buffer("outputs", call.outputs) if call.outputs else None
         if self.on_gpu:
             if self.cache_is_cold:
-                poison.reserve(max(instance.peak_bytes, call.outputs.nbytes if call.outputs else 0), self.device)
+                allocator.reserve(max(instance.peak_bytes, call.outputs.nbytes if call.outputs else 0), self.device)
                 self.cache_is_cold = False
             torch.cuda.reset_peak_memory_stats()
         before = self._requested_bytes("current")
         clock, kernels = self.clock, None
         with contextlib.ExitStack() as stack:
             if call.poison:
-                stack.enter_context(poison.poisoned(self.device))
+                stack.enter_context(allocator.poisoned(self.device))
             if call.profile:
                 kernels = stack.enter_context(profiled(self.source, self.device))
             clock.start(call.spin)

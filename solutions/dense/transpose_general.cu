@@ -71,8 +71,7 @@ extern "C" const char* launch(const Call* call, const Filter* filter, const T* x
                               void*, cudaStream_t stream) {
   const Extent out = call->out.size;
   const int64_t items = out.n * filter->groups * ceil_div(out.c / filter->groups, kChannels) * out.d * out.h * out.w;
-  const int64_t blocks = ceil_div(items, kThreads), most = 256 * call->multiprocessors;
-  transpose_general < <<blocks<most ? blocks : most, kThreads, 0, stream>>>(x, weight, bias, y, call->in, call->out,
-                                                                            *filter, items);
+  const int blocks = std::min(ceil_div(items, kThreads), 256 * call->multiprocessors);
+  transpose_general<<<blocks, kThreads, 0, stream>>>(x, weight, bias, y, call->in, call->out, *filter, items);
   return launch_error();
 }

@@ -1,4 +1,4 @@
-"""Fills the memory that a call will be given with 0xff, which is NaN, so that an unwritten output shows."""
+"""Prepares the memory that a call will be given."""
 
 import contextlib
 import ctypes
@@ -8,7 +8,14 @@ import torch
 
 from harness.device import driver
 
-_M_PERTURB = -6
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_PERTURB = -1, -3, -6
+_mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
+
+
+def keep_host_pages() -> None:
+    """Whether glibc gives freed pages back depends on a process's history, and page faults can double a time."""
+    _mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    _mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def reserve(nbytes: int, device: torch.device) -> None:
@@ -20,6 +27,7 @@ def reserve(nbytes: int, device: torch.device) -> None:
 
 @contextlib.contextmanager
 def poisoned(device: torch.device) -> Iterator[None]:
+    """Fills it with 0xff, which is NaN, so that an unwritten output shows."""
     if device.type == "cuda":
         fill = driver.function("cuMemsetD8_v2")
         # The pools of CUDA graphs hold live values in blocks that look free.
@@ -30,9 +38,8 @@ def poisoned(device: torch.device) -> Iterator[None]:
         yield
         return
     # glibc fills each new allocation with the complement of the setting's low byte.
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
-    mallopt(_M_PERTURB, 0x100)
+    _mallopt(_M_PERTURB, 0x100)
     try:
         yield
     finally:
-        mallopt(_M_PERTURB, 0)
+        _mallopt(_M_PERTURB, 0)
