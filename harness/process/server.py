@@ -7,16 +7,25 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Callable
+from unittest import mock
 
 from harness.process.keeper import keep
 
 ENTRIES = {"judge": "harness.judge.main", "runner": "harness.runner.main"}
 
 
+def import_entries() -> dict[str, Callable[..., None]]:
+    # torch's extension builder asks for a GPU as it is imported, and a process that has asked cannot fork CUDA users.
+    with mock.patch("torch.cuda.is_available", return_value=True):
+        importlib.import_module("torch.utils.cpp_extension")
+    return {name: importlib.import_module(module).main for name, module in ENTRIES.items()}
+
+
 def serve(descriptor: int) -> None:
     """Ends when every holder of the socket's other end has closed it."""
     requests = socket.socket(fileno=descriptor)
-    entries = {name: importlib.import_module(module).main for name, module in ENTRIES.items()}
+    entries = import_entries()
     gc.freeze()  # Collections then skip what was imported, which keeps them quick and the pages shared.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:

@@ -329,8 +329,8 @@ struct Tiles {
 
 }  // namespace
 
-extern "C" const char* launch(const Call* call, const Tiles* tiles, const T* x, const T* weight, const T* bias, T* y,
-                              uint4* packed, cudaStream_t stream) {
+KG_LAUNCHER launch(const Call* call, const Tiles* tiles, const T* x, const T* weight, const T* bias, T* y,
+                   uint4* packed, cudaStream_t stream) {
   const Extent in = call->in.size, out = call->out.size;
   const int groups = in.c / kInChannels, vectors = groups * kPasses * kSlabs * kWeightVectors;
   const int items = in.n * groups * tiles->d * tiles->h * tiles->w * kPasses;

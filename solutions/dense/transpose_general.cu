@@ -67,8 +67,8 @@ __global__ void __launch_bounds__(kThreads) transpose_general(const T* x, const 
 
 }  // namespace
 
-extern "C" const char* launch(const Call* call, const Filter* filter, const T* x, const T* weight, const T* bias, T* y,
-                              void*, cudaStream_t stream) {
+KG_LAUNCHER launch(const Call* call, const Filter* filter, const T* x, const T* weight, const T* bias, T* y, void*,
+                   cudaStream_t stream) {
   const Extent out = call->out.size;
   const int64_t items = out.n * filter->groups * ceil_div(out.c / filter->groups, kChannels) * out.d * out.h * out.w;
   const int blocks = std::min(ceil_div(items, kThreads), 256 * call->multiprocessors);

@@ -178,8 +178,8 @@ __global__ void __launch_bounds__(kMostThreads, 1) transpose_narrow(const Params
 
 }  // namespace
 
-extern "C" const char* launch(const Call* call, const Bands* bands, const T* x, const T* weight, const T* bias, T* y,
-                              void*, cudaStream_t stream) {
+KG_LAUNCHER launch(const Call* call, const Bands* bands, const T* x, const T* weight, const T* bias, T* y, void*,
+                   cudaStream_t stream) {
   const Extent in = call->in.size, out = call->out.size;
   const int pieces = ceil_div((out.d - 1 + D::kPadding) / D::kStride + 1, bands->planes);
   const Params params{x,

@@ -103,8 +103,8 @@ __global__ void __launch_bounds__(kThreads) transpose_stencil(const Params p) {
 
 }  // namespace
 
-extern "C" const char* launch(const Call* call, const Band* band, const T* x, const T* weight, const T* bias, T* y,
-                              void*, cudaStream_t stream) {
+KG_LAUNCHER launch(const Call* call, const Band* band, const T* x, const T* weight, const T* bias, T* y, void*,
+                   cudaStream_t stream) {
   const Extent in = call->in.size, out = call->out.size;
   const int bands = ceil_div(out.h, band->rows * H::kStride), slices = ceil_div(out.d, kStretches);
   const Params params{x,

@@ -17,7 +17,9 @@ struct Call {
   int64_t multiprocessors;
 };
 
-// A launcher returns null, or the text of a CUDA error.
+// A launcher returns null, or the text of a CUDA error. nvcc would hide one that takes a type of its own file.
+#define KG_LAUNCHER extern "C" __attribute__((visibility("default"))) const char*
+
 inline const char* launch_error() {
   const cudaError_t error = cudaGetLastError();
   return error == cudaSuccess ? nullptr : cudaGetErrorString(error);

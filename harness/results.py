@@ -1,0 +1,55 @@
+"""Stored runs: one JSON Lines file for each problem and device, holding the newest record of each row."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from harness.errors import UsageError
+from harness.record import Record
+
+
+def parse(text: str, origin: object) -> list[Record]:
+    records = []
+    for number, line in enumerate(text.removeprefix("\ufeff").split("\n"), 1):
+        if line.strip():
+            try:
+                records.append(Record.from_dict(json.loads(line)))
+            except (ValueError, TypeError) as error:
+                raise UsageError(f"line {number} of {origin} is not a record: {error}") from None
+    return records
+
+
+def read(path: Path) -> list[Record]:
+    try:
+        data = path.read_bytes()
+        return parse(data.decode(json.detect_encoding(data)), path)
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"{path} cannot be read: {getattr(error, 'strerror', error)}") from None
+
+
+def load(folder: Path) -> list[Record]:
+    return [record for path in sorted(folder.glob("*/*.jsonl")) for record in read(path)]
+
+
+def _slug(name: str) -> str:
+    return re.sub(r"\W+", "-", name).strip("-") or "unnamed"
+
+
+def _row(record: Record) -> tuple[str, ...]:
+    return record.problem, record.device, record.solution, record.layout, record.pass_, record.case, record.dtype
+
+
+def store(records: Iterable[Record], folder: Path) -> None:
+    """Each record replaces the stored one of its row, and other rows stay."""
+    files: dict[Path, dict[tuple[str, ...], Record]] = {}
+    for record in records:
+        path = folder / _slug(record.problem) / f"{_slug(record.device).lower()}.jsonl"
+        if path not in files:
+            files[path] = {_row(old): old for old in read(path)} if path.exists() else {}
+        files[path][_row(record)] = record
+    for path, rows in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scratch = path.with_suffix(".partial")
+        scratch.write_text("".join(f"{record.to_json()}\n" for record in rows.values()), encoding="utf-8")
+        scratch.replace(path)
