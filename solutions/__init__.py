@@ -1,5 +1,15 @@
 """CUDA operators for the suite's problems. Kernels are built on first use, and emulated for CPU tensors."""
 
+from solutions.avg_pool import AvgPool3d, avg_pool3d
 from solutions.conv_transpose import ConvTranspose3d
+from solutions.depthwise_conv import DepthwiseConv2d, DepthwiseConv3d, depthwise_conv2d, depthwise_conv3d
 
-__all__ = ["ConvTranspose3d"]
+__all__ = [
+    "AvgPool3d",
+    "ConvTranspose3d",
+    "DepthwiseConv2d",
+    "DepthwiseConv3d",
+    "avg_pool3d",
+    "depthwise_conv2d",
+    "depthwise_conv3d",
+]

@@ -1,15 +1,15 @@
 """Transposed 3-D convolution: checks the arguments, chooses a kernel and runs it."""
 
-import contextlib
 import functools
 from typing import Any
 
 import torch
 from torch import nn
 
+from solutions import tensors
 from solutions.dense import transpose_gemm, transpose_general, transpose_narrow
 from solutions.depthwise import transpose_stencil
-from solutions.kernel import C_TYPES, Kernel, Layout, Plan
+from solutions.kernel import Kernel, Layout, Plan
 from solutions.machine import machine_of
 from solutions.transpose_geometry import Transpose, make_axes
 
@@ -26,20 +26,6 @@ def choose(layer: Transpose) -> Plan:
 def _tf32_allowed() -> bool:
     # `allow_tf32` cannot be read once the newer per-operator setting has been used; this one always can.
     return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
-
-
-def _is_channels_last(tensor: torch.Tensor) -> bool:
-    return not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last_3d)
-
-
-def _check_tensors(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-    if x.dtype not in C_TYPES:
-        raise ValueError(f"input must be float32, bfloat16, float16 or float64, but is {x.dtype}")
-    for name, tensor in (("weight", weight), ("bias", bias)):
-        if tensor is not None and (tensor.dtype != x.dtype or tensor.device != x.device):
-            raise ValueError(f"{name} is {tensor.dtype} on {tensor.device}, but input is {x.dtype} on {x.device}")
-    if weight.dim() != 5:
-        raise ValueError(f"weight must have 5 dimensions, but has shape {tuple(weight.shape)}")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -70,19 +56,21 @@ def _kernel(layer: Transpose, in_stride: Triple) -> tuple[Kernel, Layout]:
 
 
 def _forward(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *arguments: Any) -> torch.Tensor:
-    _check_tensors(x, weight, bias)
-    device, pointer = x.device, x.data_ptr() | 16
-    channels_last = _is_channels_last(x) or _is_channels_last(weight)
-    alignment = pointer & -pointer if x.is_contiguous() else 16
+    tensors.check_alike(x, weight=weight, bias=bias)
+    if weight.dim() != 5:
+        raise ValueError(f"weight must have 5 dimensions, but has shape {tuple(weight.shape)}")
+    device = x.device
+    channels_last = any(not t.is_contiguous() and tensors.is_channels_last(tensors.layout_of(t)) for t in (x, weight))
+    alignment = tensors.alignment_of(x) if x.is_contiguous() else 16
     context = (x.dtype, machine_of(device), _tf32_allowed(), channels_last, alignment)
     layer = _layer(x.shape, weight.shape, None if bias is None else bias.shape, arguments, *context)
     if layer.batch == 0:
         return x.new_empty(layer.output.size)
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+    with tensors.on_device(x):
         kernel, output = _kernel(layer, x.stride())
         if kernel.plan.file != transpose_general.FILE:
             x = x.contiguous()
-        y = torch.empty_strided(output.size, output.stride, dtype=x.dtype, device=device)
+        y = tensors.empty(output, x)
         kernel(x, weight.contiguous(), None if bias is None else bias.contiguous(), y, device=device)
     return y
 
@@ -108,10 +96,7 @@ class ConvTranspose3d(nn.ConvTranspose3d):
         geometry: list[Any] = [self.stride, self.padding, self.kernel_size, 3, self.dilation]
         output_padding = self._output_padding(input, output_size, *geometry)
         arguments = tuple(self.stride), tuple(self.padding), tuple(output_padding), self.groups, tuple(self.dilation)
-        tensors = [input if input.dim() == 5 else input[None], self.weight, self.bias]
-        if torch.is_autocast_enabled(kind := input.device.type):
-            dtype = torch.get_autocast_dtype(kind)
-            tensors = [t if t is None or t.dtype == torch.float64 else t.to(dtype) for t in tensors]
+        operands = tensors.autocast(input if input.dim() == 5 else input[None], self.weight, self.bias)
         run: Any = _ForwardOnly.apply if torch.is_grad_enabled() else _forward
-        y = run(*tensors, *arguments)
+        y = run(*operands, *arguments)
         return y if input.dim() == 5 else y[0]

@@ -60,6 +60,7 @@ class Plan:
     constants: Constants
     settings: Mapping[str, int]
     scratch_bytes: int = 0
+    layouts: tuple[Layout, Layout] | None = None  # Of the input and output, where the kernel sees them rearranged.
 
     def source(self) -> str:
         head = ['#include "primitives/numeric.cuh"', f"using T = {C_TYPES[self.dtype]};"]
@@ -91,6 +92,7 @@ class Kernel:
     def __init__(self, plan: Plan, source: Layout, target: Layout, machine: Machine) -> None:
         self.plan = plan
         self._launch = _launcher(Path(plan.file).stem, plan.source(), machine)
+        source, target = plan.layouts or (source, target)
         call = [*source.size, *source.stride, *target.size, *target.stride, machine.multiprocessors]
         self._structs = [(ctypes.c_int64 * len(fields))(*fields) for fields in (call, plan.settings.values())]
 

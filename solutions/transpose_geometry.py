@@ -8,6 +8,7 @@ import torch
 
 from solutions.kernel import INT32_LIMIT, Constants, Layout, ceil_div
 from solutions.machine import Machine
+from solutions.tensors import dense
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,8 @@ class Transpose:
 
     @property
     def output(self) -> Layout:
-        n, c, d, h, w = self.batch, self.groups * self.out_channels, *(axis.out_extent for axis in self.axes)
-        inner = (1, h * w * c, w * c, c) if self.channels_last else (d * h * w, h * w, w, 1)
-        return Layout((n, c, d, h, w), (c * d * h * w, *inner))
+        size = (self.batch, self.groups * self.out_channels, *(axis.out_extent for axis in self.axes))
+        return dense(size, self.channels_last)
 
     @property
     def taps(self) -> int:

@@ -59,3 +59,10 @@ __device__ __forceinline__ void await_predecessor() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// Makes the compiler read memory again, where it would hoist a loop's reads into more registers than there are.
+__device__ __forceinline__ void forget_memory() {
+#ifndef KG_EMULATED
+  asm volatile("" ::: "memory");
+#endif
+}

@@ -1,0 +1,1 @@
+"""Plans the stencils of depthwise convolution and pooling, which share primitives/march.cuh."""

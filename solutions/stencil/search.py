@@ -1,0 +1,131 @@
+"""Lists the ways in which a stencil can run, and takes the one with the least estimated time."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from solutions.kernel import INT32_LIMIT, ceil_div
+from solutions.stencil import cost
+from solutions.stencil.geometry import C, D, H, Stencil, W
+from solutions.stencil.patch import Row
+from solutions.stencil.sweep import Sweep
+from solutions.stencil.tiling import Tiling, Walk
+
+MOST_REGISTERS = 256
+MOST_HELD_WEIGHTS = 128
+MOST_UNROLLED = 5000  # Products, or places in a window. More would overflow the instruction cache and slow the build.
+MOST_STRIDE = 16
+SCRATCH_SHARE = 0.05  # Of the input, for the parts of the weights' gradient.
+THREADS = 128
+
+
+def _fits_int32(stencil: Stencil) -> bool:
+    """Positions, and offsets between the rows of a patch, are held in 32 bits."""
+    reach = [w.extent + w.before + 64 * (w.stride + w.dilation) + w.size * w.dilation for w in stencil.windows]
+    offsets = [
+        (reach[axis - D] - stencil.windows[axis - D].extent) * side.stride[axis]
+        for side in (stencil.source, stencil.target)
+        for axis in (H, W)
+        if side.size[axis] > 1
+    ]
+    return max(*reach, *offsets, *stencil.target.size, stencil.filters * (stencil.taps + 1)) < INT32_LIMIT
+
+
+def _sweeps(stencil: Stencil, axis: int, tiles: tuple[int, ...]) -> Iterator[Sweep]:
+    window = stencil.windows[axis - D]
+    sizes = {window.size}
+    if stencil.role == "weight" and axis != W and stencil.taps > 32:
+        sizes |= {ceil_div(window.size, ceil_div(window.size, most)) for most in (1, 2, 4)}
+    for size in sorted(sizes):
+        for tile in tiles:
+            cell = window.stride if stencil.transposed and axis != D else 1
+            sweep = Sweep(window, stencil.transposed, tile * cell, size, axis != W or stencil.channels_last)
+            yield sweep
+            if sweep.tiles <= sweep.lattice:
+                break
+
+
+def _filters(stencil: Stencil) -> list[int]:
+    """How many a thread may own. The input's gradient sums all of a channel's."""
+    multiplier = stencil.multiplier
+    whole = [
+        multiplier * n for n in (1, 2, 4, 8) if n == 1 or (stencil.channels_last and n * stencil.dtype.itemsize <= 16)
+    ]
+    shares = [] if stencil.transposed else [n for n in (1, 2, 4) if n < multiplier and multiplier % n == 0]
+    return [n for n in shares + whole if stencil.filters % n == 0 and n <= 32]
+
+
+def _blocks(stencil: Stencil, filters: int) -> list[tuple[int, int]]:
+    """Lanes and spots."""
+    if not stencil.channels_last:
+        return [(1, THREADS)]
+    groups = stencil.filters // filters
+    blocks = []
+    for most in (8, 16, 32):
+        lanes = ceil_div(groups, ceil_div(groups, most))
+        blocks += [(n, THREADS // n) for n in (lanes, min(most, groups))]
+    return list(dict.fromkeys(blocks))
+
+
+def _row(stencil: Stencil, w: Sweep, filters: int, is_target: bool) -> Row:
+    layout = stencil.target if is_target else stencil.source
+    return Row(
+        layout=layout,
+        itemsize=stencil.dtype.itemsize,
+        alignment=stencil.alignments[is_target],
+        channels_last=stencil.channels_last,
+        channels=max(filters * layout.size[C] // stencil.filters, 1),
+        columns=tuple(range(w.tile)) if is_target else w.sources,
+        corners=w.corners[is_target],
+        lattice=w.lattice,
+        stored=is_target and stencil.role != "weight",
+    )
+
+
+def _view_tilings(stencil: Stencil) -> Iterator[Tiling]:
+    widths = (1, 2, 4, 7, 8) if stencil.channels_last else (1, 2, 4, 8)
+    ds, hs = list(_sweeps(stencil, D, (1,))), list(_sweeps(stencil, H, (1, 2, 4, 7)))
+    for w, filters in itertools.product(_sweeps(stencil, W, widths), _filters(stencil)):
+        source, target = _row(stencil, w, filters, False), _row(stencil, w, filters, True)
+        shared = stencil.role != "weight" and not stencil.pooling and stencil.taps * filters > MOST_HELD_WEIGHTS // 2
+        for d, h, ahead, shared_weights in itertools.product(ds, hs, (0, 1, 2), {False, shared}):
+            for lanes, spots in _blocks(stencil, filters):
+                tiling = Tiling(stencil, d, h, w, source, target, lanes, spots, ahead, shared_weights)
+                places = d.step * math.prod(axis.sources[-1] - axis.sources[0] + 1 for axis in (h, w)) * filters
+                work = d.slots * tiling.tile_values if stencil.pooling else d.size * tiling.plane_products
+                if tiling.registers > MOST_REGISTERS or max(places, work) * (ahead + 1) > MOST_UNROLLED:
+                    break
+                if tiling.blocks_per_sm:
+                    yield tiling
+
+
+def tilings(stencil: Stencil) -> Iterator[Tiling]:
+    for view in stencil.views():
+        if _fits_int32(view) and all(w.stride <= MOST_STRIDE and w.size <= MOST_REGISTERS for w in view.windows):
+            yield from _view_tilings(view)
+
+
+def part_bytes(stencil: Stencil) -> int:
+    return stencil.filters * (stencil.taps + 1) * max(stencil.dtype.itemsize, 4)
+
+
+def walks(tiling: Tiling) -> Iterator[Walk]:
+    stencil, total = tiling.stencil, tiling.d.steps
+    cuts = [ceil_div(total, pieces) for pieces in (1, 2, 3, 4, 6, 8, 16, 32)]
+    for steps in dict.fromkeys(cuts + [n for n in (64, 16, 4) if n < cuts[-1]]):
+        columns = tiling.columns(steps)
+        counts = [ceil_div(columns, tiling.spots)]
+        if stencil.role == "weight":
+            most = max(
+                int(SCRATCH_SHARE * math.prod(stencil.source.size) * stencil.dtype.itemsize) // part_bytes(stencil), 1
+            )
+            least_rounds = ceil_div(counts[0], most)
+            counts = list(dict.fromkeys(ceil_div(counts[0], least_rounds * n) for n in (1, 2, 4, 8, 32)))
+        for parts in counts:
+            walk = Walk(tiling, steps, parts)
+            if max(2 * columns, walk.blocks) < INT32_LIMIT:
+                yield walk
+
+
+def best(stencil: Stencil) -> Walk | None:
+    return min((walk for tiling in tilings(stencil) for walk in walks(tiling)), key=cost.clocks, default=None)

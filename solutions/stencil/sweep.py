@@ -1,0 +1,122 @@
+"""One axis of a stencil, in the terms of primitives/march.cuh."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from solutions.kernel import Constants, ceil_div
+from solutions.windows import Window
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """`tile` is 1 along the march. `size` is under the window's where blocks share the taps out."""
+
+    window: Window
+    transposed: bool
+    tile: int
+    size: int
+    may_split: bool = True  # Not along the axis of the vectors.
+
+    @cached_property
+    def lattice(self) -> int:
+        return self.window.dilation if self.may_split and self.window.stride == 1 else 1
+
+    @cached_property
+    def step(self) -> int:
+        return 1 if self.transposed else self.window.stride
+
+    @cached_property
+    def divide(self) -> int:
+        return self.window.stride if self.transposed else 1
+
+    @property
+    def extent(self) -> int:
+        """Of the target."""
+        return self.window.extent if self.transposed else self.window.out_extent
+
+    @property
+    def dilation(self) -> int:
+        return self.window.dilation // self.lattice * (-1 if self.transposed else 1)
+
+    @property
+    def origin(self) -> int:
+        return self.window.before * (1 if self.transposed else -1) if self.lattice > 1 else 0
+
+    @property
+    def shift(self) -> int:
+        return self.window.before * (1 if self.transposed else -1) - self.origin
+
+    @cached_property
+    def span(self) -> int:
+        return (self.size - 1) * abs(self.dilation)
+
+    @property
+    def reach(self) -> int:
+        return self.shift + (0 if self.transposed else self.span)
+
+    @cached_property
+    def reads(self) -> list[int]:
+        """The source of each product that a tile makes, counted from its corner."""
+        places = (o * self.step + k * self.dilation + self.shift for o in range(self.tile) for k in range(self.size))
+        return [at // self.divide for at in places if at % self.divide == 0]
+
+    @cached_property
+    def sources(self) -> tuple[int, ...]:
+        return tuple(sorted(set(self.reads)))
+
+    @cached_property
+    def tiles(self) -> int:
+        return min(self.lattice, self.extent) if self._points <= self.tile else self.lattice * self._runs
+
+    @property
+    def _points(self) -> int:
+        return ceil_div(self.extent, self.lattice)
+
+    @property
+    def _runs(self) -> int:
+        return ceil_div(self._points, self.tile)
+
+    @cached_property
+    def corners(self) -> tuple[range, range]:
+        """Every corner of a tile lies in these, in the source and in the target."""
+        if self.lattice > 1:
+            last = (self.tiles - 1) % self.lattice + (self._runs - 1) * self.lattice * self.tile
+            return range(self.origin, self.origin + last + 1), range(last + 1)
+        pitch = self.tile * self.step // self.divide
+        return range(0, self.tiles * pitch, pitch), range(0, self.tiles * self.tile, self.tile)
+
+    @cached_property
+    def warm_up(self) -> int:
+        return self.span // (self.step * self.divide)
+
+    @cached_property
+    def slots(self) -> int:
+        return max(self.span // self.step + 1, self.divide)
+
+    @cached_property
+    def planes(self) -> int:
+        """That one step of the march reads."""
+        return len({k * self.dilation % self.step for k in range(self.size)})
+
+    @cached_property
+    def steps(self) -> int:
+        """Of the march along one lattice."""
+        return ceil_div(self._points + self.reach % self.divide, self.divide)
+
+    def constants(self, marching: bool) -> Constants:
+        common = {
+            "kWhole": self.window.size,
+            "kSize": self.size,
+            "kStep": self.step,
+            "kDivide": self.divide,
+            "kDilation": self.dilation,
+            "kShift": self.shift,
+            "kLattice": self.lattice,
+            "kOrigin": self.origin,
+            "kSpan": self.span,
+            "kReach": self.reach,
+        }
+        if not marching:
+            return common | {"kTile": self.tile, "kLow": self.sources[0]}
+        first = {"kFirstIn": self.reach // self.divide, "kFirstOut": -(self.reach % self.divide)}
+        return common | first | {"kSlots": self.slots, "kWarmUp": self.warm_up}

@@ -1,0 +1,140 @@
+"""One way to lay a stencil over the threads: the free choices, and the constants that follow from them."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from solutions.kernel import Constants, ceil_div
+from solutions.stencil.geometry import C, N, Stencil
+from solutions.stencil.patch import Row
+from solutions.stencil.sweep import Sweep
+
+
+@dataclass(frozen=True)
+class Tiling:
+    stencil: Stencil
+    d: Sweep
+    h: Sweep
+    w: Sweep
+    source: Row
+    target: Row
+    lanes: int
+    spots: int  # In a block.
+    ahead: int
+    shared_weights: bool
+
+    @cached_property
+    def filters(self) -> int:
+        """Of a thread."""
+        return max(self.source.channels, self.target.channels)
+
+    @property
+    def groups(self) -> int:
+        return self.stencil.filters // self.filters
+
+    @property
+    def threads(self) -> int:
+        return self.lanes * self.spots
+
+    @cached_property
+    def splits(self) -> int:
+        return math.prod(ceil_div(axis.window.size, axis.size) for axis in (self.d, self.h))
+
+    @cached_property
+    def own_taps(self) -> int:
+        return self.d.size * self.h.size * self.w.size * self.filters
+
+    @cached_property
+    def plane_products(self) -> int:
+        """For each tap along the march."""
+        return len(self.h.reads) * len(self.w.reads) * self.filters
+
+    @property
+    def skips(self) -> bool:
+        return self.d.size > 1 and not self.stencil.pooling and (self.shared_weights or self.splits > 1)
+
+    @cached_property
+    def tile_values(self) -> int:
+        return self.h.tile * self.w.tile * self.target.channels
+
+    @cached_property
+    def window_values(self) -> int:
+        """In one plane."""
+        return len(self.h.sources) * len(self.w.sources) * self.source.channels
+
+    @cached_property
+    def loaded_words(self) -> int:
+        """In one step."""
+        gradient = self.h.tile * self.target.words if self.stencil.role == "weight" else 0
+        return self.d.planes * len(self.h.sources) * self.source.words + gradient
+
+    @cached_property
+    def registers(self) -> int:
+        """What ptxas needs in order not to spill, about."""
+        stencil, d = self.stencil, self.d
+        wide = max(stencil.dtype.itemsize // 4, 1)
+        weights = 0 if stencil.pooling else self.w.size * self.filters * 2 if self.shared_weights else self.own_taps
+        # A plane that one step both starts and finishes leaves as soon as it is made.
+        live = max(d.slots - d.divide, 0) + 1
+        widened = self.window_values if self.skips else self.window_values // len(self.h.sources)
+        values = (weights + live * self.tile_values) * wide + widened * (stencil.dtype.itemsize == 2)
+        addresses = 26 + len(self.h.sources) + self.h.tile + 4 * (stencil.role == "weight")
+        return ceil_div(values + self.loaded_words * (self.ahead + 1) + addresses, 8) * 8
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        if self.stencil.role == "weight":
+            return 64 * (self.threads + 1)
+        row = ceil_div(self.w.size * self.filters * max(self.stencil.dtype.itemsize, 4), 16) * 16
+        return 0 if self.stencil.pooling else self.d.size * self.h.size * row * self.lanes
+
+    @cached_property
+    def blocks_per_sm(self) -> int:
+        """Each quarter of a multiprocessor has 16K registers for its own warps. 1,024 threads fit on every GPU."""
+        warps = 4 * min(512 // self.registers, 8)
+        return min(warps // ceil_div(self.threads, 32), self.stencil.machine.blocks_fitting(self.shared_bytes))
+
+    def pieces(self, steps: int) -> int:
+        return self.d.lattice * ceil_div(self.d.steps, steps)
+
+    def columns(self, steps: int) -> int:
+        """The spots of one group of channels."""
+        return self.stencil.source.size[N] * self.pieces(steps) * self.h.tiles * self.w.tiles
+
+    def constants(self) -> Constants:
+        def side(row: Row, rows: tuple[int, ...]) -> Constants:
+            extent = {"kFirstRow": rows[0], "kRows": rows[-1] - rows[0] + 1, "kRowLattice": self.h.lattice}
+            return {**row.constants(), **extent, "kFiltersPerChannel": self.stencil.filters // row.layout.size[C]}
+
+        return {
+            "D": self.d.constants(marching=True),
+            "H": self.h.constants(marching=False),
+            "W": self.w.constants(marching=False),
+            "In": side(self.source, self.h.sources),
+            "Out": side(self.target, (0, self.h.tile - 1)),
+            "kLanes": self.lanes,
+            "kThreads": self.threads,
+            "kBlocksPerSm": self.blocks_per_sm,
+            "kAhead": self.ahead,
+            "kSharedWeights": self.shared_weights,
+            "kSkips": self.skips,
+        }
+
+
+@dataclass(frozen=True)
+class Walk:
+    """A tiling and the choices that need no new build: the steps of a piece, and the blocks for a group of channels."""
+
+    tiling: Tiling
+    steps: int
+    parts: int
+
+    def settings(self) -> dict[str, int]:
+        """The fields of Walk in primitives/march.cuh."""
+        t = self.tiling
+        sizes = {"groups": t.groups, "tiles_w": t.w.tiles, "tiles_h": t.h.tiles, "pieces": t.pieces(self.steps)}
+        return sizes | {"steps": self.steps, "parts": self.parts}
+
+    @property
+    def blocks(self) -> int:
+        return self.parts * ceil_div(self.tiling.groups, self.tiling.lanes) * self.tiling.splits

@@ -1,0 +1,73 @@
+"""What every operator asks of its tensors."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from solutions.kernel import C_TYPES, Layout
+
+
+def check_alike(input: torch.Tensor, **others: torch.Tensor | None) -> None:
+    if input.dtype not in C_TYPES:
+        raise ValueError(f"input must be float32, bfloat16, float16 or float64, but is {input.dtype}")
+    for name, tensor in others.items():
+        if tensor is not None and (tensor.dtype != input.dtype or tensor.device != input.device):
+            raise ValueError(
+                f"{name} is {tensor.dtype} on {tensor.device}, but input is {input.dtype} on {input.device}"
+            )
+
+
+def check_input(input: torch.Tensor, axes: int) -> None:
+    if input.dim() not in (axes + 1, axes + 2):
+        raise ValueError(f"input must have {axes + 1} or {axes + 2} dimensions, but has shape {tuple(input.shape)}")
+    if 0 in input.shape[-axes - 1 :]:
+        raise ValueError(f"input of shape {tuple(input.shape)} may be empty only along the batch")
+
+
+def autocast(*tensors: Any) -> Sequence[Any]:
+    """The operands of a convolution in the type that autocast asks for, if it is on."""
+    if not torch.is_autocast_enabled(kind := tensors[0].device.type):
+        return tensors
+    dtype = torch.get_autocast_dtype(kind)
+    return [t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors]
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return Layout(tuple(tensor.shape), tensor.stride())
+
+
+def is_channels_last(layout: Layout) -> bool:
+    """Whether the channels lie closer together than any two positions. It holds for slices of such a tensor too."""
+    spatial = [stride for size, stride in zip(layout.size[2:], layout.stride[2:], strict=True) if size > 1]
+    return bool(spatial) and 0 < layout.stride[1] <= min(spatial) and (layout.size[1] > 1 or layout.stride[1] == 1)
+
+
+def dense(size: Sequence[int], channels_last: bool) -> Layout:
+    c, _, h, w = size[1:]
+    volume = math.prod(size[2:])
+    inner = (1, h * w * c, w * c, c) if channels_last else (volume, h * w, w, 1)
+    return Layout(tuple(size), (c * volume, *inner))
+
+
+def empty(layout: Layout, like: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(layout.size, layout.stride, dtype=like.dtype, device=like.device)
+
+
+def in_layout(gradient: torch.Tensor, channels_last: bool) -> torch.Tensor:
+    """A gradient in the other layout is copied: a warp's reads of it would each touch another line."""
+    if 0 in gradient.stride() or is_channels_last(layout_of(gradient)) == channels_last:
+        return gradient
+    return gradient.contiguous(memory_format=torch.channels_last_3d if channels_last else torch.contiguous_format)
+
+
+def alignment_of(tensor: torch.Tensor) -> int:
+    """In bytes, up to 16."""
+    address = tensor.data_ptr() | 16
+    return address & -address
+
+
+def on_device(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    return torch.cuda.device(tensor.device) if tensor.device.type == "cuda" else contextlib.nullcontext()
