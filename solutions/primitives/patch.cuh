@@ -32,8 +32,8 @@ __device__ __forceinline__ Sum<T> element_of(const uint32_t* words, int i) {
 
 // A tensor as a stencil walks it.
 struct Volume {
-  int64_t stride_n, stride_c, stride_d;
-  int stride_h, d, h, w;
+  int64_t stride_n, stride_c, stride_d, stride_h;
+  int d, h, w;
 
   Volume() = default;
   explicit Volume(const Tensor& t)
@@ -77,25 +77,25 @@ struct Patch {
 
   __device__ __forceinline__ Patch(const T* data, const Volume& volume, int n, int channel, int h, int w)
       : volume(volume),
-        origin(data + n * volume.stride_n + channel * volume.stride_c + int64_t(h) * volume.stride_h +
-               int64_t(w) * Side::kStrideW),
+        origin(data + n * volume.stride_n + channel * volume.stride_c +
+               (h + Side::kFirstRow * Side::kRowLattice) * volume.stride_h + int64_t(w) * Side::kStrideW),
         h(h),
         w(w) {}
 
   // Calls `access(row, chunk, j, address)` for each access that lies inside the tensor.
   template <class Access>
   __device__ __forceinline__ void visit(int d, bool wanted, Access access) const {
-    const T* plane = origin + d * volume.stride_d;
+    const T* start = origin + d * volume.stride_d;
     wanted = wanted && within(d, volume.d);
 #pragma unroll
-    for (int row = 0; row < Side::kRows; ++row) {
+    for (int row = 0; row < Side::kRows; ++row, start += Side::kRowLattice * volume.stride_h) {
       const int dh = (Side::kFirstRow + row) * Side::kRowLattice;
       const bool inside = wanted && within(h + dh, volume.h);
 #pragma unroll
       for (int i = 0; i < kChunks * Side::kAccesses; ++i) {
         const int chunk = i / Side::kAccesses, j = i % Side::kAccesses, dw = Side::at(j) * Side::kColumnLattice;
         const int64_t across = chunk * Side::kChannelVector * (Side::kAdjacentChannels ? 1 : volume.stride_c);
-        const T* address = plane + dh * volume.stride_h + across + dw * Side::kStrideW;
+        const T* address = start + across + dw * Side::kStrideW;
         if (inside && (Side::always_inside(j) || within(w + dw, volume.w))) access(row, chunk, j, address);
       }
     }

@@ -15,20 +15,18 @@ MOST_REGISTERS = 256
 MOST_HELD_WEIGHTS = 128
 MOST_UNROLLED = 5000  # Products, or places in a window. More would overflow the instruction cache and slow the build.
 MOST_STRIDE = 16
+MOST_UNBROKEN_TAPS = 400  # With no branch between more, ptxas reads weights far ahead and spills them.
+LEAST_SKIPPED = 48  # Products under one branch.
 SCRATCH_SHARE = 0.05  # Of the input, for the parts of the weights' gradient.
-THREADS = 128
+THREADS = (128, 256)
 
 
 def _fits_int32(stencil: Stencil) -> bool:
-    """Positions, and offsets between the rows of a patch, are held in 32 bits."""
-    reach = [w.extent + w.before + 64 * (w.stride + w.dilation) + w.size * w.dilation for w in stencil.windows]
-    offsets = [
-        (reach[axis - D] - stencil.windows[axis - D].extent) * side.stride[axis]
-        for side in (stencil.source, stencil.target)
-        for axis in (H, W)
-        if side.size[axis] > 1
-    ]
-    return max(*reach, *offsets, *stencil.target.size, stencil.filters * (stencil.taps + 1)) < INT32_LIMIT
+    """Positions, and the offsets within a row of a patch, are held in 32 bits."""
+    margins = [w.before + 64 * (w.stride + w.dilation) + w.size * w.dilation for w in stencil.windows]
+    positions = [margin + window.extent for margin, window in zip(margins, stencil.windows, strict=True)]
+    offsets = [margins[2] * side.stride[W] for side in (stencil.source, stencil.target) if side.size[W] > 1]
+    return max(*positions, *offsets, *stencil.target.size, stencil.filters * (stencil.taps + 1)) < INT32_LIMIT
 
 
 def _sweeps(stencil: Stencil, axis: int, tiles: tuple[int, ...]) -> Iterator[Sweep]:
@@ -58,12 +56,12 @@ def _filters(stencil: Stencil) -> list[int]:
 def _blocks(stencil: Stencil, filters: int) -> list[tuple[int, int]]:
     """Lanes and spots."""
     if not stencil.channels_last:
-        return [(1, THREADS)]
+        return [(1, threads) for threads in THREADS]
     groups = stencil.filters // filters
     blocks = []
     for most in (8, 16, 32):
         lanes = ceil_div(groups, ceil_div(groups, most))
-        blocks += [(n, THREADS // n) for n in (lanes, min(most, groups))]
+        blocks += [(n, threads // n) for n in (lanes, min(most, groups)) for threads in THREADS]
     return list(dict.fromkeys(blocks))
 
 
@@ -88,9 +86,13 @@ def _view_tilings(stencil: Stencil) -> Iterator[Tiling]:
     for w, filters in itertools.product(_sweeps(stencil, W, widths), _filters(stencil)):
         source, target = _row(stencil, w, filters, False), _row(stencil, w, filters, True)
         shared = stencil.role != "weight" and not stencil.pooling and stencil.taps * filters > MOST_HELD_WEIGHTS // 2
-        for d, h, ahead, shared_weights in itertools.product(ds, hs, (0, 1, 2), {False, shared}):
+        for d, h, ahead, shared_weights, skips in itertools.product(ds, hs, (0, 1, 2), {False, shared}, (False, True)):
+            if skips and (stencil.pooling or d.size < 4 or len(h.reads) * len(w.reads) * filters < LEAST_SKIPPED):
+                continue
+            if not skips and d.size * h.size * w.size * filters > MOST_UNBROKEN_TAPS:
+                continue
             for lanes, spots in _blocks(stencil, filters):
-                tiling = Tiling(stencil, d, h, w, source, target, lanes, spots, ahead, shared_weights)
+                tiling = Tiling(stencil, d, h, w, source, target, lanes, spots, ahead, shared_weights, skips)
                 places = d.step * math.prod(axis.sources[-1] - axis.sources[0] + 1 for axis in (h, w)) * filters
                 work = d.slots * tiling.tile_values if stencil.pooling else d.size * tiling.plane_products
                 if tiling.registers > MOST_REGISTERS or max(places, work) * (ahead + 1) > MOST_UNROLLED:

@@ -22,6 +22,7 @@ class Tiling:
     spots: int  # In a block.
     ahead: int
     shared_weights: bool
+    skips: bool  # Branches around the taps along the march whose products are not wanted.
 
     @cached_property
     def filters(self) -> int:
@@ -48,10 +49,6 @@ class Tiling:
     def plane_products(self) -> int:
         """For each tap along the march."""
         return len(self.h.reads) * len(self.w.reads) * self.filters
-
-    @property
-    def skips(self) -> bool:
-        return self.d.size > 1 and not self.stencil.pooling and (self.shared_weights or self.splits > 1)
 
     @cached_property
     def tile_values(self) -> int:
