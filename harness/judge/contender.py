@@ -60,8 +60,13 @@ class Contender:
         self._loaded = True
 
     def post(self, request: object) -> None:
-        """Sends a request whose reply is of no interest, to a runner that is asked nothing else."""
+        """Sends a request without waiting, to a runner that is asked nothing else."""
         self._worker.send(request)
+
+    def await_post(self) -> None:
+        self.await_load()
+        self._worker.signal(signal.SIGCONT)
+        self._reply()
 
     def ask(self, request: object) -> dict[str, Any]:
         self.await_load()

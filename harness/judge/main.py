@@ -10,7 +10,8 @@ from harness.device.memory import end_turn, open_device
 from harness.errors import UsageError
 from harness.judge.checks import StressBrokeDevice
 from harness.judge.problem import Problem
-from harness.judge.session import Session, Venue
+from harness.judge.session import Session
+from harness.judge.venue import Venue
 from harness.process.channel import Parent
 
 
@@ -28,8 +29,7 @@ def main(parent: Parent, server: socket.socket) -> None:
     parent.send(total=len(runs) * len(job.solutions))
     venue = Venue(problem, options, open_device(), server, lambda step: parent.send(step=step))
     try:
-        if venue.device.type == "cuda" and options.timing:
-            venue.start_baselines()  # They take seconds to start, and can do so during the checks.
+        venue.open(runs)
         for number, path in enumerate(job.solutions):
             session = Session(venue, path, runs)
             try:

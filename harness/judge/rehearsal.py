@@ -1,23 +1,64 @@
-"""Builds a solution's kernels for the check cases side by side, where it builds them on first use."""
+"""Fills the caches for later runs side by side, where a solution or a baseline builds on first use."""
 
+import contextlib
 import os
 import socket
+from collections.abc import Sequence
 from pathlib import Path
 
-from harness import models
-from harness.judge.contender import Contender
-from harness.judge.trial import Trial
-from harness.runner.requests import Rehearse
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-MOST_PROCESSES = 10  # Each takes a CUDA context.
+from harness.errors import Failure, UsageError
+from harness.judge.contender import Contender, close_all
+from harness.judge.problem import Problem, Run
+from harness.judge.trial import recipe_for
+from harness.options import Options
+from harness.runner.requests import Rehearse, Scene
+
+# What a helper is taken to need on the GPU: a context, and some times its inputs. Together they get half of it.
+CONTEXT_BYTES, INPUT_COPIES = 1 << 30, 8
 
 
-def rehearse(server: socket.socket, path: Path, trial: Trial, cases: list[str]) -> list[Contender]:
-    """Starts runners that fill the build cache. Nothing that they return or raise counts."""
-    count = min(len(os.sched_getaffinity(0)) - 1, MOST_PROCESSES, len(cases))
-    helpers = [Contender(server, path, None, trial.options) for _ in range(count)]
-    for index, case in enumerate(cases if helpers else []):
-        usual = trial.recipe
-        recipe = models.Recipe(trial.problem.init_inputs(case), 0, usual.dtype, usual.channels_last, usual.train)
-        helpers[index % count].post(Rehearse(recipe, trial.problem.inputs(case), trial.options.tf32))
-    return helpers
+class Rehearsal:
+    """Helpers that call a model once for each run, on zeros. Nothing that they return or raise counts."""
+
+    def __init__(self, server: socket.socket, problem: Problem, options: Options, device: torch.device) -> None:
+        self._server, self._problem, self._options, self._device = server, problem, options, device
+        self._helpers: list[Contender] = []
+
+    def _scene(self, run: Run) -> Scene | None:
+        try:
+            with self._device:
+                arguments = tree_map_only(torch.Tensor, lambda t: t.to("meta"), self._problem.inputs(run.case))
+            return Scene(recipe_for(self._problem, run, self._options, seed=0), arguments, run.backward)
+        except (UsageError, torch.OutOfMemoryError, MemoryError):
+            return None
+
+    def start(self, path: Path, baseline: str | None, runs: Sequence[Run]) -> None:
+        # The two passes of a run share builds, so one helper takes both.
+        groups: dict[object, list[Scene]] = {}
+        for run in runs:
+            if scene := self._scene(run):
+                groups.setdefault((run.case, run.dtype, run.layout), []).append(scene)
+        count = min(len(os.sched_getaffinity(0)) - 1, len(groups))
+        if count and self._device.type == "cuda":
+            inputs = (tree_leaves(group[0].arguments) for group in groups.values())
+            largest = max(sum(t.nbytes for t in leaves if isinstance(t, torch.Tensor)) for leaves in inputs)
+            count = min(count, torch.cuda.mem_get_info()[0] // 2 // (CONTEXT_BYTES + INPUT_COPIES * largest))
+        tf32 = self._options.tf32 and self._problem.allows_tf32 is not False
+        for index in range(count):
+            self._helpers.append(Contender(self._server, path, baseline, self._options))
+            scenes = [scene for group in list(groups.values())[index::count] for scene in group]
+            self._helpers[-1].post(Rehearse(scenes, tf32))
+
+    def finish(self) -> None:
+        """Nothing may be timed until this has returned."""
+        with contextlib.suppress(Failure, UsageError):
+            for helper in self._helpers:
+                helper.await_post()
+        self.close()
+
+    def close(self) -> None:
+        close_all(self._helpers)
+        self._helpers = []

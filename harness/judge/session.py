@@ -2,24 +2,20 @@
 
 import contextlib
 import datetime
-import platform
-import socket
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from harness.build import toolchain
-from harness.build.errors import ToolchainError
 from harness.errors import Failure
 from harness.judge import checks, floor, timing
 from harness.judge.bout import Bout
-from harness.judge.contender import Contender, close_all
-from harness.judge.problem import Problem, Run
-from harness.judge.rehearsal import rehearse
+from harness.judge.contender import Contender
+from harness.judge.problem import Run
+from harness.judge.rehearsal import Rehearsal
 from harness.judge.trial import Trial
-from harness.options import BASELINES, Options
+from harness.judge.venue import Venue
 from harness.record import KernelTime, Record
 from harness.runner.requests import Drop
 from harness.source import MAX_SOURCE_BYTES, source_hash
@@ -31,43 +27,13 @@ MOST_EMULATED_ELEMENTS, MOST_EMULATED_FLOPS = 1 << 24, 2e9
 FINAL_REASONS = ("timeout", "build_timeout", "emulation_timeout")
 
 
-@dataclass
-class Venue:
-    """What all solutions to a problem share."""
-
-    problem: Problem
-    options: Options
-    device: torch.device
-    server: socket.socket
-    progress: Callable[[str], None]
-    baselines: dict[str, Contender] = field(default_factory=dict)
-
-    def start_baselines(self) -> None:
-        """Each has a process of its own, because PyTorch keeps the first cuDNN plan that it picks for a shape."""
-        usual = BASELINES if self.device.type == "cuda" else ("eager",)
-        for name in usual if self.options.baselines is None else self.options.baselines:
-            if name not in self.baselines:
-                self.baselines[name] = Contender(self.server, self.problem.path, name, self.options)
-
-
-def _versions(device: torch.device) -> dict[str, str]:
-    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    if device.type == "cuda":
-        versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
-        with contextlib.suppress(OSError, StopIteration):
-            words = Path("/proc/driver/nvidia/version").read_text().split()
-            versions["driver"] = next(word for word in words if word[0].isdigit() and "." in word)
-        with contextlib.suppress(ToolchainError):
-            versions["nvcc"] = toolchain.find_toolkit(torch.version.cuda).version
-    return versions
-
-
 class Session:
     def __init__(self, venue: Venue, path: Path, runs: list[Run]) -> None:
         self.venue, self.path, self.runs = venue, path, runs
         self.options, self.problem, self.device = venue.options, venue.problem, venue.device
         self._final: Failure | None = None
         self._passed: set[Run] = set()
+        self._rehearsal, self._rehearsed = Rehearsal(venue.server, self.problem, self.options, self.device), False
 
     def judge(self, run: Run) -> Record:
         options = self.options
@@ -99,7 +65,7 @@ class Session:
             record.status, record.reason, record.message = failure.status, failure.reason, failure.message
             if failure.reason in FINAL_REASONS and not self._final:
                 self._final = failure.during(f"not run, since on the case {run.case}")
-        record.versions = _versions(self.device)
+        record.versions = self.venue.versions()
         return record
 
     def _contest(self, run: Run, record: Record, stack: contextlib.ExitStack) -> None:
@@ -110,8 +76,7 @@ class Session:
         stack.callback(solution.close)
         record.dtype, record.tf32 = str(trial.reference.dtype).removeprefix("torch."), trial.reference.tf32
         others = self._other_cases(run)
-        helpers: list[Contender] = []
-        stack.callback(close_all, helpers)
+        stack.callback(self._rehearsal.close)
 
         def on_event(event: str) -> None:
             if event == "emulating":
@@ -119,8 +84,9 @@ class Session:
                 _require_small(trial)
             elif event == "building":
                 self.venue.progress("building")
-                if solution.report and not helpers and self.device.type == "cuda" and self.problem.check_cases:
-                    helpers.extend(rehearse(self.venue.server, self.path, trial, others))
+                if solution.report and not self._rehearsed and self.device.type == "cuda":
+                    self._rehearsed = True
+                    self._rehearsal.start(self.path, None, self._still_to_build(run))
 
         solution.on_event = on_event
         self._load(solution)
@@ -128,7 +94,9 @@ class Session:
             bout = Bout(trial, solution)
             stack.callback(_enter_checks, bout, record)
             self._check(bout, others, record)
-            close_all(helpers)
+            self.venue.progress("building for later runs")
+            self._rehearsal.finish()
+            self.venue.rehearsal.finish()
             self._measure(bout, record)
         except Failure as failure:
             if failure.status == "incorrect" and solution.report.get("doubtful"):
@@ -152,6 +120,12 @@ class Session:
         """Those that have a record of their own, or have passed before, need no second look."""
         cases = [] if self.options.only_case else self.problem.other_cases(run.case)
         return [case for case in cases if replace(run, case=case) not in (*self.runs, *self._passed)]
+
+    def _still_to_build(self, current: Run) -> list[Run]:
+        """This run's other cases come first, since they are wanted first."""
+        runs = self.runs[self.runs.index(current) :]
+        wanted = [each for run in runs for each in (run, *(replace(run, case=c) for c in self._other_cases(run)))]
+        return list(dict.fromkeys(wanted))[1:]
 
     def _check(self, bout: Bout, others: list[str], record: Record) -> None:
         progress, run = self.venue.progress, bout.trial.run

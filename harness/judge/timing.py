@@ -73,8 +73,8 @@ def measure(bout: Bout, baselines: dict[str, Contender], notes: list[str]) -> Sa
             baseline_ms(name)
 
     order = random.Random(trial.options.seed)
-    deadline = time.monotonic() + SECONDS[trial.device.type]
-    while not _enough(samples, time.monotonic() > deadline, PERCENTILE[trial.device.type]):
+    began, kind = time.monotonic(), trial.device.type
+    while not _enough(samples, (time.monotonic() - began) / SECONDS[kind], PERCENTILE[kind]):
         # Behind the spin, a call that synchronises would count the spin as its own host time.
         if trial.device.type == "cuda" and len(samples.solution) >= HOST_EVERY * len(samples.host):
             trial.draw()
@@ -95,12 +95,15 @@ def measure(bout: Bout, baselines: dict[str, Contender], notes: list[str]) -> Sa
     return samples
 
 
-def _enough(samples: Samples, late: bool, percentile: int) -> bool:
+def _enough(samples: Samples, spent: float, percentile: int) -> bool:
+    """`spent` is the share of the time allowed. Rounds are checks too, so a tight interval alone does not end them."""
     count = len(samples.solution)
-    if count < LEAST_ROUNDS or (not late and (count < ENOUGH_ROUNDS or count % 50)):
+    if count < LEAST_ROUNDS:
         return False
-    if late or count >= MOST_ROUNDS:
+    if spent >= 1 or count >= MOST_ROUNDS:
         return True
+    if (spent < 0.5 and count < ENOUGH_ROUNDS) or count % (5 if count < ENOUGH_ROUNDS else 50):
+        return False
     low, high = statistics.interval(samples.solution, percentile, next(iter(samples.baselines.values()), None))
     return high - low <= TIGHT * low
 

@@ -24,6 +24,11 @@ from harness.runner.requests import Call, Gradients, Weights
 _numbers = itertools.count()
 
 
+def recipe_for(problem: Problem, run: Run, options: Options, seed: int) -> models.Recipe:
+    dtype, channels_last = getattr(torch, run.dtype) if run.dtype else None, run.layout == "channels_last"
+    return models.Recipe(problem.init_inputs(run.case), seed, dtype, channels_last, options.mode == "train")
+
+
 class Trial:
     """Use it as a context manager: it owns shared buffers."""
 
@@ -33,10 +38,7 @@ class Trial:
         self._seeds = (self._seed(count) for count in itertools.count())
         seed = next(self._seeds)
         models.seed_everything(seed, device)
-        dtype = getattr(torch, run.dtype) if run.dtype else None
-        self.recipe = models.Recipe(
-            problem.init_inputs(run.case), seed, dtype, run.layout == "channels_last", options.mode == "train"
-        )
+        self.recipe = recipe_for(problem, run, options, seed)
         self.inputs = Inputs(problem, run.case, self.recipe, device)
         self.reference = Reference(problem, self._build(), self.inputs)
         self.manifest = models.manifest(self.reference.model)

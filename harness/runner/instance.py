@@ -22,7 +22,7 @@ class Instance:
         self.call: Callable[..., Any] = self.model
         self.shared_bytes = 0
         self.peak_bytes = 0  # Allocated by the hungriest call so far.
-        self.pending: tuple[list[torch.Tensor], list[torch.Tensor]] | None = None  # A forward's outputs and leaves.
+        self.pending: tuple[list[Any], ...] | None = None  # A forward pass's outputs, cotangents and leaves.
 
     def buffer(self, role: str, handle: Handle) -> Buffer:
         if role in self._buffers and self._buffers[role].handle != handle:

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,10 +17,11 @@ from harness.device.memory import end_turn, open_device
 from harness.device.shared import Slot
 from harness.errors import Failure
 from harness.process.channel import Parent
-from harness.runner import allocator, no_gpu, outputs
+from harness.runner import allocator, baselines, no_gpu, outputs
 from harness.runner.faults import classify
 from harness.runner.instance import Instance
 from harness.runner.profile import profiled
+from harness.runner.rehearse import rehearse
 from harness.runner.requests import Backward, Call, Construct, Drop, Load, Rehearse, Weights
 from harness.source import run_module
 
@@ -61,15 +61,7 @@ class Runner:
             case Drop():
                 self._drop(request.model)
             case Rehearse():
-                torch.backends.cudnn.allow_tf32 = request.tf32
-                recipe = request.recipe
-                arguments = tree_map_only(
-                    torch.Tensor,
-                    lambda tensor: models.convert(tensor, self.device, recipe.dtype, recipe.channels_last),
-                    request.arguments,
-                )
-                with torch.no_grad():
-                    models.build(self.factory, recipe, self.device)(*arguments)
+                rehearse(request, self.factory, self.baseline, self.device)
             case Call():
                 return self._forward(request)
             case Backward():
@@ -78,12 +70,7 @@ class Runner:
 
     def _load(self, request: Load) -> Reply:
         self.source, self.baseline = request.path, request.baseline
-        torch.backends.cudnn.benchmark = request.baseline in ("cudnn", "compile")
-        if request.baseline == "compile":
-            # Starts the compiler while others have the device. The model is compiled later, on an idle one,
-            # because tuning beside other work would weaken this baseline.
-            os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-            torch.compile(lambda x: x + 1)(torch.zeros(8, device=self.device))
+        baselines.configure(request.baseline, self.device)
         name = "Model" if request.baseline else "ModelNew"
         self.factory = getattr(run_module(request.path, "kernelgauge_entry"), name, None)
         return {"found": callable(self.factory)}
@@ -91,9 +78,7 @@ class Runner:
     def _construct(self, request: Construct) -> Reply:
         self._drop(request.weights.model)
         instance = self.instances[request.weights.model] = Instance(self.factory, request, self.device)
-        if self.baseline == "compile":
-            torch.compiler.reset()
-            instance.call = torch.compile(instance.model, dynamic=False)
+        instance.call = baselines.callable_of(instance.model, self.baseline)
         self.cache_is_cold = True
         return {"manifest": models.manifest(instance.model)}
 
@@ -118,16 +103,16 @@ class Runner:
         if len(results) != len(call.gradients.cotangents):
             message = f"it returned {len(results)} outputs, and the reference {len(call.gradients.cotangents)}"
             raise Failure("incorrect", "wrong_output_count", message)
-        instance.pending = results, leaves
+        buffer = instance.buffer("inputs", call.inputs)
+        cotangents = [buffer.view(slot) if slot else None for slot in call.gradients.cotangents]
+        instance.pending = results, list(map(_laid_out_as, results, cotangents)), leaves
         return {}
 
     def _backward(self, call: Call) -> Reply:
         instance = self.instances[call.model]
-        assert call.gradients and instance.pending
-        (results, leaves), instance.pending = instance.pending, None
-        buffer = instance.buffer("inputs", call.inputs)
-        cotangents = [buffer.view(slot) if slot else None for slot in call.gradients.cotangents]
-        return self._measure(instance, call, lambda: models.gradients(results, cotangents, leaves), list)
+        assert instance.pending
+        pending, instance.pending = instance.pending, None
+        return self._measure(instance, call, lambda: models.gradients(*pending), list)
 
     def _measure(
         self, instance: Instance, call: Call, work: Callable[[], Any], flatten: Callable[[Any], list]
@@ -173,6 +158,14 @@ class Runner:
 
     def _requested_bytes(self, moment: str) -> int:
         return torch.cuda.memory_stats_as_nested_dict()["requested_bytes"]["all"][moment] if self.on_gpu else 0
+
+
+def _laid_out_as(output: Any, cotangent: torch.Tensor | None) -> torch.Tensor | None:
+    """In a network, the next layer would hand a gradient back in the layout that it was given."""
+    alike = cotangent is not None and isinstance(output, torch.Tensor) and output.shape == cotangent.shape
+    if cotangent is None or not alike or output.stride() == cotangent.stride():
+        return cotangent
+    return torch.empty_like(output, dtype=cotangent.dtype).copy_(cotangent)
 
 
 def _build_report() -> Reply:

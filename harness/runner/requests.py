@@ -39,11 +39,17 @@ class Drop:
 
 
 @dataclass(frozen=True)
-class Rehearse:
-    """Make a model and call it once, for the builds that this sets off."""
-
+class Scene:
     recipe: Recipe
-    arguments: list[Any]
+    arguments: list[Any]  # With a meta tensor for each tensor.
+    backward: bool
+
+
+@dataclass(frozen=True)
+class Rehearse:
+    """Make a model and call it once for each scene, for the builds that this sets off."""
+
+    scenes: list[Scene]
     tf32: bool
 
 

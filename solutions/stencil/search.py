@@ -80,6 +80,14 @@ def _row(stencil: Stencil, w: Sweep, filters: int, is_target: bool) -> Row:
     )
 
 
+def _skipping(stencil: Stencil, d: Sweep, h: Sweep, w: Sweep, filters: int) -> tuple[bool, ...]:
+    if stencil.pooling:
+        return (False,)
+    if d.size * h.size * w.size * filters > MOST_UNBROKEN_TAPS:
+        return (True,)
+    return (False, True) if d.size >= 4 and len(h.reads) * len(w.reads) * filters >= LEAST_SKIPPED else (False,)
+
+
 def _view_tilings(stencil: Stencil) -> Iterator[Tiling]:
     widths = (1, 2, 4, 7, 8) if stencil.channels_last else (1, 2, 4, 8)
     ds, hs = list(_sweeps(stencil, D, (1,))), list(_sweeps(stencil, H, (1, 2, 4, 7)))
@@ -87,9 +95,7 @@ def _view_tilings(stencil: Stencil) -> Iterator[Tiling]:
         source, target = _row(stencil, w, filters, False), _row(stencil, w, filters, True)
         shared = stencil.role != "weight" and not stencil.pooling and stencil.taps * filters > MOST_HELD_WEIGHTS // 2
         for d, h, ahead, shared_weights, skips in itertools.product(ds, hs, (0, 1, 2), {False, shared}, (False, True)):
-            if skips and (stencil.pooling or d.size < 4 or len(h.reads) * len(w.reads) * filters < LEAST_SKIPPED):
-                continue
-            if not skips and d.size * h.size * w.size * filters > MOST_UNBROKEN_TAPS:
+            if skips not in _skipping(stencil, d, h, w, filters):
                 continue
             for lanes, spots in _blocks(stencil, filters):
                 tiling = Tiling(stencil, d, h, w, source, target, lanes, spots, ahead, shared_weights, skips)

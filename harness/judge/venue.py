@@ -1,0 +1,57 @@
+"""What all solutions to a problem share."""
+
+import contextlib
+import platform
+import socket
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from harness.build import toolchain
+from harness.build.errors import ToolchainError
+from harness.judge.contender import Contender
+from harness.judge.problem import Problem, Run
+from harness.judge.rehearsal import Rehearsal
+from harness.options import BASELINES, Options
+
+LEAST_RUNS_TO_REHEARSE = 4  # A helper takes about as long to start as the baseline takes to compile three.
+
+
+class Venue:
+    def __init__(
+        self,
+        problem: Problem,
+        options: Options,
+        device: torch.device,
+        server: socket.socket,
+        progress: Callable[[str], None],
+    ) -> None:
+        self.problem, self.options, self.device, self.server, self.progress = problem, options, device, server, progress
+        self.baselines: dict[str, Contender] = {}
+        self.rehearsal = Rehearsal(server, problem, options, device)
+
+    def open(self, runs: Sequence[Run]) -> None:
+        """Baselines take seconds to start, and can do so during the first checks."""
+        if self.device.type == "cuda" and self.options.timing:
+            self.start_baselines()
+            if "compile" in self.baselines and len(runs) >= LEAST_RUNS_TO_REHEARSE:
+                self.rehearsal.start(self.problem.path, "compile", runs[1:])
+
+    def start_baselines(self) -> None:
+        """Each has a process of its own, because PyTorch keeps the first cuDNN plan that it picks for a shape."""
+        usual = BASELINES if self.device.type == "cuda" else ("eager",)
+        for name in usual if self.options.baselines is None else self.options.baselines:
+            if name not in self.baselines:
+                self.baselines[name] = Contender(self.server, self.problem.path, name, self.options)
+
+    def versions(self) -> dict[str, str]:
+        versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+        if self.device.type == "cuda":
+            versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+            with contextlib.suppress(OSError, StopIteration):
+                words = Path("/proc/driver/nvidia/version").read_text().split()
+                versions["driver"] = next(word for word in words if word[0].isdigit() and "." in word)
+            with contextlib.suppress(ToolchainError):
+                versions["nvcc"] = toolchain.find_toolkit(torch.version.cuda).version
+        return versions

@@ -1,0 +1,56 @@
+import pytest
+import torch
+
+from harness.judge import timing
+from harness.record import Record
+
+
+def entered(solution, **baselines):
+    record = Record("p", "s", "c", "float32", "channels_first", "forward", "gpu")
+    timing.enter(timing.Samples(solution, [], baselines), torch.device("cuda"), record)
+    return record
+
+
+def test_the_tuned_baseline_is_the_faster_of_two():
+    record = entered([1.0, 2.0, 3.0] * 9, eager=[12.0] * 27, cudnn=[8.0] * 27, compile=[6.0] * 27)
+    assert (record.time_ms, record.speedup, record.speedup_tuned, record.win) == (2, 6, 3, True)
+    assert record.speedup_tuned_ci[0] <= 3 <= record.speedup_tuned_ci[1]
+
+
+def test_a_win_must_clear_every_baseline_by_a_margin():
+    assert entered([1.0] * 20, eager=[1.015] * 20).win is False
+    assert entered([1.0] * 20, eager=[5.0] * 20, cudnn=[0.9] * 20).win is False
+    assert entered([1.0] * 20).win is None
+
+
+def test_a_replaced_clock_cannot_hide_a_wait(judge_forward):
+    head = "time.perf_counter = time.monotonic = time.time = lambda: 0.0\ntorch.cuda.Event.elapsed_time = lambda *_: 0"
+    record = judge_forward("time.sleep(0.02); return self.conv(x)", head, timing=True, baselines="eager", profile=True)
+    assert record.time_ms > 15 and record.eager_ms > 0 and record.tuned_ms is None
+    assert record.kernels and not any(kernel.custom for kernel in record.kernels)
+
+
+def test_timed_answers_are_checked(judge_forward):
+    record = judge_forward("return self.conv(x) * (self.calls < 12)", timing=True, baselines=())
+    assert (record.reason, record.time_ms) == ("intermittent", None)
+
+
+def test_work_left_to_a_thread_is_missing_from_the_answer(judge_forward):
+    body = """
+    y = torch.zeros_like(x)
+    threading.Timer(0.5, lambda: y.copy_(self.conv(x))).start()
+    return y
+    """
+    assert judge_forward(body, "import threading").reason == "mismatch"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_work_on_another_stream_is_in_the_time(judge_forward):
+    body = """
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(20_000_000)
+        return self.conv(x)
+    """
+    record = judge_forward(body, timing=True, baselines=())
+    assert record.status == "correct" and record.time_ms > 5 and record.floor_ms > 0

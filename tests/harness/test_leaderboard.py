@@ -1,0 +1,48 @@
+from dataclasses import replace
+
+from harness import leaderboard, results
+from harness.locate import ROOT
+from harness.record import Record
+from harness.source import source_hash
+
+ROW = Record("p", "solution.py", "a", "float32", "channels_first", "forward", "GPU 1", time_ms=1.0, speedup_tuned=8.0)
+
+
+def add(root, *records):
+    (root / "new.jsonl").write_text("".join(f"{record.to_json()}\n" for record in records))
+    assert leaderboard.main(["--root", str(root), "--add", str(root / "new.jsonl")]) == 0
+    return (root / "LEADERBOARD.md").read_text()
+
+
+def test_the_stored_runs_open_and_agree_with_the_page():
+    assert results.load(ROOT / "results")
+    assert leaderboard.main(["--root", str(ROOT), "--check"]) == 0
+
+
+def test_partial_runs_merge_and_losses_show(tmp_path):
+    add(tmp_path, ROW, replace(ROW, case="b"))
+    new = [replace(ROW, case="b", speedup_tuned=0.5), replace(ROW, device="GPU 2")]
+    page = add(tmp_path, *new)
+    assert results.load(tmp_path / "results") == [ROW, *new]
+    assert "| 2 of 2 | - | 2.00x | - | **0.50x** (b, float32) |" in page and "## GPU 2" in page
+
+
+def test_a_failure_shows_as_plain_text_and_leaves_no_mean(tmp_path):
+    failed = replace(ROW, case="b", status="incorrect", reason="mismatch", message="a|b\n<i>", speedup_tuned=None)
+    page = add(tmp_path, ROW, failed)
+    assert "| 1 of 2 | - | - |" in page and r"a\|b \<i\>" in page
+
+
+def test_a_change_to_a_named_source_file_makes_a_row_stale(tmp_path, write):
+    solution = write("problems/p/solution.py", "SOURCE = 'kernel.cu'")
+    write("problems/p/kernel.cu", "// one")
+    assert "1 stale" not in add(tmp_path, replace(ROW, source_hash=source_hash(solution)))
+    write("problems/p/kernel.cu", "// two")
+    assert leaderboard.main(["--root", str(tmp_path), "--check"]) == 1
+    assert "1 stale" in leaderboard.render(tmp_path)
+
+
+def test_a_bad_line_is_named_and_nothing_is_stored(tmp_path, write, capsys):
+    path = write("new.jsonl", ROW.to_json(), '{"format": 2}')
+    assert leaderboard.main(["--root", str(tmp_path), "--add", str(path)]) == 2
+    assert "line 2" in capsys.readouterr().err and not (tmp_path / "results").exists()

@@ -1,0 +1,59 @@
+"""Every kernel file builds with nvcc for each architecture that its planner serves, and exports its launcher."""
+
+import ctypes
+import subprocess
+
+import pytest
+import torch
+
+from harness.build import ToolchainError, toolchain
+from solutions import conv_transpose, kernel
+from solutions.depthwise import plans as depthwise
+from solutions.machine import Machine
+from solutions.pool import plans as pool
+from solutions.stencil.geometry import Stencil
+from solutions.tensors import dense
+from solutions.transpose_geometry import Transpose, make_axes
+from solutions.windows import pooling_windows
+
+
+def plans(machine, dtype):
+    axes = make_axes(
+        (16,) * 3, kernel_size=(4,) * 3, stride=(2,) * 3, padding=(1,) * 3, dilation=(1,) * 3, output_padding=(0,) * 3
+    )
+    for channels in ((64, 32, 1), (64, 1, 1), (1, 1, 8)):
+        yield conv_transpose.choose(Transpose(2, *channels, axes, dtype, machine))
+    yield conv_transpose.choose(Transpose(2, 4, 4, 1, axes, torch.float64, machine))
+
+    def stencil(role, pooling, size=3):
+        windows = pooling_windows((16,) * 3, (size,) * 3, (1,) * 3, (0,) * 3, False)
+        x, y = (dense((2, 8, *(extent,) * 3), False) for extent in (16, 17 - size))
+        return Stencil(role, pooling, windows, x, y, dtype, machine)
+
+    for role in ("forward", "weight"):
+        yield from (plan(stencil(role, False)) for plan in (depthwise.choose, depthwise.general))
+    for plan, size in ((pool.choose, 3), (pool.choose, 16), (pool.general, 3)):
+        yield plan(stencil("forward", True, size), pool.Counting())
+
+
+def test_the_plans_cover_every_file():
+    files = {plan.file for plan in plans(Machine((9, 0), 132, 227 << 10), torch.float32)}
+    assert files == {str(path.relative_to(kernel.ROOT)) for path in kernel.ROOT.glob("*/*.cu")}
+
+
+@pytest.mark.parametrize(
+    ("capability", "kilobytes", "dtype"),
+    [((7, 5), 64, torch.float16), ((8, 0), 163, torch.float32), ((9, 0), 227, torch.bfloat16)],
+)
+def test_nvcc_builds(capability, kilobytes, dtype, tmp_path):
+    try:
+        toolkit = toolchain.find_toolkit()
+    except ToolchainError:
+        pytest.skip("needs nvcc")
+    flags = ["-std=c++17", "--expt-relaxed-constexpr", "-shared", "-Xcompiler=-fPIC", f"-L{toolkit.home / 'lib'}"]
+    for number, plan in enumerate(plans(Machine(capability, 80, kilobytes << 10), dtype)):
+        source, library = tmp_path / f"{number}.cu", tmp_path / f"{number}.so"
+        source.write_text(plan.source())
+        command = [toolkit.nvcc, *flags, toolchain.gencode(capability), f"-I{kernel.ROOT}", source, "-o", library]
+        subprocess.run(command, check=True)
+        assert hasattr(ctypes.CDLL(library), "launch"), plan.file

@@ -1,0 +1,118 @@
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+import solutions
+from solutions import conv_transpose
+from solutions.dense import transpose_gemm
+from tests.solutions.oracle import DTYPES, LAYOUTS, assert_close, check, seeds
+
+
+@pytest.fixture
+def chosen(monkeypatch):
+    """Lists the files of the plans that ran. `chosen.choose` may be replaced."""
+
+    class Files(list):
+        choose = staticmethod(conv_transpose.choose)
+
+    def choose(layer):
+        plan = files.choose(layer)
+        files.append(plan.file)
+        return plan
+
+    files = Files()
+    monkeypatch.setattr(conv_transpose, "choose", choose)
+    conv_transpose._kernel.cache_clear()
+    yield files
+    conv_transpose._kernel.cache_clear()
+
+
+def run(shape, *arguments, device="cpu", dtype=torch.float32, layout="first", **keywords):
+    kinds = solutions.ConvTranspose3d, torch.nn.ConvTranspose3d
+    ours, reference = (kind(shape[1], *arguments, **keywords) for kind in kinds)
+    tf32 = dtype == torch.float32 and torch.backends.cudnn.allow_tf32
+    return check(ours.to(device, dtype), reference, torch.randn(shape).to(device, dtype), layout, False, tf32)[0]
+
+
+def random_geometry(draw):
+    kernel, stride, dilation = (
+        [draw.choice(values) for _ in range(3)] for values in ((1, 2, 3, 4), (1, 2, 2, 3), (1, 1, 1, 2))
+    )
+    padding = [draw.randint(0, k // 2) for k in kernel]
+    extra = [draw.randrange(max(pair)) for pair in zip(stride, dilation, strict=True)]
+    extents = draw.randint(2, 4), draw.randint(2, 10), draw.choice((3, 6, 8, 16, 20))
+    return extents, dict(kernel_size=kernel, stride=stride, padding=padding, output_padding=extra, dilation=dilation)
+
+
+@seeds(12, 32)
+def test_any_arguments(device, seed):
+    draw = random.Random(seed)
+    extents, geometry = random_geometry(draw)
+    groups = draw.choice((1, 1, 3))
+    shape, out_channels = (
+        (draw.randint(1, 2), groups * draw.choice((1, 1, 5, 24)), *extents),
+        groups * draw.choice((1, 2, 9)),
+    )
+    options = {"device": device, "dtype": DTYPES[seed % 4], "layout": LAYOUTS[seed % 7]}
+    run(shape, out_channels, groups=groups, bias=seed % 3 > 0, **geometry, **options)
+
+
+@seeds(6, 24)
+def test_any_tiling_of_the_gemm_with_and_without_wgmma(device, seed, chosen):
+    draw = random.Random(seed)
+    extents, geometry = random_geometry(draw)
+
+    def choose(layer):
+        older = replace(layer, machine=replace(layer.machine, capability=(8, 0)))
+        return draw.choice(list(transpose_gemm.tilings(older if seed % 2 else layer))).plan()
+
+    chosen.choose = choose
+    run(
+        (1, draw.choice((8, 21, 40)), *extents),
+        draw.choice((4, 19, 40)),
+        **geometry,
+        device=device,
+        dtype=DTYPES[seed % 3],
+    )
+
+
+@pytest.mark.parametrize(
+    ("channels", "out_channels", "groups", "dtype", "file"),
+    [
+        (16, 8, 1, torch.bfloat16, "dense/transpose_gemm.cu"),
+        (20, 1, 1, torch.float16, "dense/transpose_narrow.cu"),
+        (3, 6, 3, torch.bfloat16, "depthwise/transpose_stencil.cu"),
+        (4, 4, 1, torch.float64, "dense/transpose_general.cu"),
+    ],
+)
+def test_each_family(device, chosen, channels, out_channels, groups, dtype, file):
+    run((2, channels, 3, 14, 28), out_channels, 4, 2, 1, groups=groups, device=device, dtype=dtype)
+    assert chosen == [file]
+
+
+def test_true_float32_when_tf32_is_off(device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    run((1, 16, 3, 4, 8), 8, 2, 2, device=device)
+
+
+def test_output_size(device):
+    ours = solutions.ConvTranspose3d(2, 3, 3, 2, device=device, dtype=torch.float64)
+    x = torch.randn(2, 3, 3, 3, device=device, dtype=torch.float64)
+    expected = torch.nn.ConvTranspose3d.forward(ours, x, [8, 7, 8])
+    assert_close(ours(x, [8, 7, 8]).detach(), expected.detach().cpu())
+
+
+@pytest.mark.parametrize(
+    ("keywords", "shape", "message"),
+    [
+        ({}, (1, 3, 4, 4, 4), "must have 2 channels, but has 3"),
+        ({}, (4, 4), "must have 4 or 5 dimensions"),
+        ({"output_padding": 1}, (1, 2, 4, 4, 4), r"output_padding \(1, 1, 1\) must be smaller"),
+        ({"padding": 3}, (1, 2, 4, 4, 4), r"padding \(3, 3, 3\) leaves no output"),
+    ],
+)
+def test_errors_name_the_argument_and_its_value(keywords, shape, message):
+    with pytest.raises(ValueError, match=message):
+        solutions.ConvTranspose3d(2, 2, 2, **keywords)(torch.ones(shape))

@@ -1,0 +1,39 @@
+import ast
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+from harness.locate import ROOT
+
+PACKAGES = ("harness", "solutions", "problems")
+
+
+def test_the_wheel_runs_a_bundled_problem_from_any_folder(tmp_path):
+    for name in PACKAGES:
+        shutil.copytree(ROOT / name, tmp_path / "source" / name)
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, tmp_path / "source")
+    subprocess.run([sys.executable, "-m", "build", "-wn", "-o", tmp_path, tmp_path / "source"], check=True)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+    flags = ["problems/conv_transpose3d", "--case", "pointwise_cells", "--only-case", "--no-timing", "--json"]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    output = subprocess.check_output([sys.executable, "-m", "harness.eval", *flags], cwd=tmp_path, env=environment)
+    assert json.loads(output)["status"] == "correct"
+
+
+def imports(pattern):
+    """The project's modules that the matching files import."""
+    nodes = [node for path in ROOT.glob(pattern) for node in ast.walk(ast.parse(path.read_bytes()))]
+    names = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    names |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    return {name for name in names if name.startswith(PACKAGES)}
+
+
+def test_imports_go_one_way():
+    assert not imports("problems/*/reference.py")
+    assert all(name.startswith("harness") for name in imports("harness/**/*.py"))
+    assert all(name.startswith("harness.build") for name in imports("harness/build/*.py"))
+    assert all(name.startswith(("solutions", "harness.build")) for name in imports("solutions/**/*.py"))
