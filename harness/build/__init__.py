@@ -1,6 +1,18 @@
 """`load_inline` with a reliable toolchain, a cache keyed by content, and CPU emulation where there is no GPU."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from harness.build.errors import BuildError, NotEmulated, ToolchainError
-from harness.build.loader import load_inline
+
+if TYPE_CHECKING:
+    from harness.build.loader import load_inline
 
 __all__ = ["BuildError", "NotEmulated", "ToolchainError", "load_inline"]
+
+
+def __getattr__(name: str) -> Any:
+    """The loader imports torch, which a process that wants only the cache or the toolchain can do without."""
+    if name != "load_inline":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module("harness.build.loader").load_inline

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-CHUNK_ELEMENTS = 1 << 25
+CHUNK_ELEMENTS = 1 << 26
 
 
 def chunks(*tensors: torch.Tensor) -> Iterator[tuple[tuple[int, ...], tuple[torch.Tensor, ...]]]:

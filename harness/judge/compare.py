@@ -1,6 +1,9 @@
 """Compares a tensor with its expected value, in chunks."""
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -15,16 +18,28 @@ def is_inexact(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
+def _per_chunk(measure: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> list[Any]:
+    """Waits for the device once, however many chunks there are."""
+    values = [measure(*views) for _, views in chunks(*map(_real, tensors))]
+    return torch.stack(values).tolist() if values else []
+
+
+def _norm_and_count(part: torch.Tensor, careful: bool) -> torch.Tensor:
+    wide = part.double()
+    if not careful:
+        return torch.stack([torch.linalg.vector_norm(wide), torch.linalg.vector_norm(wide, 0)])
+    wide = wide.nan_to_num(0.0, 0.0, 0.0)
+    peak = wide.abs().max().clamp(min=1.0)
+    return torch.stack([peak * torch.linalg.vector_norm(wide / peak), torch.linalg.vector_norm(wide, 0)])
+
+
 def scale(expected: torch.Tensor) -> float:
     """The RMS of the elements that are finite and not zero."""
-    norm, count = 0.0, 0
-    for _, (part,) in chunks(_real(expected)):
-        wide = part.double()
-        if not math.isfinite(part_norm := torch.linalg.vector_norm(wide).item()):
-            wide = wide.nan_to_num(0.0, 0.0, 0.0)
-            peak = wide.abs().max().item() or 1.0
-            part_norm = peak * torch.linalg.vector_norm(wide / peak).item()
-        norm, count = math.hypot(norm, part_norm), count + int(torch.count_nonzero(wide))
+    for careful in (False, True):
+        pairs = _per_chunk(partial(_norm_and_count, careful=careful), expected)
+        if math.isfinite(norm := math.hypot(*(norm for norm, _ in pairs))):
+            break
+    count = sum(count for _, count in pairs)
     return norm / math.sqrt(count) if count else 0.0
 
 
@@ -32,8 +47,8 @@ def representable(expected: torch.Tensor, dtype: torch.dtype) -> bool:
     """Whether every element is finite, and would be in `dtype`."""
     if not is_inexact(expected):
         return True
-    ends = (torch.aminmax(part) for _, (part,) in chunks(_real(expected)))
-    return all(abs(end.item()) <= torch.finfo(dtype).max for pair in ends for end in pair)
+    ends = _per_chunk(lambda part: torch.stack(tuple(torch.aminmax(part))), expected)
+    return all(abs(end) <= torch.finfo(dtype).max for pair in ends for end in pair)
 
 
 def _excess(actual: torch.Tensor, expected: torch.Tensor, rtol: float, careful: bool) -> torch.Tensor:
@@ -51,11 +66,10 @@ def _excess(actual: torch.Tensor, expected: torch.Tensor, rtol: float, careful: 
 
 def needed_atol(actual: torch.Tensor, expected: torch.Tensor, rtol: float) -> float:
     """The least atol at which `allclose` holds. For integers: 1 if any differ."""
-    worst = 0.0
-    for _, (a, e) in chunks(_real(actual), _real(expected)):
-        value = _excess(a, e, rtol, careful=False).max().item()
-        worst = max(worst, value if math.isfinite(value) else _excess(a, e, rtol, careful=True).max().item())
-    return worst
+    worst = _per_chunk(lambda a, e: _excess(a, e, rtol, careful=False).max(), actual, expected)
+    if not all(map(math.isfinite, worst)):
+        worst = _per_chunk(lambda a, e: _excess(a, e, rtol, careful=True).max(), actual, expected)
+    return max([0.0, *worst])
 
 
 def describe(actual: torch.Tensor, expected: torch.Tensor, atol: float, rtol: float) -> tuple[str, bool]:

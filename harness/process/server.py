@@ -1,7 +1,7 @@
 """Imports torch once, without touching CUDA, and forks a keeper for each request."""
 
 import gc
-import importlib
+import importlib.util
 import json
 import os
 import signal
@@ -10,9 +10,17 @@ import sys
 from collections.abc import Callable
 from unittest import mock
 
+from harness.build.cache import cache_root
 from harness.process.keeper import keep
 
 ENTRIES = {"judge": "harness.judge.main", "runner": "harness.runner.main"}
+
+
+def keep_bytecode() -> None:
+    """Many images hold torch with no bytecode, and forbid writing it beside the source. That triples each import."""
+    torch = importlib.util.find_spec("torch")
+    if sys.pycache_prefix is None and torch and torch.cached and not os.path.exists(torch.cached):
+        sys.pycache_prefix, sys.dont_write_bytecode = str(cache_root() / "bytecode"), False
 
 
 def import_entries() -> dict[str, Callable[..., None]]:
@@ -25,6 +33,7 @@ def import_entries() -> dict[str, Callable[..., None]]:
 def serve(descriptor: int) -> None:
     """Ends when every holder of the socket's other end has closed it."""
     requests = socket.socket(fileno=descriptor)
+    keep_bytecode()
     entries = import_entries()
     gc.freeze()  # Collections then skip what was imported, which keeps them quick and the pages shared.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

@@ -6,7 +6,7 @@ from solutions.kernel import INT32_LIMIT, Constants, Plan, ceil_div
 from solutions.transpose_geometry import Transpose
 
 MOST_REGISTERS = 200  # For the weights, the window and one cell.
-TILE_BYTES = 32 << 10  # Small enough for several blocks on a multiprocessor, so that some load while others store.
+TILE_BYTES = 48 << 10  # Small enough for several blocks on a multiprocessor, so that some load while others store.
 
 
 def plan(layer: Transpose, cells: int = 4, threads: int = 256, tile_bytes: int = TILE_BYTES) -> Plan | None:

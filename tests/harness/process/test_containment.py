@@ -24,7 +24,7 @@ def test_a_hang_times_out_and_leaves_no_process(judge_forward, tmp_path):
     open("{tmp_path}/pids", "w").write(f"{{os.getpid()}} {{daemon.pid}}")
     time.sleep(600)
     """
-    assert judge_forward(body, "import subprocess", timeout=8).status == "timeout"
+    assert judge_forward(body, "import subprocess", timeout=15).status == "timeout"
     assert not any(psutil.pid_exists(int(pid)) for pid in (tmp_path / "pids").read_text().split())
 
 

@@ -11,3 +11,11 @@ def test_the_server_never_asks_for_a_gpu():
         "from harness.process.server import import_entries; import_entries()"
     )
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0
+
+
+def test_bytecode_that_torch_lacks_is_kept_in_the_cache(write, tmp_path):
+    write("torch.py", "")
+    script = "from harness.process.server import keep_bytecode; keep_bytecode(); import torch"
+    environment = {"PYTHONPATH": str(tmp_path), "KERNELGAUGE_CACHE": str(tmp_path / "cache")}
+    subprocess.run([sys.executable, "-B", "-c", script], cwd=ROOT, env=environment, check=True)
+    assert [path.is_relative_to(tmp_path / "cache") for path in tmp_path.rglob("torch.*.pyc")] == [True]
