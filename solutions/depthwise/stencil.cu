@@ -41,6 +41,56 @@ __device__ __forceinline__ void stage_weights(const Params& p, int first_group, 
   __syncthreads();
 }
 
+// The slots slide along d, so each source plane is read once. All taps are unrolled.
+template <class Start, class Fetch, class Add>
+__device__ __forceinline__ void slide(const Spot& spot, const Grid& grid, const Target& target, Start start,
+                                      Fetch fetch, Add add) {
+  Slots sums;
+  sums.reset(start);
+  march<Planes>(spot.first_step(), spot.end, fetch, [&](int step, const Planes& planes) {
+    if (kSharedWeights) forget_memory();
+    sums.advance(start);
+#pragma unroll
+    for (int back = 0; back < D::kStep; ++back) {
+      Source::Values window;
+      planes.back[back].widen(window);
+      if (kSkips && !within(spot.source_plane(step, back), grid.in.d)) continue;
+#pragma unroll
+      for (int k = 0; k < D::kSize; ++k) {
+        const int kd = D::kDilation > 0 ? D::kSize - 1 - k : k;  // The slot to be stored comes first.
+        const int finished_at = step + slot_of(kd) / D::kDivide;
+        if (plane_of(kd) == back && (!kSkips || within(finished_at - spot.begin, spot.end - spot.begin)))
+          add(kd, window, sums.of[slot_of(kd)]);
+      }
+    }
+#pragma unroll
+    for (int s = 0; s < D::kDivide; ++s) target.store(spot.target_plane(step, s), step >= spot.begin, sums.of[s]);
+  });
+}
+
+// For filters whose slots would overflow the registers, or whose taps the instruction cache: a piece is kGather
+// planes, which stay in place while the taps along d move. The stride along d is 1.
+template <class Start, class Fetch, class Add>
+__device__ __forceinline__ void gather(const Spot& spot, const Grid& grid, const Target& target, Start start,
+                                       Fetch fetch, Add add) {
+  Target::Values sums[kGather + !kGather];
+#pragma unroll
+  for (auto& tile : sums) each_target([&](int i, int j, int c) { tile[i][j][c] = start(i, j, c); });
+  const int end = min(spot.end, -floor_div(spot.source_plane(0, 0) - grid.in.d, D::kLattice));
+  const int first = max(spot.begin - D::kWarmUp, -floor_div(spot.source_plane(0, 0), D::kLattice));
+  march<Planes>(first, end, fetch, [&](int step, const Planes& planes) {
+    Source::Values window;
+    planes.back[0].widen(window);
+#pragma unroll
+    for (int s = 0; s < kGather; ++s) {
+      const int slot = spot.begin + s - step;
+      if (within(slot, D::kSize)) add(D::kDilation > 0 ? D::kSize - 1 - slot : slot, window, sums[s]);
+    }
+  });
+#pragma unroll
+  for (int s = 0; s < kGather; ++s) target.store(spot.target_plane(spot.begin, s), true, sums[s]);
+}
+
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) depthwise_stencil(const Params p) {
   extern __shared__ Quad staged[];
   int part = blockIdx.x;
@@ -74,34 +124,19 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) depthwise_stencil(cons
   const Source source(p.source, p.grid.in, spot.n, first_channel<In>(group), spot.h.in, spot.w.in);
   const Target target(p.target, p.grid.out, spot.n, first_channel<Out>(group), spot.h.out, spot.w.out);
   const auto start = [&](int, int, int c) { return bias[c]; };
-  Slots sums;
-  sums.reset(start);
-
   const auto fetch = [&](int step, Planes& planes) { planes.load(source, spot, step); };
-  march<Planes>(spot.first_step(), spot.end, fetch, [&](int step, const Planes& planes) {
-    if (kSharedWeights) forget_memory();
-    sums.advance(start);
+  const auto add = [&](int kd, const Source::Values& window, Target::Values& tile) {
 #pragma unroll
-    for (int back = 0; back < D::kStep; ++back) {
-      Source::Values window;
-      planes.back[back].widen(window);
-      if (kSkips && !within(spot.source_plane(step, back), p.grid.in.d)) continue;
-#pragma unroll
-      for (int k = 0; k < D::kSize; ++k) {
-        const int kd = D::kDilation > 0 ? D::kSize - 1 - k : k;  // The slot to be stored comes first.
-        const int finished_at = step + slot_of(kd) / D::kDivide;
-        if (plane_of(kd) != back || (kSkips && !within(finished_at - spot.begin, spot.end - spot.begin))) continue;
-#pragma unroll
-        for (int kh = 0; kh < H::kSize; ++kh) {
-          Row taps = kSharedWeights ? read_row(kd * H::kSize + kh) : held[kSharedWeights ? 0 : kd * H::kSize + kh];
-          each_product(kh, window, sums.of[slot_of(kd)],
-                       [&](int kw, int f, Sum<T> value, Sum<T>& sum) { sum += taps.at(kw, f) * value; });
-        }
-      }
+    for (int kh = 0; kh < H::kSize; ++kh) {
+      Row taps = kSharedWeights ? read_row(kd * H::kSize + kh) : held[kSharedWeights ? 0 : kd * H::kSize + kh];
+      each_product(kh, window, tile, [&](int kw, int f, Sum<T> value, Sum<T>& sum) { sum += taps.at(kw, f) * value; });
     }
-#pragma unroll
-    for (int s = 0; s < D::kDivide; ++s) target.store(spot.target_plane(step, s), step >= spot.begin, sums.of[s]);
-  });
+  };
+  if constexpr (kGather) {
+    gather(spot, p.grid, target, start, fetch, add);
+  } else {
+    slide(spot, p.grid, target, start, fetch, add);
+  }
 }
 
 }  // namespace

@@ -13,7 +13,6 @@ constexpr int kValues = (kOwnTaps + kBias) * kFilters;
 constexpr int kSplitsD = ceil_div(D::kWhole, D::kSize), kSplitsH = ceil_div(H::kWhole, H::kSize);
 constexpr int kSplits = kWeights ? kSplitsD * kSplitsH : 1;
 constexpr int kFilterSums = D::kWhole * H::kWhole * W::kSize + 1;
-constexpr int kBatch = 64 / sizeof(Sum<T>);  // Values that pass through shared memory together.
 
 struct Params {
   const T *x, *dy;
@@ -39,6 +38,8 @@ __device__ __forceinline__ void add_spot(const Params& p, int group, int index, 
 
   const auto fetch = [&](int step, Loaded& loaded) {
     loaded.planes.load(x, spot, step);
+    if (kPrefetch)
+      dy.prefetch(spot.target_plane(step + kPrefetch, D::kWarmUp), step + kPrefetch + D::kWarmUp < spot.end);
     dy.load(spot.target_plane(step, D::kWarmUp), step + D::kWarmUp < spot.end, loaded.gradient);
   };
   march<Loaded>(spot.begin - D::kWarmUp, spot.end, fetch, [&](int step, const Loaded& loaded) {
@@ -65,12 +66,63 @@ __device__ __forceinline__ void add_spot(const Params& p, int group, int index, 
   });
 }
 
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm) depthwise_weight_parts(const Params p) {
+// Adds up a block of one channel. Each exchange halves the values that a thread holds, until lane i has value i.
+template <class Write>
+__device__ __forceinline__ void reduce_one_lane(const Sum<T> (&values)[kValues], Write write) {
+  __shared__ Sum<T> shares[ceil_div(kThreads, 32)][ceil_div(kValues, 32) * 32];
+#pragma unroll
+  for (int first = 0; first < kValues; first += 32) {
+    Sum<T> held[32];
+#pragma unroll
+    for (int i = 0; i < 32; ++i) held[i] = first + i < kValues ? values[(first + i) % kValues] : 0;
+#pragma unroll
+    for (int level = 4; level >= 0; --level)
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const int half = 1 << level;
+        if (i >= half) continue;
+        const bool upper = threadIdx.x & half;
+        held[i] = (upper ? held[i + half] : held[i]) + __shfl_xor_sync(~0u, upper ? held[i] : held[i + half], half);
+      }
+    shares[threadIdx.x / 32][first + threadIdx.x % 32] = held[0];
+  }
+  __syncthreads();
+  for (int value = threadIdx.x; value < kValues; value += kThreads) {
+    Sum<T> total = 0;
+#pragma unroll
+    for (const auto& warp : shares) total += warp[value];
+    write(0, value, total);
+  }
+}
+
+// Adds up each lane's spots, a batch of values at a time, so that shared memory takes little from L1.
+template <class Write>
+__device__ __forceinline__ void reduce_lanes(const Sum<T> (&values)[kValues], Write write) {
+  constexpr int kBatch = 64 / sizeof(Sum<T>);
   __shared__ Sum<T> shares[kBatch][kThreads + 1];
+#pragma unroll
+  for (int first = 0; first < kValues; first += kBatch) {
+    if (first) __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      if (first + i < kValues) shares[i][threadIdx.x] = values[first + i];
+    __syncthreads();
+#pragma unroll 2
+    for (unsigned task = threadIdx.x; task < kBatch * kLanes; task += kThreads) {
+      if (first + task % kBatch >= kValues) continue;
+      Sum<T> total = 0;
+#pragma unroll 16
+      for (int i = 0; i < kSpots; ++i) total += shares[task % kBatch][i * kLanes + task / kBatch];
+      write(task / kBatch, first + task % kBatch, total);
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm) depthwise_weight_parts(const Params p) {
   release_dependents();
   int part = blockIdx.x / kSplits;
-  const int split = blockIdx.x % kSplits, first_kd = split / kSplitsH * D::kSize,
-            first_kh = split % kSplitsH * H::kSize;
+  const int split = blockIdx.x % kSplits;
+  const int first_kd = split / kSplitsH * D::kSize, first_kh = split % kSplitsH * H::kSize;
   const int first_group = p.grid.channel_blocks.peel(part) * kLanes, group = first_group + threadIdx.x % kLanes;
 
   Sum<T> values[kValues] = {};
@@ -79,58 +131,47 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) depthwise_weight_parts
       add_spot(p, group, index, first_kd, first_kh, values);
 
   Sum<T>* own = p.parts + (int64_t(part) * p.grid.groups + first_group) * kFilters * kFilterSums;
-#pragma unroll
-  for (int first = 0; first < kValues; first += kBatch) {
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i)
-      if (first + i < kValues) shares[i][threadIdx.x] = values[first + i];
-    __syncthreads();
-#pragma unroll 1
-    for (unsigned task = threadIdx.x; task < kBatch * kLanes; task += kThreads) {
-      const unsigned lane = task / kBatch, value = first + task % kBatch, tap = value / kFilters;
-      const int kd = first_kd + tap / (H::kSize * W::kSize), kh = first_kh + tap / W::kSize % H::kSize;
-      const bool exists = tap < kOwnTaps ? kd < D::kWhole && kh < H::kWhole : value < kValues && split == 0;
-      if (!exists || first_group + lane >= p.grid.groups) continue;
-      Sum<T> chains[4] = {};
-#pragma unroll 16
-      for (int i = 0; i < kSpots; ++i) chains[i % 4] += shares[task % kBatch][i * kLanes + lane];
-      const int sum = tap < kOwnTaps ? (kd * H::kWhole + kh) * W::kSize + tap % W::kSize : kFilterSums - 1;
-      own[(lane * kFilters + value % kFilters) * kFilterSums + sum] = (chains[0] + chains[1]) + (chains[2] + chains[3]);
-    }
+  const auto write = [&](int lane, unsigned value, Sum<T> total) {
+    const int tap = value / kFilters;
+    const int kd = first_kd + tap / (H::kSize * W::kSize), kh = first_kh + tap / W::kSize % H::kSize;
+    const int sum = tap < kOwnTaps ? (kd * H::kWhole + kh) * W::kSize + tap % W::kSize : kFilterSums - 1;
+    if (first_group + lane < p.grid.groups && (tap < kOwnTaps ? kd < D::kWhole && kh < H::kWhole : split == 0))
+      own[(lane * kFilters + value % kFilters) * kFilterSums + (kSplits == 1 && tap < kOwnTaps ? tap : sum)] = total;
+  };
+  if constexpr (kLanes == 1) {
+    reduce_one_lane(values, write);
+  } else {
+    reduce_lanes(values, write);
   }
 }
 
 struct Totals {
   WeightSums sums;
   const Sum<T>* parts;
-  int count;
+  int count, block_sums;  // The threads of a block that share a sum are kGeneralThreads / block_sums.
 };
 
-constexpr int kBlockSums = 8, kSlices = kGeneralThreads / kBlockSums;
-
 __global__ void __launch_bounds__(kGeneralThreads) depthwise_weight_totals(const Totals p) {
-  __shared__ Sum<T> shares[kSlices][kBlockSums];
-  __shared__ bool doubtful[kBlockSums];
-  const int own = threadIdx.x % kBlockSums, slice = threadIdx.x / kBlockSums, sum = blockIdx.x * kBlockSums + own;
-  const int64_t sums = p.sums.count();
-  T* place = sum < sums ? p.sums.place(sum) : nullptr;
+  __shared__ Sum<T> shares[kGeneralThreads];
+  const int sums = p.sums.out.size.c * kFilterSums, first = blockIdx.x * p.block_sums;
+  const int sum = first + threadIdx.x % p.block_sums, filter = sum / kFilterSums;
+  const bool is_bias = sum % kFilterSums == kFilterSums - 1, wanted = sum < sums && (is_bias ? kBias : kWeights);
   await_predecessor();
   Sum<T> total = 0;
 #pragma unroll 8
-  for (int part = slice; part < (place ? p.count : 0); part += kSlices) total += p.parts[part * sums + sum];
-  shares[slice][own] = total;
-  __syncthreads();
-  if (slice == 0) {
-    for (int i = 1; i < kSlices; ++i) total += shares[i][own];
-    if (place) *place = narrow<T>(total);
-    doubtful[own] = isnan(total);
+  for (int part = threadIdx.x / p.block_sums; part < (wanted ? p.count : 0); part += kGeneralThreads / p.block_sums)
+    total += p.parts[int64_t(part) * sums + sum];
+  shares[threadIdx.x] = total;
+  for (int half = kGeneralThreads / 2; half >= p.block_sums; half /= 2) {
+    __syncthreads();
+    if (threadIdx.x < half) shares[threadIdx.x] = total += shares[threadIdx.x + half];
   }
-  __syncthreads();
+  if (wanted && threadIdx.x < p.block_sums)
+    (is_bias ? p.sums.bias_gradient[filter] : p.sums.weight_gradient[sum - filter]) = narrow<T>(total);
   // The stencil multiplies by zeros where a tile overhangs, which would spread a NaN or an infinity to other taps.
-#pragma unroll 1
-  for (int i = 0; i < kBlockSums; ++i)
-    if (doubtful[i]) p.sums.compute(blockIdx.x * kBlockSums + i);
+  if (__syncthreads_or(isnan(total)))
+    for (int i = 0; i < p.block_sums; ++i)
+      if (isnan(shares[i])) p.sums.compute(first + i);
 }
 
 struct Settings {
@@ -146,7 +187,9 @@ KG_LAUNCHER launch(const Call* call, const Settings* settings, const T* x, const
   const WeightSums sums{x, dy, weight_gradient, bias_gradient, call->in, call->out, settings->windows};
   const int blocks = params.grid.channel_blocks.value * params.grid.parts * kSplits;
   depthwise_weight_parts<<<blocks, kThreads, 0, stream>>>(params);
-  launch_dependent<kHopper>(depthwise_weight_totals, ceil_div(sums.count(), kBlockSums), kGeneralThreads, 0, stream,
-                            Totals{sums, parts, params.grid.parts});
+  int block_sums = kGeneralThreads;
+  while (block_sums > 4 && params.grid.parts * block_sums > 8 * kGeneralThreads) block_sums /= 2;
+  launch_dependent<kHopper>(depthwise_weight_totals, ceil_div(sums.count(), block_sums), kGeneralThreads, 0, stream,
+                            Totals{sums, parts, params.grid.parts, block_sums});
   return launch_error();
 }

@@ -26,7 +26,18 @@ __global__ void __launch_bounds__(kThreads)
   const int steps = run < runs.count && channel < runs.inner ? kSteps : 0;
 
   Sum<T> values[kVector] = {};
-  if constexpr (kTransposed) {
+  if constexpr (kTransposed && kAlongRun) {
+    // Runs seldom start at a line, so the block writes its runs as one stretch.
+    const int64_t first_run = int64_t(block) * kBlockRuns;
+    const Sum<T> scale = Sum<T>(1) / Sum<T>(runs.divisor);
+    const unsigned count = (runs.count - first_run < kBlockRuns ? runs.count - first_run : kBlockRuns) * kSteps;
+#pragma unroll 4
+    for (unsigned step = threadIdx.x; step < count; step += kThreads) {
+#pragma unroll
+      for (Sum<T>& value : values) value = widen(source[first_run + step / kSteps]) * scale;
+      Packed<T, kVector>::round(values).store(target + (first_run * kSteps + step) * kVector);
+    }
+  } else if constexpr (kTransposed) {
     if (!steps) return;
 #pragma unroll
     for (int i = 0; i < kVector; ++i) values[i] = widen(source[pooled + i % kChannels]) / Sum<T>(runs.divisor);

@@ -100,6 +100,8 @@ struct Planes {
     for (int i = 0; i < D::kStep; ++i) {
       const bool used = step < spot.end && step + (D::kSpan - i) / (D::kStep * D::kDivide) >= spot.begin;
       source.load(spot.source_plane(step, i), used, back[i]);
+      if (kPrefetch && i <= D::kSpan)
+        source.prefetch(spot.source_plane(step + kPrefetch, i), step + kPrefetch < spot.end);
     }
   }
 };

@@ -17,6 +17,22 @@ __device__ __forceinline__ void load_words(uint32_t (&words)[4], const void* fro
   }
 }
 
+// In PTX, because the compiler splits a vector's store into words where neighbouring rows share values.
+template <class T, int N>
+__device__ __forceinline__ void store_whole(const Packed<T, N>& vector, T* to) {
+#ifndef KG_EMULATED
+  const uint32_t* w = vector.word;
+  if constexpr (N * sizeof(T) == 16) {
+    asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+    return;
+  } else if constexpr (N * sizeof(T) == 8) {
+    asm volatile("st.global.v2.b32 [%0], {%1,%2};" ::"l"(to), "r"(w[0]), "r"(w[1]));
+    return;
+  }
+#endif
+  vector.store(to);
+}
+
 template <class T>
 __device__ __forceinline__ Sum<T> element_of(const uint32_t* words, int i) {
   if constexpr (std::is_same_v<T, double>) {
@@ -109,6 +125,16 @@ struct Patch {
     });
   }
 
+  // Starts to bring the patch into L2. Its halo is left to the threads that own it.
+  __device__ __forceinline__ void prefetch(int d, bool wanted) const {
+#ifndef KG_EMULATED
+    visit(d, wanted, [&](int row, int, int j, const T* address) {
+      if (Side::leads(j) && row >= Side::kRows - Side::kOwnRows)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+    });
+#endif
+  }
+
   __device__ __forceinline__ void store(int d, bool wanted, const Values& values) const {
     constexpr int kCount = Side::kWidest * Side::kChannelVector;
     visit(d, wanted, [&](int row, int chunk, int j, const T* to) {
@@ -116,7 +142,7 @@ struct Patch {
 #pragma unroll
       for (int i = 0; i < kCount; ++i)
         run[i] = values[row][Side::at(j) + i % Side::kWidest][chunk * Side::kChannelVector + i / Side::kWidest];
-      Packed<T, kCount>::round(run).store(const_cast<T*>(to));
+      store_whole(Packed<T, kCount>::round(run), const_cast<T*>(to));
     });
   }
 };

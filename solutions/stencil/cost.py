@@ -1,120 +1,166 @@
-"""Estimates the time of a stencil. Only the order of the estimates matters."""
+"""Estimates the time of a stencil, in clocks of one multiprocessor. Only the order of the estimates matters."""
 
-import functools
 import math
 from typing import NamedTuple
 
 from solutions.kernel import ceil_div
+from solutions.stencil.geometry import H
 from solutions.stencil.patch import Row
 from solutions.stencil.tiling import Tiling, Walk
 
 
 class Rates(NamedTuple):
-    load: float = 2.5
-    row: float = 3
-    store: float = 3
-    step: float = 20
-    setup: float = 150
-    reduce: float = 6
-    issue: float = 1.2
-    line: float = 1.0
-    l2_read: float = 1.0
-    l2_write: float = 1.2
-    dram: float = 2.0
-    stretch: float = 30
-    latency: float = 1100
-    alone: float = 1.6
-    block: float = 2000
-    tail: float = 0.3
+    """Fitted to the times that benchmarks/tune_stencils.py gives on an H200."""
+
+    # Instructions, beside the arithmetic.
+    load: float = 3.53
+    row: float = 0.927
+    store: float = 0.104
+    step: float = 13.8
+    move: float = 1.97
+    shared_read: float = 3.14
+    prefetch: float = 3
+    setup: float = 183
+    stage: float = 64.9
+    reduce: float = 37.7
+    # What stretches an instruction: few warps, and a loop that outgrows the instruction cache.
+    issue: float = 1.1
+    thin: float = 0.0937
+    long_loop: float = 0.0242
+    # Clocks for each line in L1, each sector or line to or from L2, and each 32 bytes of DRAM.
+    line: float = 0.607
+    sector_read: float = 0.622
+    sector_written: float = 0.0977
+    line_written: float = 2.51
+    ragged_written: float = 0.146
+    dram: float = 1.62
+    # What slows DRAM: short stretches, and long marches, which scatter the blocks over memory.
+    stretch: float = 4.36
+    drift: float = 0.0208
+    # A block by itself.
+    latency: float = 316
+    prefetched: float = 0.6
+    second_ahead: float = 35
+    alone: float = 1.54
+    block: float = 571
+    tail: float = 0.0167
+    wide_block: float = 0.0575
+    part: float = 12.7
 
 
 RATES = Rates()
+
+
+class Touch(NamedTuple):
+    """Of one access by a warp."""
+
+    lines: float
+    sectors: float
+    ragged: float  # Sectors that it only partly covers.
+    stretch_bytes: float  # Of a run of adjacent threads.
 
 
 class Step(NamedTuple):
     """What one warp does in one step of the march."""
 
     arithmetic: float
+    moves: float
+    shared_reads: float
     loads: float
     rows: float
     stores: float
+    prefetches: float
     lines: float
     sectors_read: float
-    sectors_written: float
-    stretch_bytes: float
+    source: Touch
+    target: Touch
 
 
-def _touched(tiling: Tiling, row: Row, rows_between: int) -> tuple[float, float, float]:
-    """The lines and the sectors that one access of a warp touches, and the bytes of one stretch of a row."""
-    if tiling.stencil.channels_last:
-        threads, pitch = tiling.lanes, max(row.channels * tiling.filters // max(tiling.filters, 1), 1) * row.itemsize
-        if tiling.lanes == tiling.groups and row.corners.step == 1:
-            threads *= tiling.w.tiles
+def _touch(t: Tiling, row: Row, rows_between: int) -> Touch:
+    if t.stencil.channels_last:
+        threads, pitch = t.lanes, row.channels * row.itemsize
+        width, period = row.channel_vector * row.itemsize, row.layout.size[1] * row.itemsize
+        whole = t.lanes == t.groups and row.corners.step == 1
+        threads *= t.w.tiles if whole else 1
     else:
-        threads, pitch = tiling.w.tiles, row.corners.step * row.itemsize
-        if rows_between == 1:
-            threads *= tiling.h.tiles
-    stretch = threads * pitch
-    threads = min(threads, 32)
-    misaligned = 0.0 if stretch % 32 == 0 and row.layout.stride[3] * row.itemsize % 32 == 0 else 0.7
-    lines = 32 / threads * min(threads * pitch / 128 + (0.2 if stretch % 128 == 0 else 0.8), threads)
-    return lines, 32 / threads * min(threads * pitch / 32 + misaligned, threads * max(pitch / 32, 1)), stretch
+        threads, pitch = t.w.tiles * (t.h.tiles if rows_between == 1 else 1), row.corners.step * row.itemsize
+        width, period = max(n for _, n in row.accesses) * row.itemsize, row.layout.stride[H] * row.itemsize
+    stretch, together = threads * pitch, min(threads, 32)
+    runs, covered = 32 / together, together * pitch
+    edges = 0.0 if stretch % 32 == 0 and period % 32 == 0 else 0.7
+    lines = runs * min(covered / 128 + (0.2 if stretch % 128 == 0 and period % 128 == 0 else 0.8), together)
+    sectors = runs * min(covered / 32 + edges, together * max(width / 32, 1))
+    return Touch(lines, sectors, sectors if width < pitch else 2 * runs * edges, stretch)
 
 
-@functools.lru_cache(maxsize=4)
+def _arithmetic(t: Tiling) -> float:
+    d = t.d
+    if t.stencil.pooling:
+        across = min(len(t.w.reads) - t.w.tile, len(t.w.sources) + t.w.tile) * len(t.h.sources)
+        down = min(len(t.h.reads) - t.h.tile, len(t.h.sources) + t.h.tile) * t.w.tile
+        work = d.planes * max(across + down, 0) * t.filters + d.size * t.tile_values
+    else:
+        work = d.size * t.plane_products
+    return work
+
+
 def step_of(t: Tiling) -> Step:
-    stencil, d = t.stencil, t.d
+    stencil, d, itemsize = t.stencil, t.d, t.stencil.dtype.itemsize
+    gradients = stencil.role == "weight"
     source_rows, target_rows = d.planes * len(t.h.sources), d.divide * t.h.tile
-    if stencil.pooling:
-        across = min(len(t.w.reads), len(t.w.sources) + 2 * t.w.tile) * len(t.h.sources)
-        down = min(len(t.h.reads), len(t.h.sources) + 2 * t.h.tile) * t.w.tile
-        arithmetic = d.planes * (across + down) * t.filters / 2 + d.size * t.tile_values
-    else:
-        arithmetic = d.size * t.plane_products + (d.slots - 1) * t.tile_values * (t.skips or stencil.role == "weight")
-    if stencil.dtype.itemsize == 2:
-        arithmetic += d.planes * t.window_values + d.divide * t.tile_values / 2
-    arithmetic += t.loaded_words / 2
-    weights = d.size * t.h.size * ceil_div(t.w.size * t.filters, 4) * t.shared_weights
-    source_lines, source_sectors, stretch = _touched(t, t.source, t.h.tile * t.h.step // t.h.divide)
-    target_lines, target_sectors, _ = _touched(t, t.target, t.h.tile)
+    moves = t.loaded_words / 2 + (d.planes * t.window_values + d.divide * t.tile_values / 2) * (itemsize == 2)
+    moves += (d.slots - 1) * t.tile_values * (gradients or (t.skips and not t.gather))
+    shared_reads = d.size * t.h.size * ceil_div(t.w.size * t.filters, 4) * t.shared_weights
+    source, target = _touch(t, t.source, t.h.pitch), _touch(t, t.target, t.h.tile)
     loads, stores = source_rows * t.source.count, target_rows * t.target.count
-    lines = loads * source_lines + stores * target_lines + weights * ceil_div(min(t.lanes, 32), 8)
+    lines = loads * source.lines + stores * target.lines * gradients
+
     # A block's threads share their halos through L1, as far as it reaches along w and then along h.
     across = min(t.spots, t.w.tiles) if t.w.lattice == 1 else 1
     down = max(min(t.spots // t.w.tiles, t.h.tiles) / t.h.lattice, 1)
-    columns = t.w.tile * t.w.step / t.w.divide
-    columns += max(len(t.w.sources) - columns, 0) / across * (across < t.w.tiles)
-    rows = t.h.tile * t.h.step / t.h.divide
-    rows += max(len(t.h.sources) - rows, 0) / down
-    read = d.planes * rows * columns * t.source.channels * stencil.dtype.itemsize
-    read *= (
-        max(source_sectors * 32 / (32 * t.source.channels * stencil.dtype.itemsize), 1) if stencil.channels_last else 1
-    )
-    if stencil.role == "weight":
-        read += target_rows * target_sectors * (t.w.tile if stencil.channels_last else 1)
-        return Step(arithmetic, loads + stores, source_rows + target_rows, 0, lines, read, 0, stretch)
-    written = stores * min(target_sectors, 32)
-    return Step(arithmetic + weights, loads, source_rows + target_rows, stores, lines, read, written, stretch)
+    columns = t.w.pitch + max(len(t.w.sources) - t.w.pitch, 0) / across * (across < t.w.tiles)
+    rows = t.h.pitch + max(len(t.h.sources) - t.h.pitch, 0) / down
+    read = d.planes * rows * columns * (source.sectors if stencil.channels_last else t.source.channels * itemsize)
+    prefetches = (d.planes * t.h.pitch + t.h.tile * gradients) * (t.w.pitch if stencil.channels_last else 1)
+    if gradients:
+        read += target_rows * target.sectors * (t.w.tile if stencil.channels_last else 1)
+        loads, stores = loads + stores, 0
+    counts = loads, source_rows + target_rows, stores, prefetches * bool(t.prefetch)
+    return Step(_arithmetic(t), moves, shared_reads, *counts, lines, read, source, target)
 
 
-def clocks(walk: Walk, r: Rates = RATES) -> float:
+def clocks(walk: Walk, step: Step, r: Rates = RATES) -> float:
     t = walk.tiling
-    stencil, step, sms = t.stencil, step_of(t), t.stencil.machine.multiprocessors
+    stencil, sms, gradients = t.stencil, t.stencil.machine.multiprocessors, t.stencil.role == "weight"
     rounds = ceil_div(t.columns(walk.steps), t.spots * walk.parts)
-    steps = rounds * (walk.steps + t.d.warm_up)
-    full_steps = rounds * walk.steps if t.skips else steps
-    each = r.load * step.loads + r.row * step.rows + r.store * step.stores + r.step
-    once = rounds * r.setup + t.own_taps * (r.reduce if stencil.role == "weight" else 1.5) * (not stencil.pooling)
-    instructions = full_steps * step.arithmetic + steps * each + once
+    # A piece that starts at the border skips the planes of padding.
+    warm_up = t.d.warm_up * (1 if gradients else 1 - walk.steps / max(t.d.steps, walk.steps) / 2)
+    stored, steps = rounds * walk.steps, rounds * (walk.steps + warm_up)
+
+    products = step.arithmetic + r.shared_read * step.shared_reads
+    others = r.move * step.moves + r.load * step.loads + r.row * step.rows + r.prefetch * step.prefetches + r.step
+    staged = t.own_taps * t.lanes / t.threads * (not stencil.pooling and not gradients)
+    once = rounds * r.setup + r.stage * staged + r.reduce * t.own_taps * gradients
+    instructions = (stored if t.skips else steps) * products + steps * others + stored * r.store * step.stores + once
+    loop = (products * (t.gather / t.d.size if t.gather else 1) + others) * (t.ahead + 1)
+    instructions *= 1 + r.long_loop * max(loop / 2000 - 1, 0)
+
     blocks = ceil_div(walk.blocks, sms)
-    warps = blocks * ceil_div(t.threads, 32)
+    warps, resident = (count * ceil_div(t.threads, 32) for count in (blocks, min(blocks, t.blocks_per_sm)))
+    target = step.target
+    written = r.sector_written * target.sectors + r.line_written * target.lines + r.ragged_written * target.ragged
     nbytes = (math.prod(stencil.source.size) + math.prod(stencil.target.size)) * stencil.dtype.itemsize
-    alone = r.block + r.alone * instructions + r.latency * (rounds + steps / (t.ahead + 1))
+    stretch = min(step.source.stretch_bytes, target.stretch_bytes)
+    waits = steps / (1 + min(t.ahead, 1) + r.second_ahead * (t.ahead > 1)) * (r.prefetched if t.prefetch else 1)
+    alone = r.block + r.alone * instructions + r.latency * (rounds + waits)
     limits = (
-        r.issue * warps * instructions / 4,
-        r.line * warps * steps * step.lines,
-        warps * (r.l2_read * steps * step.sectors_read + r.l2_write * rounds * walk.steps * step.sectors_written),
-        r.dram * nbytes / 32 / sms * (1 + r.stretch / step.stretch_bytes),
+        warps * instructions / 4 * r.issue * (1 + r.thin / resident),
+        warps * r.line * (steps * step.lines + stored * step.shared_reads * ceil_div(min(t.lanes, 32), 8)),
+        warps * (steps * r.sector_read * step.sectors_read + stored * step.stores * written),
+        r.dram * nbytes / 32 / sms * (1 + r.stretch / stretch + r.drift * math.log2(walk.steps)),
         alone * ceil_div(blocks, t.blocks_per_sm),
     )
-    return sum(limit**3 for limit in limits) ** (1 / 3) + r.tail * alone
+    parts = r.part * walk.parts * stencil.filters * stencil.taps / 8 / sms * gradients
+    return (sum(limit**3 for limit in limits) ** (1 / 3) + r.tail * alone + parts) * (
+        1 + r.wide_block * t.threads / 128
+    )

@@ -54,9 +54,10 @@ class Row:
         each = sum(ceil_div(width * self.channel_vector * self.itemsize, 4) for _, width in self.accesses)
         return each * self.channels // self.channel_vector
 
-    def constants(self) -> Constants:
+    def constants(self, own_columns: int) -> Constants:
         at, width = zip(*self.accesses, strict=True)
         room = range(-self.corners[0], self.layout.size[W] - self.corners[-1])
+        own = [column for column in at if column >= 0][: own_columns if self.channels_last else 1] or at[-1:]
         return {
             "kChannels": self.channels,
             "kChannelVector": self.channel_vector,
@@ -69,5 +70,6 @@ class Row:
             "kWidest": max(width),
             "at": at,
             "width": width,
+            "leads": tuple(int(column in own) for column in at),
             "always_inside": tuple(int(column * self.lattice in room) for column in at),
         }

@@ -18,6 +18,7 @@ MOST_STRIDE = 16
 MOST_UNBROKEN_TAPS = 400  # With no branch between more, ptxas reads weights far ahead and spills them.
 LEAST_SKIPPED = 48  # Products under one branch.
 SCRATCH_SHARE = 0.05  # Of the input, for the parts of the weights' gradient.
+DEPTHS = ((0, 0), (1, 0), (2, 0), (0, 2), (1, 2))
 THREADS = (128, 256)
 
 
@@ -80,12 +81,16 @@ def _row(stencil: Stencil, w: Sweep, filters: int, is_target: bool) -> Row:
     )
 
 
-def _skipping(stencil: Stencil, d: Sweep, h: Sweep, w: Sweep, filters: int) -> tuple[bool, ...]:
-    if stencil.pooling:
-        return (False,)
-    if d.size * h.size * w.size * filters > MOST_UNBROKEN_TAPS:
-        return (True,)
-    return (False, True) if d.size >= 4 and len(h.reads) * len(w.reads) * filters >= LEAST_SKIPPED else (False,)
+def _modes(stencil: Stencil, d: Sweep, h: Sweep, w: Sweep, filters: int) -> Iterator[tuple[bool, bool, int]]:
+    """Whether the weights are in shared memory, whether taps are skipped, and how many planes are gathered."""
+    taps, products = d.size * h.size * w.size * filters, len(h.reads) * len(w.reads) * filters
+    skipping = [False] * (taps <= MOST_UNBROKEN_TAPS or stencil.pooling)
+    skipping += [True] * (not stencil.pooling and (not skipping or (d.size >= 4 and products >= LEAST_SKIPPED)))
+    may_share = stencil.role != "weight" and not stencil.pooling and taps > MOST_HELD_WEIGHTS // 2
+    for shared, skips in itertools.product((False, True)[: 1 + may_share], skipping):
+        yield shared, skips, 0
+    if may_share and d.size >= 5 and d.window.stride == 1 and products >= LEAST_SKIPPED:
+        yield from ((True, True, planes) for planes in (2, 4, 7))
 
 
 def _view_tilings(stencil: Stencil) -> Iterator[Tiling]:
@@ -93,18 +98,25 @@ def _view_tilings(stencil: Stencil) -> Iterator[Tiling]:
     ds, hs = list(_sweeps(stencil, D, (1,))), list(_sweeps(stencil, H, (1, 2, 4, 7)))
     for w, filters in itertools.product(_sweeps(stencil, W, widths), _filters(stencil)):
         source, target = _row(stencil, w, filters, False), _row(stencil, w, filters, True)
-        shared = stencil.role != "weight" and not stencil.pooling and stencil.taps * filters > MOST_HELD_WEIGHTS // 2
-        for d, h, ahead, shared_weights, skips in itertools.product(ds, hs, (0, 1, 2), {False, shared}, (False, True)):
-            if skips not in _skipping(stencil, d, h, w, filters):
-                continue
-            for lanes, spots in _blocks(stencil, filters):
-                tiling = Tiling(stencil, d, h, w, source, target, lanes, spots, ahead, shared_weights, skips)
-                places = d.step * math.prod(axis.sources[-1] - axis.sources[0] + 1 for axis in (h, w)) * filters
-                work = d.slots * tiling.tile_values if stencil.pooling else d.size * tiling.plane_products
-                if tiling.registers > MOST_REGISTERS or max(places, work) * (ahead + 1) > MOST_UNROLLED:
-                    break
-                if tiling.blocks_per_sm:
-                    yield tiling
+        blocks = _blocks(stencil, filters)
+        for d, h in itertools.product(ds, hs):
+            places = d.step * math.prod(axis.sources[-1] - axis.sources[0] + 1 for axis in (h, w)) * filters
+            for (shared, skips, gather), (ahead, prefetch) in itertools.product(
+                _modes(stencil, d, h, w, filters), DEPTHS
+            ):
+                if ahead and shared and not gather:
+                    continue  # ptxas would spill the weights of one step to make room for those of the next.
+                for lanes, spots in blocks:
+                    tiling = Tiling(
+                        stencil, d, h, w, source, target, lanes, spots, ahead, prefetch, gather, shared, skips
+                    )
+                    work = (
+                        d.slots * tiling.tile_values if stencil.pooling else (gather or d.size) * tiling.plane_products
+                    )
+                    if tiling.registers > MOST_REGISTERS or max(places, work) * (ahead + 1) > MOST_UNROLLED:
+                        break
+                    if tiling.blocks_per_sm:
+                        yield tiling
 
 
 def tilings(stencil: Stencil) -> Iterator[Tiling]:
@@ -120,7 +132,9 @@ def part_bytes(stencil: Stencil) -> int:
 def walks(tiling: Tiling) -> Iterator[Walk]:
     stencil, total = tiling.stencil, tiling.d.steps
     cuts = [ceil_div(total, pieces) for pieces in (1, 2, 3, 4, 6, 8, 16, 32)]
-    for steps in dict.fromkeys(cuts + [n for n in (64, 16, 4) if n < cuts[-1]]):
+    for steps in (
+        [tiling.gather] if tiling.gather else dict.fromkeys(cuts + [n for n in (64, 16, 4, 2) if n < cuts[-1]])
+    ):
         columns = tiling.columns(steps)
         counts = [ceil_div(columns, tiling.spots)]
         if stencil.role == "weight":
@@ -135,5 +149,10 @@ def walks(tiling: Tiling) -> Iterator[Walk]:
                 yield walk
 
 
+def best_walk(tiling: Tiling) -> tuple[float, Walk | None]:
+    step = cost.step_of(tiling)
+    return min(((cost.clocks(w, step), w) for w in walks(tiling)), key=lambda pair: pair[0], default=(math.inf, None))
+
+
 def best(stencil: Stencil) -> Walk | None:
-    return min((walk for tiling in tilings(stencil) for walk in walks(tiling)), key=cost.clocks, default=None)
+    return min(map(best_walk, tilings(stencil)), key=lambda pair: pair[0], default=(0, None))[1]

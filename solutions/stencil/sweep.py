@@ -77,13 +77,17 @@ class Sweep:
         return ceil_div(self._points, self.tile)
 
     @cached_property
+    def pitch(self) -> int:
+        """The sources from one tile to the next."""
+        return self.tile * self.step // self.divide
+
+    @cached_property
     def corners(self) -> tuple[range, range]:
         """Every corner of a tile lies in these, in the source and in the target."""
         if self.lattice > 1:
             last = (self.tiles - 1) % self.lattice + (self._runs - 1) * self.lattice * self.tile
             return range(self.origin, self.origin + last + 1), range(last + 1)
-        pitch = self.tile * self.step // self.divide
-        return range(0, self.tiles * pitch, pitch), range(0, self.tiles * self.tile, self.tile)
+        return range(0, self.tiles * self.pitch, self.pitch), range(0, self.tiles * self.tile, self.tile)
 
     @cached_property
     def warm_up(self) -> int:

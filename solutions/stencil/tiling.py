@@ -21,6 +21,8 @@ class Tiling:
     lanes: int
     spots: int  # In a block.
     ahead: int
+    prefetch: int
+    gather: int  # If not 0, a thread keeps this many target planes and loops over the taps along d.
     shared_weights: bool
     skips: bool  # Branches around the taps along the march whose products are not wanted.
 
@@ -72,7 +74,7 @@ class Tiling:
         wide = max(stencil.dtype.itemsize // 4, 1)
         weights = 0 if stencil.pooling else self.w.size * self.filters * 2 if self.shared_weights else self.own_taps
         # A plane that one step both starts and finishes leaves as soon as it is made.
-        live = max(d.slots - d.divide, 0) + 1
+        live = self.gather or max(d.slots - d.divide, 0) + 1
         widened = self.window_values if self.skips else self.window_values // len(self.h.sources)
         values = (weights + live * self.tile_values) * wide + widened * (stencil.dtype.itemsize == 2)
         addresses = 26 + len(self.h.sources) + self.h.tile + 4 * (stencil.role == "weight")
@@ -88,7 +90,9 @@ class Tiling:
     @cached_property
     def blocks_per_sm(self) -> int:
         """Each quarter of a multiprocessor has 16K registers for its own warps. 1,024 threads fit on every GPU."""
-        warps = 4 * min(512 // self.registers, 8)
+        # Even a few spilled words can cost a third of the speed, and unrolled steps overlap by more than is counted.
+        headroom = 0 if not self.ahead else 32 if self.skips else 16
+        warps = 4 * min(512 // min(self.registers + headroom, 256), 8)
         return min(warps // ceil_div(self.threads, 32), self.stencil.machine.blocks_fitting(self.shared_bytes))
 
     def pieces(self, steps: int) -> int:
@@ -99,20 +103,27 @@ class Tiling:
         return self.stencil.source.size[N] * self.pieces(steps) * self.h.tiles * self.w.tiles
 
     def constants(self) -> Constants:
-        def side(row: Row, rows: tuple[int, ...]) -> Constants:
+        def side(row: Row, rows: tuple[int, ...], own: tuple[int, int]) -> Constants:
             extent = {"kFirstRow": rows[0], "kRows": rows[-1] - rows[0] + 1, "kRowLattice": self.h.lattice}
-            return {**row.constants(), **extent, "kFiltersPerChannel": self.stencil.filters // row.layout.size[C]}
+            return {
+                **row.constants(own[1]),
+                **extent,
+                "kOwnRows": own[0],
+                "kFiltersPerChannel": self.stencil.filters // row.layout.size[C],
+            }
 
         return {
             "D": self.d.constants(marching=True),
             "H": self.h.constants(marching=False),
             "W": self.w.constants(marching=False),
-            "In": side(self.source, self.h.sources),
-            "Out": side(self.target, (0, self.h.tile - 1)),
+            "In": side(self.source, self.h.sources, (self.h.pitch, self.w.pitch)),
+            "Out": side(self.target, (0, self.h.tile - 1), (self.h.tile, self.w.tile)),
             "kLanes": self.lanes,
             "kThreads": self.threads,
             "kBlocksPerSm": self.blocks_per_sm,
             "kAhead": self.ahead,
+            "kPrefetch": self.prefetch,
+            "kGather": self.gather,
             "kSharedWeights": self.shared_weights,
             "kSkips": self.skips,
         }

@@ -22,7 +22,7 @@ FAULTS = {
     "wrong_shape": "return self.conv(x)[:1]",
     "wrong_dtype": "return self.conv(x).double()",
     "wrong_output_count": "return self.conv(x), x",
-    "not_finite": "self.conv(x); return torch.empty_like(x)",
+    "not_finite": "return torch.empty_like(x)",
     "changed_input": "y = self.conv(x); x[0, 0, 0, 0] += 1; return y",
     "changed_weights": "y = self.conv(x); self.conv.bias.add_(1); return y",
     "intermittent": "return self.conv(x) + (self.calls == 11)",
