@@ -6,15 +6,15 @@ python -m benchmarks.tune_transpose [CASE...] [--variants N]
 import argparse
 import itertools
 import os
-import statistics
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
 from torch import nn
 
+from benchmarks.stopwatch import milliseconds
 from problems.conv_transpose3d import reference
 from solutions.conv_transpose import choose
 from solutions.dense import transpose_gemm, transpose_narrow
@@ -54,22 +54,6 @@ def variants(layer: Transpose) -> Iterator[tuple[str, Plan | None]]:
         for _, t in sorted(ranked, key=lambda pair: pair[0]):
             label = f"fold={t.d.fold}{t.h.fold} run={t.run} columns={t.columns} chunks={t.chunks} "
             yield label + f"groups={t.groups_d}x{t.groups_h} blocks={t.blocks_per_sm} ~{t.clocks():.0f}", t.plan()
-
-
-def milliseconds(call: Callable[[], object]) -> float:
-    """The median device time with a cold L2."""
-    ballast = torch.zeros(64 << 20, device="cuda")
-    times = []
-    for _ in range(15):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        ballast.sum()
-        torch.cuda._sleep(200_000)
-        start.record()
-        call()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end))
-    return statistics.median(times)
 
 
 @torch.no_grad()

@@ -1,0 +1,150 @@
+"""Times the planner's choice against other tilings of the stencils, and fits the rates of its estimate to the times.
+
+python -m benchmarks.tune_stencils TIMES.jsonl [LAYER...] [--variants N]    appends times; needs a GPU
+python -m benchmarks.tune_stencils TIMES.jsonl --fit                        prints the rates; needs scipy
+
+A layer is a scored case or one of benchmarks/layers.py.
+"""
+
+import argparse
+import importlib
+import itertools
+import json
+import math
+import os
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+
+from benchmarks.layers import LAYERS
+from benchmarks.stopwatch import milliseconds
+from solutions import tensors, windows
+from solutions.depthwise import plans as depthwise
+from solutions.kernel import Kernel, Plan
+from solutions.machine import Machine, machine_of
+from solutions.pool import plans as pool
+from solutions.stencil import cost, search
+from solutions.stencil.geometry import Stencil
+from solutions.stencil.tiling import Tiling, Walk
+
+CASES = dict(LAYERS)
+for _problem in ("depthwise_conv3d", "depthwise_conv2d", "avg_pool3d"):
+    CASES |= importlib.import_module(f"problems.{_problem}.reference").CASES
+CLOCKS_PER_MS, LAUNCH_MS = 1.85e6, 0.003
+
+
+def describe(name: str, dtype: str, channels_last: bool, role: Any, machine: Machine) -> Stencil:
+    case = CASES[name]
+    (batch, channels, *extents), pooling = case["input"], "groups" not in case
+    kernel = windows.per_axis("kernel_size", case["kernel_size"], len(extents))
+    stride, padding, dilation = (
+        windows.per_axis(key, case.get(key, default), len(extents), least=0)
+        for key, default in (("stride", kernel if pooling else 1), ("padding", 0), ("dilation", 1))
+    )
+    if pooling:
+        axes = windows.pooling_windows(extents, kernel, stride, padding, case.get("ceil_mode", False))
+    else:
+        axes = windows.convolution_windows(extents, kernel, stride, [(p, p) for p in padding], dilation)
+    axes = (windows.Window(), *axes)[-3:]
+    x = tensors.dense((batch, channels, *(axis.extent for axis in axes)), channels_last)
+    y = tensors.dense((batch, case.get("out_channels", channels), *(axis.out_extent for axis in axes)), channels_last)
+    source, target = (y, x) if role == "input" else (x, y)
+    return Stencil(role, pooling, axes, source, target, getattr(torch, dtype), machine)
+
+
+def choices(t: Tiling) -> str:
+    shape = f"taps={t.d.size}x{t.h.size} tile={t.h.tile}x{t.w.tile} filters={t.filters} block={t.lanes}x{t.spots}"
+    return f"{shape} ahead={t.ahead} gather={t.gather} shared={t.shared_weights} skips={t.skips} march={t.d.extent}"
+
+
+def variants(stencil: Stencil) -> Iterator[Walk]:
+    """The planner's choice first. Each choice that has been tried already puts a tiling back a little."""
+    ranked = [(clocks, walk) for clocks, walk in map(search.best_walk, search.tilings(stencil)) if walk]
+    seen: Counter[str] = Counter()
+    while ranked:
+        ranked.sort(key=lambda pair: -pair[0] * 1.02 ** sum(seen[word] for word in choices(pair[1].tiling).split()))
+        walk = ranked.pop()[1]
+        seen.update(choices(walk.tiling).split())
+        yield walk
+
+
+def bound(name: str, walk: Walk) -> Kernel:
+    view = walk.tiling.stencil
+    counting = pool.Counting(CASES[name].get("count_include_pad", True), CASES[name].get("divisor_override"))
+    plan: Plan = pool.tuned(walk, counting) if view.pooling else depthwise.tuned(walk)
+    return Kernel(plan, view.source, view.target, view.machine)
+
+
+def measure(names: list[str], count: int, path: Path) -> None:
+    device = torch.device("cuda", 0)
+    rows = itertools.product(names, ("float32", "bfloat16"), (False, True), ("forward", "input", "weight"))
+    stencils = {
+        row: describe(*row, machine_of(device)) for row in rows if "groups" in CASES[row[0]] or row[3] != "weight"
+    }
+    picked = {row: list(itertools.islice(variants(stencil), count)) for row, stencil in stencils.items()}
+    with ThreadPoolExecutor(os.cpu_count()) as builders:
+        list(builders.map(lambda job: bound(*job), [(row[0], walk) for row in picked for walk in picked[row]]))
+    for row, s in stencils.items():
+        sizes = math.prod(s.source.size), math.prod(s.target.size), s.filters * s.taps, s.filters
+        source, target, weight, bias = (torch.randn(size, device=device, dtype=s.dtype) for size in sizes)
+        operands = (source, target, weight, bias) if s.role == "weight" else (source, weight, bias, target)
+        print(*row)
+        for tiling in (walk.tiling for walk in picked[row]):
+            times = []
+            for walk in search.walks(tiling):
+                call = partial(bound(row[0], walk), *((source, target) if s.pooling else operands), device=device)
+                times.append([milliseconds(call, repeats=3), walk.steps, walk.parts])
+            with path.open("a") as file:
+                print(json.dumps([row, vars(s.machine), choices(tiling), times]), file=file)
+            print(f"  {min(times)[0]:.4f} ms  {choices(tiling)} steps={min(times)[1]}", flush=True)
+
+
+def fit(path: Path) -> None:
+    """Only the order within a row matters, and most among the variants that are fast or are thought to be."""
+    optimize = importlib.import_module("scipy.optimize")
+    groups = []
+    lines = map(json.loads, path.read_text().splitlines())
+    for (row, machine), entries in itertools.groupby(lines, lambda line: line[:2]):
+        name, dtype, channels_last, role = row
+        stencil = describe(name, dtype, channels_last, role, Machine(tuple(machine.pop("capability")), **machine))
+        tilings = {choices(tiling): tiling for tiling in search.tilings(stencil)}
+        known = [(tilings[key], times) for _, _, key, times in entries if key in tilings]
+        groups += [[(Walk(t, *walk), cost.step_of(t), ms) for t, times in known for ms, *walk in times]] * bool(known)
+
+    def residuals(logs: numpy.ndarray) -> numpy.ndarray:
+        rates, parts = cost.Rates(*numpy.exp(logs).tolist()), [0.15 * (logs - start)]
+        for group in groups:
+            pairs = [(cost.clocks(walk, step, rates) / CLOCKS_PER_MS + LAUNCH_MS, ms) for walk, step, ms in group]
+            estimated, measured = numpy.log(pairs).T
+            weights = numpy.exp(-2.5 * numpy.minimum(measured - measured.min(), estimated - estimated.min()))
+            offset = numpy.average(estimated - measured, weights=weights)
+            parts += [3 * weights * (estimated - measured - offset), numpy.array([offset])]
+        return numpy.concatenate(parts)
+
+    start = numpy.log(cost.RATES)
+    best = optimize.least_squares(residuals, start, loss="soft_l1", f_scale=0.15, max_nfev=15).x
+    for name, value in zip(cost.Rates._fields, numpy.exp(best), strict=True):
+        print(f"{name}: float = {value:.3g}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("times", type=Path)
+    parser.add_argument("layers", nargs="*", default=list(CASES))
+    parser.add_argument("--variants", type=int, default=4)
+    parser.add_argument("--fit", action="store_true")
+    arguments = parser.parse_args()
+    if arguments.fit:
+        fit(arguments.times)
+    else:
+        measure(arguments.layers, arguments.variants, arguments.times)
+
+
+if __name__ == "__main__":
+    main()
