@@ -35,6 +35,7 @@ def describe(case: str, dtype: torch.dtype, machine: Machine) -> tuple[nn.ConvTr
 def variants(layer: Transpose) -> Iterator[tuple[str, Plan | None]]:
     """The planner's choice, then the others from the most promising down."""
     chosen = choose(layer)
+    assert chosen
     yield "chosen", chosen
     if "stencil" in chosen.file:
         for threads, cells, kilobytes in itertools.product((256, 128), (4, 2), (32, 16, 48, 8)):

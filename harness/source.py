@@ -24,22 +24,23 @@ def run_module(path: Path, name: str) -> types.ModuleType:
     return module
 
 
-def _named_files(path: Path, text: bytes) -> Iterator[str]:
+def _named_files(path: Path, text: bytes) -> Iterator[list[str]]:
+    """For each file that `path` names, the names that it may have, in order."""
     if path.suffix in (".cu", ".cuh", ".h", ".cpp", ".hpp"):
-        yield from re.findall(r'#\s*include\s*"([^"\n]{1,200})"', text.decode(errors="replace"))
+        yield from ([name] for name in re.findall(r'#\s*include\s*"([^"\n]{1,200})"', text.decode(errors="replace")))
         return
     try:
         tree = ast.parse(text)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return
     for node in ast.walk(tree):
-        modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        imports = [[alias.name] for alias in node.names] if isinstance(node, ast.Import) else []
         if isinstance(node, ast.ImportFrom) and node.module:
-            modules = [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
-        for module in modules:
-            yield from (module.replace(".", "/") + ending for ending in (".py", "/__init__.py"))
+            imports = [[f"{node.module}.{alias.name}", node.module] for alias in node.names]
+        for modules in imports:
+            yield [module.replace(".", "/") + ending for module in modules for ending in (".py", "/__init__.py")]
         if isinstance(node, ast.Constant) and isinstance(node.value, str) and _NATIVE_FILE.fullmatch(node.value):
-            yield node.value
+            yield [node.value]
 
 
 def source_hash(path: Path) -> str:
@@ -53,9 +54,11 @@ def source_hash(path: Path) -> str:
             continue
         with file.open("rb") as stream:
             texts[file] = stream.read(MAX_SOURCE_BYTES + 1).replace(b"\r\n", b"\n")
-        for name in _named_files(file, texts[file]):
-            places = [file.parent / name, path.parent / name]
-            if name.startswith("solutions/") or file.is_relative_to(library):
-                places.append(library / name.removeprefix("solutions/"))
+        for names in _named_files(file, texts[file]):
+            places = []
+            for name in names:
+                places += [file.parent / name, path.parent / name]
+                if name.startswith("solutions/") or file.is_relative_to(library):
+                    places.append(library / name.removeprefix("solutions/"))
             pending += [place.resolve() for place in places if place.is_file()][:1]
     return hashlib.sha256(b"\0".join(sorted(texts.values()))).hexdigest()[:16]

@@ -5,40 +5,40 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.function import once_differentiable
 
 from solutions import tensors
-from solutions.dense import transpose_gemm, transpose_general, transpose_narrow
+from solutions.dense import passes, transpose_gemm, transpose_narrow
 from solutions.depthwise import transpose_stencil
-from solutions.kernel import Kernel, Layout, Plan
+from solutions.kernel import Kernel, Plan
 from solutions.machine import machine_of
 from solutions.transpose_geometry import Transpose, make_axes
+from solutions.windows import Sizes, per_axis
 
 Triple = tuple[int, ...]
 
 
-def choose(layer: Transpose) -> Plan:
+def choose(layer: Transpose) -> Plan | None:
+    """A forward kernel that reads channels first. Where there is none, the shared passes take the layer."""
+    if layer.channels_last:
+        return transpose_narrow.plan(layer)  # Even after a copy, it beats a GEMM whose columns are nearly empty.
     # Depthwise sums stay in true float32, so they never fall through to the tensor cores.
     depthwise = layer.in_channels == 1 and layer.groups > 1
     tuned = [transpose_stencil] if depthwise else [transpose_narrow, transpose_gemm, transpose_stencil]
-    return next(filter(None, (family.plan(layer) for family in tuned)), None) or transpose_general.plan(layer)
-
-
-def _tf32_allowed() -> bool:
-    # `allow_tf32` cannot be read once the newer per-operator setting has been used; this one always can.
-    return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    return next(filter(None, (family.plan(layer) for family in tuned)), None)
 
 
 @functools.lru_cache(maxsize=1024)
 def _layer(size: Triple, weight: Triple, bias: Triple | None, arguments: tuple[Any, ...], *context: Any) -> Transpose:
     stride, padding, output_padding, groups, dilation = arguments
+    if len(weight) != 5:
+        raise ValueError(f"weight must have 5 dimensions, but has shape {tuple(weight)}")
     if groups < 1 or weight[0] % groups or 0 in weight:
         raise ValueError(f"weight of shape {tuple(weight)} cannot be split into groups={groups}")
     if size[1] != weight[0]:
         raise ValueError(f"input of shape {tuple(size)} must have {weight[0]} channels, but has {size[1]}")
     if bias is not None and bias != (weight[1] * groups,):
         raise ValueError(f"bias must have shape ({weight[1] * groups},), but has {tuple(bias)}")
-    if 0 in size[2:] and size[0]:
-        raise ValueError(f"input of shape {tuple(size)} may be empty only along the batch")
     axes = make_axes(
         size[2:],
         kernel_size=weight[2:],
@@ -51,52 +51,70 @@ def _layer(size: Triple, weight: Triple, bias: Triple | None, arguments: tuple[A
 
 
 @functools.lru_cache(maxsize=1024)
-def _kernel(layer: Transpose, in_stride: Triple) -> tuple[Kernel, Layout]:
-    return Kernel(choose(layer), Layout(layer.in_size, in_stride), layer.output, layer.machine), layer.output
+def _kernel(layer: Transpose) -> Kernel | None:
+    plan = choose(layer)
+    return Kernel(plan, tensors.dense(layer.in_size, False), layer.output, layer.machine) if plan else None
 
 
-def _forward(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *arguments: Any) -> torch.Tensor:
-    tensors.check_alike(x, weight=weight, bias=bias)
-    if weight.dim() != 5:
-        raise ValueError(f"weight must have 5 dimensions, but has shape {tuple(weight.shape)}")
-    device = x.device
-    channels_last = any(not t.is_contiguous() and tensors.is_channels_last(tensors.layout_of(t)) for t in (x, weight))
-    alignment = tensors.alignment_of(x) if x.is_contiguous() else 16
-    context = (x.dtype, machine_of(device), _tf32_allowed(), channels_last, alignment)
-    layer = _layer(x.shape, weight.shape, None if bias is None else bias.shape, arguments, *context)
+def _forward(layer: Transpose, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    y = tensors.empty(layer.output, x)
     if layer.batch == 0:
-        return x.new_empty(layer.output.size)
+        return y
     with tensors.on_device(x):
-        kernel, output = _kernel(layer, x.stride())
-        if kernel.plan.file != transpose_general.FILE:
-            x = x.contiguous()
-        y = tensors.empty(output, x)
-        kernel(x, weight.contiguous(), None if bias is None else bias.contiguous(), y, device=device)
+        if kernel := _kernel(layer):
+            kernel(x.contiguous(), weight.contiguous(), None if bias is None else bias.contiguous(), y, device=x.device)
+        else:
+            shared = passes.Passes(layer.windows, layer.batch, layer.groups, weight, transposed=True)
+            shared.convolve(shared.readable(x, False, layer.channels_last), bias, y, to_big=True)
     return y
 
 
-class _ForwardOnly(torch.autograd.Function):
-    """Makes a backward pass fail, where a bare kernel would silently cut the graph."""
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layer: Transpose, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.layer = layer.windows, layer.groups, True
+        return _forward(layer, x, weight, bias)
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
-        return _forward(*arguments)
+    @once_differentiable
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        return None, *passes.gradients(x, weight, dy, ctx.layer, ctx.needs_input_grad[1:])
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> None:
-        raise NotImplementedError("solutions.ConvTranspose3d has no backward pass")
+
+def conv_transpose3d(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> torch.Tensor:
+    """`torch.nn.functional.conv_transpose3d`. The output is channels last if the input or the weights are."""
+    tensors.check_input(input, 3)
+    x, weight, bias = tensors.autocast(input if input.dim() == 5 else input[None], weight, bias)
+    tensors.check_alike(x, weight=weight, bias=bias)
+    paddings = per_axis("padding", padding, 3, least=0), per_axis("output_padding", output_padding, 3, least=0)
+    arguments = per_axis("stride", stride, 3), *paddings, groups, per_axis("dilation", dilation, 3)
+    channels_last = any(not t.is_contiguous() and tensors.is_channels_last(tensors.layout_of(t)) for t in (x, weight))
+    alignment = tensors.alignment_of(x) if x.is_contiguous() else 16
+    context = x.dtype, machine_of(x.device), tensors.tf32_allowed(), channels_last, alignment
+    layer = _layer(x.shape, weight.shape, None if bias is None else bias.shape, arguments, *context)
+    run: Any = _Convolution.apply if torch.is_grad_enabled() else _forward
+    y = run(layer, x, weight, bias)
+    return y if input.dim() == 5 else y[0]
 
 
 class ConvTranspose3d(nn.ConvTranspose3d):
-    """`nn.ConvTranspose3d` with this library's forward pass. TF32 is used where `torch.backends.cudnn` allows it."""
+    """`nn.ConvTranspose3d`, through `conv_transpose3d`."""
 
     def forward(self, input: torch.Tensor, output_size: list[int] | None = None) -> torch.Tensor:
-        if input.dim() not in (4, 5):
-            raise ValueError(f"input must have 4 or 5 dimensions, but has shape {tuple(input.shape)}")
+        tensors.check_input(input, 3)
         geometry: list[Any] = [self.stride, self.padding, self.kernel_size, 3, self.dilation]
-        output_padding = self._output_padding(input, output_size, *geometry)
-        arguments = tuple(self.stride), tuple(self.padding), tuple(output_padding), self.groups, tuple(self.dilation)
-        operands = tensors.autocast(input if input.dim() == 5 else input[None], self.weight, self.bias)
-        run: Any = _ForwardOnly.apply if torch.is_grad_enabled() else _forward
-        y = run(*operands, *arguments)
-        return y if input.dim() == 5 else y[0]
+        extra = self._output_padding(input, output_size, *geometry)
+        return conv_transpose3d(
+            input, self.weight, self.bias, self.stride, geometry[1], extra, self.groups, self.dilation
+        )

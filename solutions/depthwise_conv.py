@@ -1,28 +1,24 @@
 """Depthwise convolution in two and three dimensions: checks the arguments, and runs each pass."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import nn
 from torch.autograd.function import once_differentiable
 
-from solutions import tensors
-from solutions.depthwise import plans
-from solutions.stencil.run import Family
-from solutions.windows import Padding, Sizes, Window, checked_padding, convolution_windows, per_axis
+from solutions import convolution, tensors
+from solutions.depthwise.plans import STENCILS
+from solutions.windows import Padding, Sizes
 
 # The axes of each format, in the order that makes [C, M, kH, kW].
 WEIGHT_FORMATS = {"hwcm": (2, 3, 0, 1), "mchw": (1, 0, 2, 3), "mhwc": (3, 0, 1, 2)}
-_FAMILY = Family(plans.choose, pooling=False)
-_windows = functools.lru_cache(maxsize=4096)(convolution_windows)
 
 
 def _forward(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, windows: Any) -> torch.Tensor:
     size = (len(x), len(weight), *(window.out_extent for window in windows))
     y = tensors.empty(tensors.dense(size, tensors.is_channels_last(tensors.layout_of(x))), x)
     if len(x):
-        _FAMILY.run(
+        STENCILS.run(
             "forward", windows, (x, y), (x, weight.contiguous(), None if bias is None else bias.contiguous(), y)
         )
     return y
@@ -46,14 +42,13 @@ class _Convolution(torch.autograd.Function):
         dx = tensors.empty(tensors.dense(x.shape, channels_last), x) if for_input else None
         dweight, dbias = make(weight.shape) if for_weight else None, make(len(weight)) if for_bias else None
         if len(x) and (for_weight or for_bias):
-            _FAMILY.run("weight", ctx.windows, (x, dy), (x, dy, dweight, dbias), for_weight, for_bias)
+            STENCILS.run("weight", ctx.windows, (x, dy), (x, dy, dweight, dbias), for_weight, for_bias)
         if len(x) and dx is not None:
-            _FAMILY.run("input", ctx.windows, (dy, dx), (dy, weight.contiguous(), None, dx))
+            STENCILS.run("input", ctx.windows, (dy, dx), (dy, weight.contiguous(), None, dx))
         return dx, dweight, dbias, None
 
 
-def _convolve(axes: int, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *arguments: Any) -> Any:
-    stride, padding, dilation = arguments
+def _convolve(axes: int, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *geometry: Any) -> Any:
     tensors.check_input(x, axes)
     x, weight, bias = tensors.autocast(x, weight, bias)
     tensors.check_alike(x, weight=weight, bias=bias)
@@ -63,17 +58,7 @@ def _convolve(axes: int, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tens
             f"weight must have shape [a multiple of the input's {channels} channels, 1, {axes} kernel sizes], "
             f"but has {tuple(weight.shape)}"
         )
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise ValueError(f"bias must have {len(weight)} elements, one a filter, but has shape {tuple(bias.shape)}")
-    stride, dilation = per_axis("stride", stride, axes), per_axis("dilation", dilation, axes)
-    windows = _windows(x.shape[-axes:], weight.shape[2:], stride, checked_padding(padding, axes), dilation)
-    batched = x.dim() == axes + 2
-    x = x if batched else x[None]
-    if axes == 2:
-        x, windows = x.unsqueeze(2), (Window(), *windows)
-    y = (_Convolution.apply if torch.is_grad_enabled() else _forward)(x, weight, bias, windows)
-    y = y.squeeze(2) if axes == 2 else y
-    return y if batched else y[0]
+    return convolution.apply(_Convolution.apply if torch.is_grad_enabled() else _forward, x, weight, bias, geometry)
 
 
 def depthwise_conv3d(
@@ -123,26 +108,11 @@ def depthwise_conv2d(
     return _convolve(2, input, weight, bias, stride, padding, dilation)
 
 
-class _Depthwise(nn.modules.conv._ConvNd):
-    """Takes the arguments of the torch.nn layer that follows it among a class's bases, and every form of padding."""
-
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: Sizes,
-        stride: Sizes = 1,
-        padding: Padding = 0,
-        *arguments: Any,
-        **keywords: Any,
-    ) -> None:
-        super().__init__(in_channels, out_channels, kernel_size, stride, 0, *arguments, **keywords)  # type: ignore[arg-type]
-        if self.groups != in_channels:
-            raise ValueError(f"groups must equal in_channels ({in_channels}), but is {self.groups}")
-        if self.padding_mode != "zeros":
-            raise ValueError(f"padding_mode must be 'zeros', but is {self.padding_mode!r}")
-        checked_padding(padding, len(self.kernel_size))
-        self.padding = (padding,) * len(self.kernel_size) if isinstance(padding, int) else padding  # type: ignore[assignment]
+class _Depthwise(convolution.AnyPadding):
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        if self.groups != self.in_channels:
+            raise ValueError(f"groups must equal in_channels ({self.in_channels}), but is {self.groups}")
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         axes = len(self.kernel_size)

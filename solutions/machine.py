@@ -23,6 +23,10 @@ class Machine:
     def has_wgmma(self) -> bool:
         return self.capability == (9, 0)
 
+    def multiplies(self, dtype: torch.dtype, allow_tf32: bool) -> bool:
+        """Whether the tensor cores may take this type."""
+        return self.has_mma and (dtype.itemsize == 2 or (dtype == torch.float32 and allow_tf32))
+
     def blocks_fitting(self, shared_bytes: int) -> int:
         """How many blocks share a multiprocessor's memory, of which each gives 1 KB to the system."""
         return (self.shared_bytes + 1024) // (shared_bytes + 1024)

@@ -35,6 +35,11 @@ def autocast(*tensors: Any) -> Sequence[Any]:
     return [t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors]
 
 
+def tf32_allowed() -> bool:
+    # `allow_tf32` cannot be read once the newer per-operator setting has been used; this one always can.
+    return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+
+
 def layout_of(tensor: torch.Tensor) -> Layout:
     return Layout(tuple(tensor.shape), tensor.stride())
 

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
 from solutions.kernel import INT32_LIMIT, Constants, Layout, ceil_div
 from solutions.machine import Machine
 from solutions.tensors import dense
+from solutions.windows import Window, make_window
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,12 @@ class Transpose:
     def in_size(self) -> tuple[int, ...]:
         return (self.batch, self.groups * self.in_channels, *(axis.extent for axis in self.axes))
 
-    @property
+    @cached_property
+    def windows(self) -> tuple[Window, ...]:
+        """Of the convolution whose input gradient this is."""
+        return tuple(make_window(a.size, a.stride, a.dilation, a.padding, a.out_extent, a.extent) for a in self.axes)
+
+    @cached_property
     def output(self) -> Layout:
         size = (self.batch, self.groups * self.out_channels, *(axis.out_extent for axis in self.axes))
         return dense(size, self.channels_last)
@@ -92,15 +99,11 @@ class Transpose:
 
     @property
     def tensor_cores(self) -> bool:
-        return self.machine.has_mma and (self.dtype.itemsize == 2 or (self.dtype == torch.float32 and self.allow_tf32))
+        return self.machine.multiplies(self.dtype, self.allow_tf32)
 
 
 def make_axes(extents: Sequence[int], **arguments: Sequence[int]) -> tuple[Axis, ...]:
     """Takes kernel_size, stride, padding, dilation and output_padding, each as three numbers."""
-    for name, values in arguments.items():
-        least = 0 if name.endswith("padding") else 1
-        if len(values) != 3 or not all(isinstance(value, int) and value >= least for value in values):
-            raise ValueError(f"{name} must be three integers of at least {least}, but is {tuple(values)}")
     order = ("kernel_size", "stride", "padding", "dilation", "output_padding")
     axes = tuple(Axis(*fields) for fields in zip(*(arguments[name] for name in order), extents, strict=True))
     if any(axis.output_padding >= max(axis.stride, axis.dilation) for axis in axes):

@@ -27,7 +27,7 @@ class Window:
         return (self.size, self.stride, self.before, self.extent) == (1, 1, 0, self.out_extent)
 
 
-def _window(size: int, stride: int, dilation: int, before: int, extent: int, out_extent: int) -> Window:
+def make_window(size: int, stride: int, dilation: int, before: int, extent: int, out_extent: int) -> Window:
     """Drops a stride or a dilation that has no effect, since either would only cost registers."""
     dilation = dilation if size > 1 else 1
     return Window(size, stride if out_extent > 1 else (size - 1) * dilation + 1, dilation, before, extent, out_extent)
@@ -84,7 +84,7 @@ def convolution_windows(
                 f"{tuple(extents)} with padding {padding}"
             )
         before = total // 2 if padding == "same" else padding[axis][0]
-        windows.append(_window(size, step, gap, before, extent, (extent + total - span) // step + 1))
+        windows.append(make_window(size, step, gap, before, extent, (extent + total - span) // step + 1))
     return tuple(windows)
 
 
@@ -99,5 +99,5 @@ def pooling_windows(
             raise ValueError(f"kernel_size {tuple(kernel)} is larger than the input's size {tuple(extents)}")
         count = (extent + 2 * pad - size + (step - 1) * ceil_mode) // step + 1
         # No window starts beyond the input.
-        windows.append(_window(size, step, 1, pad, extent, min(count, ceil_div(extent + pad, step))))
+        windows.append(make_window(size, step, 1, pad, extent, min(count, ceil_div(extent + pad, step))))
     return tuple(windows)

@@ -3,6 +3,7 @@
 from solutions.kernel import Plan
 from solutions.stencil import search
 from solutions.stencil.geometry import Stencil
+from solutions.stencil.run import Family
 from solutions.stencil.tiling import Walk
 from solutions.windows import window_settings
 
@@ -29,3 +30,6 @@ def general(stencil: Stencil) -> Plan:
 def choose(stencil: Stencil, weights: bool = True, bias: bool = True) -> Plan:
     walk = search.best(stencil)
     return tuned(walk, weights, bias) if walk else general(stencil)
+
+
+STENCILS = Family(choose, pooling=False)

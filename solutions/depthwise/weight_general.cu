@@ -12,7 +12,7 @@ __global__ void __launch_bounds__(kGeneralThreads) depthwise_weight_general(cons
 
 KG_LAUNCHER launch(const Call* call, const Windows* windows, const T* x, const T* dy, T* weight_gradient,
                    T* bias_gradient, void*, cudaStream_t stream) {
-  const WeightSums sums{x, dy, weight_gradient, bias_gradient, call->in, call->out, *windows};
+  const WeightSums sums{{x, dy, call->in, call->out, *windows}, weight_gradient, bias_gradient};
   const int blocks = std::min(sums.count(), 256 * call->multiprocessors);
   depthwise_weight_general<<<blocks, kGeneralThreads, 0, stream>>>(sums);
   return launch_error();

@@ -5,6 +5,7 @@
 // kernel adds the parts in a fixed order. It is bound as the forward pass is.
 #include "depthwise/filters.cuh"
 #include "depthwise/weight_sums.cuh"
+#include "primitives/parts.cuh"
 
 namespace {
 
@@ -147,31 +148,21 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) depthwise_weight_parts
 
 struct Totals {
   WeightSums sums;
-  const Sum<T>* parts;
-  int count, block_sums;  // The threads of a block that share a sum are kGeneralThreads / block_sums.
+  Parts<Sum<T>> parts;
 };
 
 __global__ void __launch_bounds__(kGeneralThreads) depthwise_weight_totals(const Totals p) {
   __shared__ Sum<T> shares[kGeneralThreads];
-  const int sums = p.sums.out.size.c * kFilterSums, first = blockIdx.x * p.block_sums;
-  const int sum = first + threadIdx.x % p.block_sums, filter = sum / kFilterSums;
-  const bool is_bias = sum % kFilterSums == kFilterSums - 1, wanted = sum < sums && (is_bias ? kBias : kWeights);
-  await_predecessor();
-  Sum<T> total = 0;
-#pragma unroll 8
-  for (int part = threadIdx.x / p.block_sums; part < (wanted ? p.count : 0); part += kGeneralThreads / p.block_sums)
-    total += p.parts[int64_t(part) * sums + sum];
-  shares[threadIdx.x] = total;
-  for (int half = kGeneralThreads / 2; half >= p.block_sums; half /= 2) {
-    __syncthreads();
-    if (threadIdx.x < half) shares[threadIdx.x] = total += shares[threadIdx.x + half];
-  }
-  if (wanted && threadIdx.x < p.block_sums)
+  const int sum = p.parts.own_sum(), filter = sum / kFilterSums;
+  const bool is_bias = sum % kFilterSums == kFilterSums - 1,
+             wanted = sum < p.parts.sums && (is_bias ? kBias : kWeights);
+  const Sum<T> total = p.parts.add(wanted, shares);
+  if (wanted && threadIdx.x < p.parts.block_sums)
     (is_bias ? p.sums.bias_gradient[filter] : p.sums.weight_gradient[sum - filter]) = narrow<T>(total);
   // The stencil multiplies by zeros where a tile overhangs, which would spread a NaN or an infinity to other taps.
   if (__syncthreads_or(isnan(total)))
-    for (int i = 0; i < p.block_sums; ++i)
-      if (isnan(shares[i])) p.sums.compute(first + i);
+    for (int i = 0; i < p.parts.block_sums; ++i)
+      if (isnan(shares[i])) p.sums.compute(blockIdx.x * p.parts.block_sums + i);
 }
 
 struct Settings {
@@ -184,12 +175,10 @@ struct Settings {
 KG_LAUNCHER launch(const Call* call, const Settings* settings, const T* x, const T* dy, T* weight_gradient,
                    T* bias_gradient, Sum<T>* parts, cudaStream_t stream) {
   const Params params{x, dy, parts, Grid(*call, settings->walk)};
-  const WeightSums sums{x, dy, weight_gradient, bias_gradient, call->in, call->out, settings->windows};
+  const WeightSums sums{{x, dy, call->in, call->out, settings->windows}, weight_gradient, bias_gradient};
   const int blocks = params.grid.channel_blocks.value * params.grid.parts * kSplits;
   depthwise_weight_parts<<<blocks, kThreads, 0, stream>>>(params);
-  int block_sums = kGeneralThreads;
-  while (block_sums > 4 && params.grid.parts * block_sums > 8 * kGeneralThreads) block_sums /= 2;
-  launch_dependent<kHopper>(depthwise_weight_totals, ceil_div(sums.count(), block_sums), kGeneralThreads, 0, stream,
-                            Totals{sums, parts, params.grid.parts, block_sums});
+  const Totals totals{sums, {parts, params.grid.parts, int(sums.count())}};
+  launch_dependent<kHopper>(depthwise_weight_totals, totals.parts.blocks(), kGeneralThreads, 0, stream, totals);
   return launch_error();
 }

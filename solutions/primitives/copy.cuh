@@ -11,35 +11,70 @@ __device__ __forceinline__ void copy_async(uint4* shared, const uint4* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
 }
 
+// Copies 4, 8 or 16 bytes through L1, or writes zeros.
+template <int kBytes>
+__device__ __forceinline__ void copy_or_clear(void* shared, const void* global, bool copy) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(shared)), "l"(global), "n"(kBytes),
+               "r"(copy ? kBytes : 0)
+               : "memory");
+}
+
 // Waits for this thread's copies.
 __device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Ends a batch of copies, and waits until no more than kPending batches are under way.
+template <int kPending>
+__device__ __forceinline__ void end_batch() {
+  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
 
 #else
 
 namespace twin {
+
 // A copy spoils its target at once and lands only when awaited, so that a read on either side of it shows.
 struct PendingCopies {
-  uint4* to[1024];
-  const uint4* from[1024];
-  int count;
+  struct Copy {
+    void* to;
+    const void* from;
+    int bytes, batch;
+  };
+  Copy copies[512];
+  int count, batch;
+
+  void start(void* to, const void* from, int bytes) {
+    assert(count < 512 && (reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % bytes == 0);
+    memset(to, 0xff, bytes);
+    copies[count++] = {to, from, bytes, batch};
+  }
+
+  void land(int pending) {
+    int done = 0;
+    for (++batch; done < count && copies[done].batch < batch - pending; ++done) {
+      const Copy& copy = copies[done];
+      copy.from ? memcpy(copy.to, copy.from, copy.bytes) : memset(copy.to, 0, copy.bytes);
+    }
+    count = std::copy(copies + done, copies + count, copies) - copies;
+  }
 };
 static PendingCopies pending[kg_emu::kMaxThreads];
+
 }  // namespace twin
 
 inline uint32_t shared_address(const void* pointer) { return (const char*)pointer - kg_emu::dynamic_shared; }
 
-static void copy_async(uint4* shared, const uint4* global) {
-  twin::PendingCopies& mine = twin::pending[kg_emu::running];
-  assert(mine.count < 1024);
-  *shared = make_uint4(~0u, ~0u, ~0u, ~0u);
-  mine.to[mine.count] = shared;
-  mine.from[mine.count++] = global;
+static void copy_async(uint4* shared, const uint4* global) { twin::pending[kg_emu::running].start(shared, global, 16); }
+
+template <int kBytes>
+static void copy_or_clear(void* shared, const void* global, bool copy) {
+  twin::pending[kg_emu::running].start(shared, copy ? global : nullptr, kBytes);
 }
 
-static void await_copies() {
-  twin::PendingCopies& mine = twin::pending[kg_emu::running];
-  for (int i = 0; i < mine.count; ++i) *mine.to[i] = *mine.from[i];
-  mine.count = 0;
+static void await_copies() { twin::pending[kg_emu::running].land(0); }
+
+template <int kPending>
+static void end_batch() {
+  twin::pending[kg_emu::running].land(kPending);
 }
 
 #endif

@@ -117,7 +117,7 @@ struct Divisor {
   uint32_t value, multiplier, shift;
 
   Divisor() = default;
-  explicit Divisor(uint32_t divisor) : value(divisor), shift(0) {
+  __host__ __device__ explicit Divisor(uint32_t divisor) : value(divisor), shift(0) {
     while ((uint64_t(1) << shift) < divisor) ++shift;
     multiplier = (((uint64_t(1) << shift) - divisor) << 32) / divisor + 1;
   }

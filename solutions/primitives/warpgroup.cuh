@@ -1,5 +1,6 @@
-// The product of 64 rows by N columns over 32 bytes of depth, by four warps, with both operands in shared memory.
-// Warp w gets rows 16w to 16w + 15, in the fragments of mma.cuh: four registers for each 8 columns.
+// The product of 64 rows by N columns over 32 bytes of depth, by four warps, with the columns in shared memory and the
+// rows there or in registers. Warp w gets rows 16w to 16w + 15, in the fragments of mma.cuh: four registers for each 8
+// columns.
 //
 // Hopper does it with `wgmma`, asynchronously. Other GPUs use `ldmatrix` and `mma.sync` on the same layout.
 #pragma once
@@ -28,6 +29,11 @@ struct WarpProduct {
     const int lane = threadIdx.x % 32;
     uint32_t rows[4];
     load_matrices(rows, a.at(threadIdx.x / 32 % 4 * 16 + lane % 16, lane / 16));
+    multiply_held(sums, rows, b);
+  }
+  template <class B>
+  static __device__ __forceinline__ void multiply_held(float (&sums)[N / 2], const uint32_t (&rows)[4], B b) {
+    const int lane = threadIdx.x % 32;
     uint32_t columns[N == 8 ? 2 : 4];
 #pragma unroll
     for (int j = 0; j < N / 8; ++j) {
@@ -40,15 +46,11 @@ struct WarpProduct {
   static __device__ __forceinline__ void commit() {}
   static __device__ __forceinline__ void await() {}
   static __device__ __forceinline__ void pin(float (&)[N / 2]) {}
+  static __device__ __forceinline__ void pin_held(uint32_t (&)[4]) {}
 };
 
 #ifndef KG_EMULATED
 
-template <class T, int N>
-struct WarpgroupProduct {
-  template <class A, class B>
-  static __device__ __forceinline__ void multiply(float (&s)[N / 2], A a, B b) {
-    uint64_t da = a.descriptor(), db = b.descriptor();
 #define KG_SUMS_4(i) "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3])
 #define KG_SUMS_8(i) KG_SUMS_4(i), KG_SUMS_4(i + 4)
 #define KG_SUMS_16(i) KG_SUMS_8(i), KG_SUMS_8(i + 8)
@@ -62,21 +64,44 @@ struct WarpgroupProduct {
   KG_NAMES_32                                                        \
   ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
   ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define KG_WGMMA(n, count, operands, types, transposes)                                                      \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" KG_NAMES_##count "}, " operands             \
-                                                                                  ", 1, 1, 1" transposes ";" \
-               : KG_SUMS_##count(0)                                                                          \
-               : "l"(da), "l"(db))
-#define KG_WIDTH(n, count, operands)                                                                            \
-  if constexpr (N == n && std::is_same_v<T, float>) KG_WGMMA(n, count, operands, "k8.f32.tf32.tf32", "");       \
-  if constexpr (N == n && std::is_same_v<T, __half>) KG_WGMMA(n, count, operands, "k16.f32.f16.f16", ", 0, 0"); \
-  if constexpr (N == n && std::is_same_v<T, __nv_bfloat16>) KG_WGMMA(n, count, operands, "k16.f32.bf16.bf16", ", 0, 0");
-    static_assert(N == 8 || N == 16 || N == 32 || N == 64 || N == 128);
-    KG_WIDTH(8, 4, "%4, %5")
-    KG_WIDTH(16, 8, "%8, %9")
-    KG_WIDTH(32, 16, "%16, %17")
-    KG_WIDTH(64, 32, "%32, %33")
-    KG_WIDTH(128, 64, "%64, %65")
+// clang-format off
+#define KG_WGMMA(n, count, operands, types, transposes, ...)                                                   \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" KG_NAMES_##count "}, " operands ", 1, 1, 1"   \
+               transposes ";" : KG_SUMS_##count(0) : __VA_ARGS__)
+// clang-format on
+#define KG_WIDTH(n, count, operands, transposes, ...)                                                                  \
+  if constexpr (N == n && std::is_same_v<T, float>) KG_WGMMA(n, count, operands, "k8.f32.tf32.tf32", "", __VA_ARGS__); \
+  if constexpr (N == n && std::is_same_v<T, __half>)                                                                   \
+    KG_WGMMA(n, count, operands, "k16.f32.f16.f16", transposes, __VA_ARGS__);                                          \
+  if constexpr (N == n && std::is_same_v<T, __nv_bfloat16>)                                                            \
+    KG_WGMMA(n, count, operands, "k16.f32.bf16.bf16", transposes, __VA_ARGS__);
+
+template <class T, int N>
+struct WarpgroupProduct {
+  static_assert(N == 8 || N == 16 || N == 32 || N == 64 || N == 128);
+
+  template <class A, class B>
+  static __device__ __forceinline__ void multiply(float (&s)[N / 2], A a, B b) {
+    const uint64_t da = a.descriptor(), db = b.descriptor();
+#define KG_SHARED(n, count, operands) KG_WIDTH(n, count, operands, ", 0, 0", "l"(da), "l"(db))
+    KG_SHARED(8, 4, "%4, %5")
+    KG_SHARED(16, 8, "%8, %9")
+    KG_SHARED(32, 16, "%16, %17")
+    KG_SHARED(64, 32, "%32, %33")
+    KG_SHARED(128, 64, "%64, %65")
+  }
+
+  // The registers of `a` must not change before await().
+  template <class B>
+  static __device__ __forceinline__ void multiply_held(float (&s)[N / 2], const uint32_t (&a)[4], B b) {
+    const uint64_t db = b.descriptor();
+#define KG_HELD(n, count, operands) \
+  KG_WIDTH(n, count, operands, ", 0", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(db))
+    KG_HELD(8, 4, "{%4,%5,%6,%7}, %8")
+    KG_HELD(16, 8, "{%8,%9,%10,%11}, %12")
+    KG_HELD(32, 16, "{%16,%17,%18,%19}, %20")
+    KG_HELD(64, 32, "{%32,%33,%34,%35}, %36")
+    KG_HELD(128, 64, "{%64,%65,%66,%67}, %68")
   }
 
   // Shows this thread's writes to shared memory to the tensor cores. Call it before the barrier.
@@ -88,6 +113,10 @@ struct WarpgroupProduct {
   static __device__ __forceinline__ void pin(float (&sums)[N / 2]) {
 #pragma unroll
     for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  }
+  static __device__ __forceinline__ void pin_held(uint32_t (&rows)[4]) {
+#pragma unroll
+    for (uint32_t& word : rows) asm volatile("" : "+r"(word)::"memory");
   }
 };
 

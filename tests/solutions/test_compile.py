@@ -8,6 +8,8 @@ import torch
 
 from harness.build import ToolchainError, toolchain
 from solutions import conv_transpose, kernel
+from solutions.dense import plans as dense_plans
+from solutions.dense.geometry import Dense, Side
 from solutions.depthwise import plans as depthwise
 from solutions.machine import Machine
 from solutions.pool import plans as pool
@@ -23,7 +25,19 @@ def plans(machine, dtype):
     )
     for channels in ((64, 32, 1), (64, 1, 1), (1, 1, 8)):
         yield conv_transpose.choose(Transpose(2, *channels, axes, dtype, machine))
-    yield conv_transpose.choose(Transpose(2, 4, 4, 1, axes, torch.float64, machine))
+    layer = Dense(
+        pooling_windows((16,) * 3, (3,) * 3, (1,) * 3, (1,) * 3, False),
+        2,
+        1,
+        dense((64, 64, 3, 3, 3), False),
+        dtype,
+        machine,
+    )
+    side = Side(dense((2, 64, 16, 16, 16), True))
+    for role in ("scatter", "weight"):
+        yield dense_plans.general(layer, role)
+        yield layer.tensor_cores and dense_plans.choose(layer, role, side, side)
+    yield dense_plans.repack(layer, side.layout, True)
 
     def stencil(role, pooling, size=3):
         windows = pooling_windows((16,) * 3, (size,) * 3, (1,) * 3, (0,) * 3, False)
@@ -51,7 +65,7 @@ def test_nvcc_builds(capability, kilobytes, dtype, tmp_path):
     except ToolchainError:
         pytest.skip("needs nvcc")
     flags = ["-std=c++17", "--expt-relaxed-constexpr", "-shared", "-Xcompiler=-fPIC", f"-L{toolkit.home / 'lib'}"]
-    for number, plan in enumerate(plans(Machine(capability, 80, kilobytes << 10), dtype)):
+    for number, plan in enumerate(filter(None, plans(Machine(capability, 80, kilobytes << 10), dtype))):
         source, library = tmp_path / f"{number}.cu", tmp_path / f"{number}.so"
         source.write_text(plan.source())
         command = [toolkit.nvcc, *flags, toolchain.gencode(capability), f"-I{kernel.ROOT}", source, "-o", library]

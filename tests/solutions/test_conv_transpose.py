@@ -19,7 +19,7 @@ def chosen(monkeypatch):
 
     def choose(layer):
         plan = files.choose(layer)
-        files.append(plan.file)
+        files.append(plan and plan.file)
         return plan
 
     files = Files()
@@ -29,11 +29,11 @@ def chosen(monkeypatch):
     conv_transpose._kernel.cache_clear()
 
 
-def run(shape, *arguments, device="cpu", dtype=torch.float32, layout="first", **keywords):
+def run(shape, *arguments, device="cpu", dtype=torch.float32, layout="first", backward=False, **keywords):
     kinds = solutions.ConvTranspose3d, torch.nn.ConvTranspose3d
     ours, reference = (kind(shape[1], *arguments, **keywords) for kind in kinds)
     tf32 = dtype == torch.float32 and torch.backends.cudnn.allow_tf32
-    return check(ours.to(device, dtype), reference, torch.randn(shape).to(device, dtype), layout, False, tf32)[0]
+    return check(ours.to(device, dtype), reference, torch.randn(shape).to(device, dtype), layout, backward, tf32)[0]
 
 
 def random_geometry(draw):
@@ -46,7 +46,7 @@ def random_geometry(draw):
     return extents, dict(kernel_size=kernel, stride=stride, padding=padding, output_padding=extra, dilation=dilation)
 
 
-@seeds(12, 32)
+@seeds(9, 28)
 def test_any_arguments(device, seed):
     draw = random.Random(seed)
     extents, geometry = random_geometry(draw)
@@ -55,7 +55,7 @@ def test_any_arguments(device, seed):
         (draw.randint(1, 2), groups * draw.choice((1, 1, 5, 24)), *extents),
         groups * draw.choice((1, 2, 9)),
     )
-    options = {"device": device, "dtype": DTYPES[seed % 4], "layout": LAYOUTS[seed % 7]}
+    options = {"device": device, "dtype": DTYPES[seed % 4], "layout": LAYOUTS[seed % 7], "backward": True}
     run(shape, out_channels, groups=groups, bias=seed % 3 > 0, **geometry, **options)
 
 
@@ -84,7 +84,7 @@ def test_any_tiling_of_the_gemm_with_and_without_wgmma(device, seed, chosen):
         (16, 8, 1, torch.bfloat16, "dense/transpose_gemm.cu"),
         (20, 1, 1, torch.float16, "dense/transpose_narrow.cu"),
         (3, 6, 3, torch.bfloat16, "depthwise/transpose_stencil.cu"),
-        (4, 4, 1, torch.float64, "dense/transpose_general.cu"),
+        (4, 4, 1, torch.float64, None),
     ],
 )
 def test_each_family(device, chosen, channels, out_channels, groups, dtype, file):
@@ -116,3 +116,19 @@ def test_output_size(device):
 def test_errors_name_the_argument_and_its_value(keywords, shape, message):
     with pytest.raises(ValueError, match=message):
         solutions.ConvTranspose3d(2, 2, 2, **keywords)(torch.ones(shape))
+
+
+def test_gradcheck(device):
+    shapes = (1, 4, 2, 2, 3), (4, 3, 2, 1, 2), (6,)
+    tensors = [torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True) for shape in shapes]
+    assert torch.autograd.gradcheck(
+        lambda *t: solutions.conv_transpose3d(*t, 2, 0, (0, 1, 0), 2), tensors, fast_mode=True
+    )
+
+
+@pytest.mark.parametrize("out_channels", [4, 8])
+def test_depthwise_layers_stay_in_true_float32_in_every_pass(device, out_channels):
+    ours, reference = (
+        kind(4, out_channels, 3, 2, 1, groups=4) for kind in (solutions.ConvTranspose3d, torch.nn.ConvTranspose3d)
+    )
+    check(ours.to(device), reference, torch.randn(2, 4, 3, 4, 5, device=device), "last")

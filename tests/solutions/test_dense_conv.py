@@ -1,0 +1,121 @@
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+import solutions
+from problems.dilated_conv2d.reference import Model as Reference2d
+from problems.dilated_conv3d.reference import Model as Reference3d
+from solutions.dense import passes, plans
+from solutions.kernel import Kernel
+from tests.solutions.oracle import DTYPES, LAYOUTS, arrange, assert_close, check, seeds
+
+
+@pytest.fixture
+def choose_tiling(monkeypatch):
+    """Replaces the planner's choice by `pick(tilings)`, planned for a GPU without wgmma if `older`."""
+
+    def install(pick, older=False):
+        def choose(layer, role, *sides):
+            layer = replace(layer, machine=replace(layer.machine, capability=(8, 0))) if older else layer
+            return pick(plans.tilings(layer, role, *sides)).plan() if layer.tensor_cores else plans.general(layer, role)
+
+        monkeypatch.setattr(plans, "choose", choose)
+        passes._kernel.cache_clear()
+
+    yield install
+    passes._kernel.cache_clear()
+
+
+def run(shape, *arguments, device="cpu", dtype=torch.float32, layout="first", **keywords):
+    kinds = (solutions.Conv2d, Reference2d) if len(shape) == 4 else (solutions.Conv3d, Reference3d)
+    ours, reference = (kind(shape[1], *arguments, **keywords) for kind in kinds)
+    if layout == "last":
+        ours.to(memory_format=torch.channels_last if len(shape) == 4 else torch.channels_last_3d)
+    tf32 = dtype == torch.float32 and torch.backends.cudnn.allow_tf32
+    return check(ours.to(device, dtype), reference, torch.randn(shape).to(device, dtype), layout, tf32=tf32)
+
+
+@seeds(12, 28)
+def test_any_arguments_on_any_tiling(device, seed, choose_tiling):
+    draw = random.Random(seed)
+    axes = draw.choice((2, 2, 3))
+    kernel, stride, dilation = (
+        [draw.choice(values) for _ in range(axes)] for values in ((1, 2, 3, 3), (1, 1, 2, 3), (1, 1, 2, 4))
+    )
+    padding = draw.choice(
+        ["same", "valid", draw.randrange(4), [(draw.randrange(5), draw.randrange(3)) for _ in kernel]]
+    )
+    extents = [(k - 1) * d + draw.randint(1, 24 // axes - 3) for k, d in zip(kernel, dilation, strict=True)]
+    groups = draw.choice((1, 1, 1, 2, 6))
+    widths = (1, 2, 3, 8, 21, 32, 104)[: 7 if groups == 1 else 5]
+    choose_tiling(draw.choice, older=seed % 3 == 0)
+    run(
+        (draw.randint(1, 3), groups * draw.choice(widths), *extents),
+        *(groups * draw.choice(widths), kernel, stride, padding, dilation, groups, draw.random() < 0.5),
+        device=device,
+        dtype=DTYPES[seed % 4],
+        layout=LAYOUTS[seed % 7],
+    )
+
+
+def test_taps_on_padding_are_skipped_and_the_layout_is_kept(device, choose_tiling):
+    choose_tiling(lambda tilings: next(t for t in tilings if getattr(t, "skips", True)))
+    y, dx, *_ = run((2, 128, 9, 10), 128, 3, 1, 7, 7, bias=False, device=device, dtype=torch.bfloat16, layout="last")
+    assert y.is_contiguous(memory_format=torch.channels_last) and dx.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_true_float32_when_tf32_is_off(device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    run((2, 6, 7, 9), 10, 3, 2, "same", groups=2, device=device, layout="last")
+
+
+def test_gradcheck(device):
+    shapes = (4, 3, 4, 4), (6, 2, 2, 1, 2), (6,)
+    tensors = [torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True) for shape in shapes]
+    assert torch.autograd.gradcheck(lambda *t: solutions.conv3d(*t, (1, 2, 1), 1, 2, 2), tensors, fast_mode=True)
+
+
+@pytest.mark.parametrize(("wanted", "file"), [(0, "dense/general.cu"), (1, "dense/weight_general.cu")])
+def test_only_the_gradient_asked_for_is_computed(wanted, file, monkeypatch):
+    tensors = [torch.randn(shape, dtype=torch.float64) for shape in ((2, 4, 6, 8), (3, 4, 3, 3), (3,))]
+    tensors[wanted].requires_grad_()
+    y = solutions.conv2d(*tensors)
+    files, launch = [], Kernel.__call__
+    monkeypatch.setattr(Kernel, "__call__", lambda self, *a, **k: (files.append(self.plan.file), launch(self, *a, **k)))
+    y.sum().backward()
+    assert files == [file]
+    assert_close(tensors[wanted].grad, torch.autograd.grad(torch.conv2d(*tensors).sum(), tensors[wanted])[0])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"groups": 4}, "groups .* 6 filters, but is 4"),
+        ({"groups": 2}, r"input of shape \(1, 4, 8, 8\) must have 8 channels"),
+        ({"weight": torch.ones(6, 4, 3)}, r"weight .* \(6, 4, 3\)"),
+        ({"bias": torch.ones(4)}, r"bias .* \(4,\)"),
+        ({"stride": -1}, "stride .* is -1"),
+    ],
+)
+def test_errors_name_the_argument_and_its_value(change, message):
+    with pytest.raises(ValueError, match=message):
+        solutions.conv2d(**{"input": torch.ones(1, 4, 8, 8), "weight": torch.ones(6, 4, 3, 3)} | change)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize(("name", "kernel"), [("conv3d", 3), ("conv_transpose3d", 2)])
+def test_past_two_to_the_31_elements(name, kernel, layout):
+    x = arrange(torch.randn(66, 32, 64, 128, 128, device="cuda", dtype=torch.bfloat16), layout).requires_grad_()
+    weight = torch.randn(32, 32, 1, kernel, kernel, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    y = getattr(solutions, name)(x, weight)
+    dy = torch.zeros_like(y)
+    dy[-1].normal_()
+    dx, dweight = torch.autograd.grad(y, [x, weight], dy)
+    wide = [tensor.detach().double().requires_grad_() for tensor in (x[-1:], weight)]
+    expected = getattr(torch, name)(*wide)
+    wanted = [expected, *torch.autograd.grad(expected, wide, dy[-1:].double())]
+    for actual, want in zip([y[-1:], dx[-1:], dweight], wanted, strict=True):
+        assert_close(actual.detach(), want.detach().cpu())
