@@ -65,7 +65,7 @@ def _forward(layer: Transpose, x: torch.Tensor, weight: torch.Tensor, bias: torc
             kernel(x.contiguous(), weight.contiguous(), None if bias is None else bias.contiguous(), y, device=x.device)
         else:
             shared = passes.Passes(layer.windows, layer.batch, layer.groups, weight, transposed=True)
-            shared.convolve(shared.readable(x, False, layer.channels_last), bias, y, to_big=True)
+            shared.convolve(x, bias, y, to_big=True)
     return y
 
 

@@ -18,7 +18,7 @@ def _forward(groups: int, x: torch.Tensor, weight: torch.Tensor, bias: torch.Ten
     if len(x):
         with tensors.on_device(x):
             layer = passes.Passes(windows, len(x), groups, weight, transposed=False)
-            layer.convolve(layer.readable(x, True, channels_last), bias, y, to_big=False)
+            layer.convolve(x, bias, y, to_big=False)
     return y
 
 

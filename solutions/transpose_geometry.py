@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -23,6 +23,17 @@ class Axis:
     dilation: int
     output_padding: int
     extent: int
+    lattice: int = 1  # Or the dilation, where the axis is split into that many undilated ones.
+
+    def split(self) -> "Axis":
+        return replace(self, lattice=self.dilation if self.stride == 1 and self.size > 1 else 1)
+
+    def tiles(self, cells: int) -> int:
+        return self.lattice * ceil_div(ceil_div(self.cells, self.lattice), cells)
+
+    @property
+    def _reaches(self) -> list[int]:
+        return [k if self.lattice > 1 else k * self.dilation - self.padding for k in range(self.size)]
 
     @property
     def out_extent(self) -> int:
@@ -35,11 +46,11 @@ class Axis:
 
     @property
     def phases(self) -> tuple[int, ...]:
-        return tuple((k * self.dilation - self.padding) % self.stride for k in range(self.size))
+        return tuple(reach % self.stride for reach in self._reaches)
 
     @property
     def offsets(self) -> tuple[int, ...]:
-        return tuple(-((k * self.dilation - self.padding) // self.stride) for k in range(self.size))
+        return tuple(-(reach // self.stride) for reach in self._reaches)
 
     @property
     def span(self) -> int:
@@ -49,8 +60,10 @@ class Axis:
         return {
             "kSize": self.size,
             "kStride": self.stride,
-            "kPadding": self.padding,
-            "kDilation": self.dilation,
+            "kPadding": -self._reaches[0],
+            "kDilation": self.dilation // self.lattice,
+            "kLattice": self.lattice,
+            "kOrigin": self.padding if self.lattice > 1 else 0,
             "kLow": min(self.offsets),
             "kHigh": max(self.offsets),
             "phase": self.phases,
@@ -72,6 +85,12 @@ class Transpose:
     allow_tf32: bool = True
     channels_last: bool = False  # Of the output.
     alignment: int = 16  # Of the input, in bytes, once it is contiguous.
+    # Only the GEMM takes other values than these.
+    channel_vector: int = 0  # The widest load from a channels-last input, or 0 for channels first.
+    in_padding: int = 0  # Channels of zeros after each group's.
+    merge: int = 1  # Groups that count as one.
+    flipped: bool = False
+    weight_stride: tuple[int, ...] | None = None
 
     @property
     def in_size(self) -> tuple[int, ...]:
@@ -94,7 +113,7 @@ class Transpose:
     @property
     def volumes_fit_int32(self) -> bool:
         """Tuned kernels index within one channel's volume, halo included, in 32 bits."""
-        padded = math.prod(axis.extent + 2 * axis.padding + axis.size * axis.dilation for axis in self.axes)
+        padded = math.prod(axis.extent + 2 * abs(axis.padding) + axis.size * axis.dilation for axis in self.axes)
         return max(padded, math.prod(self.output.size[2:])) < INT32_LIMIT // 8
 
     @property

@@ -54,13 +54,6 @@ struct Phase {
   __device__ int taps() const { return d.count * h.count * w.count; }
 };
 
-// Columns are ordered so that a lane's sums are kStore adjacent channels.
-__device__ constexpr int channel_of(int column) {
-  return kStore < 4
-             ? column
-             : column - column % (4 * kStore) + column % 8 / 2 * kStore + column % (4 * kStore) / 8 * 2 + column % 2;
-}
-
 struct Settings {
   Filters filters;
   int64_t phases, stages, most_taps, cells_d, cells_h, cells_w, row_blocks;
@@ -73,7 +66,7 @@ __global__ void __launch_bounds__(128) pack_filters(const T* weight, uint4* pack
   if (index >= vectors) return;
   const int word = index / kColumns % kWords, stage = index / kStageVectors % int(s.stages);
   const int pass = index / kStageVectors / int(s.stages), group = pass / kColumnBlocks / int(s.phases);
-  const int target = pass % kColumnBlocks * kColumns + channel_of(index % kColumns);
+  const int target = pass % kColumnBlocks * kColumns + channel_of<kStore>(index % kColumns);
   const Phase phase(s.filters.windows, pass / kColumnBlocks % int(s.phases));
   const Extent stride = s.filters.stride;
 
@@ -162,7 +155,7 @@ struct Sums {
   __device__ __forceinline__ float& at(int i, int j) {
     return of[i / 2][j / (kPiece / 4)][j % (kPiece / 4) / 2 * 4 + i % 2 * 2 + j % 2];
   }
-  static __device__ int channel(int j) { return channel_of(j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2); }
+  static __device__ int channel(int j) { return channel_of<kStore>(j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2); }
 
   __device__ __forceinline__ void pin(Rows& rows) {
 #pragma unroll

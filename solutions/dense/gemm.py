@@ -13,7 +13,7 @@ from solutions.windows import Window
 THREADS = 256
 MOST_SUMS = 128  # Registers a thread.
 L2_BYTES_PER_CLOCK = 40
-STAGE_CLOCKS, LOAD_CLOCKS, BLOCK_CLOCKS = 120, 700, 4000  # A barrier and refill; a trip to L2; a block's two ends.
+STAGE_CLOCKS, LOAD_CLOCKS, BLOCK_CLOCKS = 450, 900, 7000  # A barrier and refill; a trip to L2; a block's two ends.
 LEAST_PADDED_SHARE = 0.1  # Of the products. Skipping less does not pay for looking.
 
 

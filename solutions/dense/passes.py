@@ -26,8 +26,10 @@ def _layer(windows: tuple[Window, ...], *fields: Any) -> Dense:
 
 
 @functools.lru_cache(maxsize=4096)
-def _kernel(layer: Dense, role: plans.Role, source: Side, target: Side) -> Kernel:
-    return Kernel(plans.choose(layer, role, source, target), source.layout, target.layout, layer.machine)
+def _kernel(layer: Dense, role: plans.Role, source: Side, target: Side) -> tuple[Kernel, bool]:
+    plan, reads_copy = plans.choose(layer, role, source, target)
+    copy = plans.packed(layer, source, role == "gather") if reads_copy else None
+    return Kernel(plan, copy or source.layout, target.layout, layer.machine), reads_copy
 
 
 @functools.lru_cache(maxsize=4096)
@@ -53,8 +55,8 @@ class Passes:
         context = weight.dtype, machine_of(weight.device), tf32
         self._layer = _layer(windows, batch, groups, tensors.layout_of(self._weight), *context)
 
-    def readable(self, tensor: torch.Tensor, big: bool, channels_last: bool) -> torch.Tensor:
-        """`tensor`, or a copy of it, in the form that the other methods read. `channels_last` is of what they write."""
+    def packed(self, tensor: torch.Tensor, big: bool, channels_last: bool) -> torch.Tensor:
+        """`tensor`, or a copy of it, in the form that `weight_gradient` needs for a layer in that layout."""
         if self._depthwise:
             return tensors.in_layout(tensor, channels_last)
         if not (found := _repacker(self._layer, _side(tensor), big)):
@@ -66,18 +68,25 @@ class Passes:
     def convolve(self, source: torch.Tensor, bias: torch.Tensor | None, target: torch.Tensor, to_big: bool) -> None:
         bias = None if bias is None else bias.contiguous()
         if self._depthwise:
+            source = tensors.in_layout(source, tensors.is_channels_last(tensors.layout_of(target)))
             operands = source, self._weight.contiguous(), bias, target
             STENCILS.run("input" if to_big else "forward", self._windows, (source, target), operands)
         else:
-            kernel = _kernel(self._layer, "scatter" if to_big else "gather", _side(source), _side(target))
-            kernel(source, self._weight, bias, target, device=source.device)
+            kernel, reads_copy = _kernel(self._layer, "scatter" if to_big else "gather", _side(source), _side(target))
+            kernel(
+                self.packed(source, not to_big, True) if reads_copy else source,
+                self._weight,
+                bias,
+                target,
+                device=source.device,
+            )
 
     def weight_gradient(self, big: torch.Tensor, small: torch.Tensor) -> torch.Tensor:
         gradient = torch.empty_like(self._weight)
         if self._depthwise:
             STENCILS.run("weight", self._windows, (big, small), (big, small, gradient, None), True, False)
         else:
-            _kernel(self._layer, "weight", _side(big), _side(small))(big, small, gradient, device=big.device)
+            _kernel(self._layer, "weight", _side(big), _side(small))[0](big, small, gradient, device=big.device)
         return gradient
 
 
@@ -101,10 +110,10 @@ def gradients(
     with tensors.on_device(x):
         dbias = bias_gradient(dy) if wanted[2] else None
         passes = Passes(windows, len(x), groups, weight, transposed)
-        dy = passes.readable(dy, transposed, channels_last) if wanted[0] or wanted[1] else dy
         # The weights come first, so that the copy of x is gone before dx is made.
         if wanted[1]:
-            sides = [passes.readable(x, not transposed, channels_last), dy]
+            dy = passes.packed(dy, transposed, channels_last)
+            sides = [passes.packed(x, not transposed, channels_last), dy]
             dweight = passes.weight_gradient(*(sides[::-1] if transposed else sides))
             del sides
         if wanted[0]:

@@ -40,3 +40,11 @@ struct Filters {
   Extent stride;
   int64_t groups;  // After merging.
 };
+
+// Columns are ordered so that a lane's sums are kStore adjacent channels.
+template <int kStore>
+__device__ constexpr int channel_of(int column) {
+  return kStore < 4
+             ? column
+             : column - column % (4 * kStore) + column % 8 / 2 * kStore + column % (4 * kStore) / 8 * 2 + column % 2;
+}

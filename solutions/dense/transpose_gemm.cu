@@ -1,4 +1,5 @@
-// Transposed convolution as an implicit GEMM on tensor cores, channels first.
+// Transposed convolution as an implicit GEMM on tensor cores. Either tensor may be in either layout.
+// With kFlipped the taps are reversed and the weights' axes exchanged, which makes a convolution of stride 1.
 //
 // The output splits into cells of stride^3 elements. Each place in a cell (a phase) is a dense stride-1 convolution
 // of the input, with no inserted zeros. Rows of the product are cells, and columns are output channels.
@@ -6,86 +7,20 @@
 //  - Along d and h, phases are either separate work items, or folded into the columns with zeros for missing taps.
 //
 // A block loops over items (a tile of cells, a phase, kColumns columns), and within one over slabs of input channels.
-// A slab is transposed on its way into shared memory, with its halo, and all taps read it there at shifted addresses.
-// The next slab, even the next item's, is on its way while this one is multiplied.
+// A slab goes into shared memory with its halo (transposed, if channels first), and all taps read it there at shifted
+// addresses. The next slab, even the next item's, is on its way while this one is multiplied.
 //
 // A warpgroup owns 8 rows of 8 * kRun cells, and a thread kRun adjacent cells in two of those rows. The tile's rows
 // are stored de-interleaved by kRun, so that every product still reads runs of 8 adjacent vectors.
 //
 // Wide layers are bound by the tensor cores' reads of shared memory, the others by writing the output.
-#include "primitives/launch.cuh"
+#include "dense/taps.cuh"
+#include "dense/transpose_tile.cuh"
 #include "primitives/warpgroup.cuh"
 
 namespace {
 
 using Product = std::conditional_t<kHopper, WarpgroupProduct<T, kColumns>, WarpProduct<T, kColumns>>;
-
-constexpr int kThreads = 128 * kGroupsD * kGroupsH;
-constexpr int kTileH = 8 * kGroupsH, kTileW = 8 * kRun;
-constexpr int kChunk = 16 / sizeof(T);  // Channels in one 16-byte vector.
-constexpr int kSlabs = ceil_div(kInChannels, kChunks* kChunk);
-constexpr int kColumnBlocks = ceil_div(D::kFold * H::kFold * kOutChannels, kColumns);
-constexpr int kPasses = D::kPhases * H::kPhases * kColumnBlocks;
-
-// Shared memory, in vectors. Input: [chunk][plane][row][cell % kRun][cell / kRun]. Weights: [tap][chunk][column].
-constexpr int kPlanes = kGroupsD + (D::kTaps - 1) * D::kStep, kRows = kTileH + (H::kTaps - 1) * H::kStep;
-constexpr int kSubPitch = ceil_div(kTileW + W::kHigh - W::kLow, kRun);
-constexpr int kChunkPitch = kPlanes * kRows * kRowPitch;
-constexpr int kInputVectors = kChunks * kChunkPitch;
-constexpr int kTapVectors = kChunks * kColumns;
-constexpr int kWeightVectors = D::kTaps * H::kTaps * W::kSize * kTapVectors;
-constexpr int kStageVectors = kInputVectors + kWeightVectors;
-static_assert(kRowPitch >= kRun * kSubPitch);
-
-// A load task is kChunk channels at kLoad positions. If a tile spans whole rows, its halo along w stays zero.
-constexpr int kFirstLoad = kWholeRows ? 0 : floor_div(W::kLow, kLoad);
-constexpr int kRowLoads = (kWholeRows ? kTileW / kLoad : -floor_div(-kTileW - W::kHigh, kLoad)) - kFirstLoad;
-constexpr int kTasks = kChunks * kPlanes * kRows * kRowLoads, kRounds = ceil_div(kTasks, kThreads);
-
-struct Params {
-  const T* x;
-  const uint4* packed;
-  const T* bias;
-  T* y;
-  Extent out_stride;
-  int in_d, in_h, in_w, in_volume, out_d, out_h, out_w, items;
-  Divisor tiles_d, tiles_h, tiles_w, groups, width, height;
-};
-
-struct Item {
-  int n, group, pass, d, h, w;
-
-  __device__ Item(const Params& p, int index) {
-    pass = index % kPasses;
-    index /= kPasses;
-    w = p.tiles_w.peel(index) * kTileW;
-    h = p.tiles_h.peel(index) * kTileH;
-    d = p.tiles_d.peel(index) * kGroupsD;
-    group = p.groups.peel(index);
-    n = index;
-  }
-};
-
-struct Pass {
-  int first_column, phase_h, phase_d;
-
-  __device__ explicit Pass(unsigned pass)
-      : first_column(pass % kColumnBlocks * kColumns),
-        phase_h(pass / kColumnBlocks % H::kPhases),
-        phase_d(pass / kColumnBlocks / H::kPhases) {}
-};
-
-struct Column {
-  int channel, fold_h, fold_d;
-
-  __device__ explicit Column(unsigned column)
-      : channel(column % kOutChannels),
-        fold_h(column / kOutChannels % H::kFold),
-        fold_d(column / kOutChannels / H::kFold) {}
-  __device__ bool exists() const {
-    return kColumnBlocks * kColumns == D::kFold * H::kFold * kOutChannels || fold_d < D::kFold;
-  }
-};
 
 // The kernel index of a phase's `j`th tap, or -1 where a folded phase lacks it.
 template <class Axis>
@@ -95,7 +30,7 @@ __device__ int tap_index(int phase, int fold, int j) {
 }
 
 // Lays the weights out as the stages that the main kernel copies: [group][pass][slab][tap][chunk][column].
-__global__ void __launch_bounds__(128) pack_weights(const T* weight, uint4* packed, int vectors) {
+__global__ void __launch_bounds__(128) pack_weights(const T* weight, Extent stride, uint4* packed, int vectors) {
   release_dependents();
   const int index = blockIdx.x * 128 + threadIdx.x;
   if (index >= vectors) return;
@@ -111,75 +46,23 @@ __global__ void __launch_bounds__(128) pack_weights(const T* weight, uint4* pack
   const Pass pass(peel(kPasses));
   const Column column(pass.first_column + local);
   const int kd = tap_index<D>(pass.phase_d, column.fold_d, jd), kh = tap_index<H>(pass.phase_h, column.fold_h, jh);
-  const int tap = (kd * H::kSize + kh) * W::kSize + kw;
+  const Extent tap =
+      kFlipped ? Extent{0, 0, D::kSize - 1 - kd, H::kSize - 1 - kh, W::kSize - 1 - kw} : Extent{0, 0, kd, kh, kw};
+  constexpr int kOwnIn = kInChannels / kMerge, kOwnOut = kOutChannels / kMerge;
 
   Packed<T, kChunk> vector;
 #pragma unroll
   for (int word = 0; word < 4; ++word)
     vector.word[word] = depth_word<T>([&](int i) {
       const int c = first + word * kChunk / 4 + i;
-      const int64_t filter = (int64_t(rest) * kInChannels + c) * kOutChannels + column.channel;
-      const bool real = column.exists() && kd >= 0 && kh >= 0 && c < kInChannels;
-      return real ? Packed<T, 1>::load(weight + filter * (D::kSize * H::kSize * W::kSize) + tap) : Packed<T, 1>{};
+      const int64_t filter = kFlipped
+                                 ? (int64_t(rest) * kOutChannels + column.channel) * stride.n + c % kOwnIn * stride.c
+                                 : (int64_t(rest) * kInChannels + c) * stride.n + column.channel % kOwnOut * stride.c;
+      const bool real = column.exists() && kd >= 0 && kh >= 0 && c / kOwnIn == column.channel / kOwnOut;
+      return real ? Packed<T, 1>::load(weight + filter + offset_of(tap, stride)) : Packed<T, 1>{};
     });
   vector.store(reinterpret_cast<T*>(packed + index));
 }
-
-// One thread's share of a slab of input, between global and shared memory.
-struct Slab {
-  Packed<T, kLoad> channels[kRounds][kChunk];
-
-  struct Task {
-    int w, row, plane, chunk;
-    bool exists;
-
-    __device__ explicit Task(int round) {
-      const unsigned index = round * kThreads + threadIdx.x;
-      w = (int(index % kRowLoads) + kFirstLoad) * kLoad;
-      row = index / kRowLoads % kRows;
-      plane = index / (kRowLoads * kRows) % kPlanes;
-      chunk = index / (kRowLoads * kRows * kPlanes);
-      exists = (round + 1) * kThreads <= kTasks || index < kTasks;
-    }
-  };
-
-  __device__ __forceinline__ void fetch(const Params& p, const Item& item, int slab) {
-    const Pass pass(item.pass);
-    const int d0 = item.d + D::first(pass.phase_d), h0 = item.h + H::first(pass.phase_h);
-    const T* image = p.x + (int64_t(item.n) * p.groups.value + item.group) * kInChannels * p.in_volume;
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      const Task task(round);
-      const int d = d0 + task.plane, h = h0 + task.row, w = item.w + task.w;
-      const int at = kFlat ? h * kTileW + w : (d * p.in_h + h) * p.in_w + w;
-      const bool inside =
-          task.exists && (kFlat ? at < p.in_volume : within(d, p.in_d) && within(h, p.in_h) && within(w, p.in_w));
-      const int first = (slab * kChunks + task.chunk) * kChunk;
-      const T* from = image + int64_t(first) * p.in_volume + at;
-#pragma unroll
-      for (int c = 0; c < kChunk; ++c, from += p.in_volume) {
-        channels[round][c] = {};
-        if (inside && (kInChannels % (kChunks * kChunk) == 0 || first + c < kInChannels))
-          channels[round][c] = Packed<T, kLoad>::load(from);
-      }
-    }
-  }
-
-  __device__ __forceinline__ void deposit(uint4* tile) const {
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      const Task task(round);
-      uint4* row = tile + task.chunk * kChunkPitch + (task.plane * kRows + task.row) * kRowPitch;
-#pragma unroll
-      for (int i = 0; i < kLoad; ++i) {
-        const unsigned cell = task.w + i - W::kLow;
-        const auto word = [&](int index) { return transposed_word(channels[round], index, i); };
-        if (task.exists && cell < kTileW + W::kHigh - W::kLow)
-          row[cell % kRun * kSubPitch + cell / kRun] = make_uint4(word(0), word(1), word(2), word(3));
-      }
-    }
-  }
-};
 
 struct Sums {
   float of[kRun][W::kStride][kColumns / 2];
@@ -222,8 +105,8 @@ struct Sums {
     T* image = p.y + item.n * p.out_stride.n + item.group * kOutChannels * p.out_stride.c;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      int d = item.d + warp / (4 * kGroupsH), h = item.h + warp % (4 * kGroupsH) * 2 + half,
-          w = item.w + lane / 4 * kRun;
+      int d = item.d + warp / (4 * kGroupsH) * D::kLattice,
+          h = item.h + (warp % (4 * kGroupsH) * 2 + half) * H::kLattice, w = item.w + lane / 4 * kRun * W::kLattice;
       if (kFlat) {
         d = h * kTileW + w;
         w = p.width.peel(d);
@@ -232,19 +115,23 @@ struct Sums {
       const int od = d * D::kStride + pass.phase_d, oh = h * H::kStride + pass.phase_h, ow = w * W::kStride;
       T* cell = image + od * p.out_stride.d + oh * p.out_stride.h + ow * p.out_stride.w;
 #pragma unroll
-      for (int j = 0; j < kColumns / 4; ++j) {
+      for (int j = 0; j < kColumns / 4; j += kTargetLast ? kStore : 1) {
         const Column column(pass.first_column + j / 2 * 8 + lane % 4 * 2 + j % 2);
         const bool inside = column.exists() && od + column.fold_d < p.out_d && oh + column.fold_h < p.out_h;
         T* to =
             cell + column.channel * p.out_stride.c + column.fold_d * p.out_stride.d + column.fold_h * p.out_stride.h;
-        float run[kRun * W::kStride];
+        // A vector lies along the channels, or along w.
 #pragma unroll
-        for (int i = 0; i < kRun * W::kStride; ++i)
-          run[i] = of[i / W::kStride][i % W::kStride][j / 2 * 4 + half * 2 + j % 2];
+        for (int i = 0; i < kRun * W::kStride; i += kTargetLast ? 1 : kStore) {
+          float run[kStore];
 #pragma unroll
-        for (int i = 0; i < kRun * W::kStride; i += kStore)
-          if (inside && ow + i < p.out_w)
-            Packed<T, kStore>::round(run + i).store(to + (kStore > 1 ? i : i * p.out_stride.w));
+          for (int e = 0; e < kStore; ++e) {
+            const int along = i + e * !kTargetLast, across = j + e * kTargetLast;
+            run[e] = of[along / W::kStride][along % W::kStride][across / 2 * 4 + half * 2 + across % 2];
+          }
+          if (inside && ow + i * W::kLattice < p.out_w)
+            Packed<T, kStore>::round(run).store(to + i * W::kLattice * (kTargetLast ? p.out_stride.w : 1));
+        }
       }
     }
   }
@@ -325,6 +212,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) transpose_gemm(const P
 
 struct Tiles {
   int64_t d, h, w, blocks;
+  Extent weight_stride;
 };
 
 }  // namespace
@@ -332,16 +220,14 @@ struct Tiles {
 KG_LAUNCHER launch(const Call* call, const Tiles* tiles, const T* x, const T* weight, const T* bias, T* y,
                    uint4* packed, cudaStream_t stream) {
   const Extent in = call->in.size, out = call->out.size;
-  const int groups = in.c / kInChannels, vectors = groups * kPasses * kSlabs * kWeightVectors;
+  const int groups = in.c / kInPitch, vectors = groups * kPasses * kSlabs * kWeightVectors;
   const int items = in.n * groups * tiles->d * tiles->h * tiles->w * kPasses;
   const Params params{x,
                       packed,
                       bias,
                       y,
                       call->out.stride,
-                      int(in.d),
-                      int(in.h),
-                      int(in.w),
+                      Image(call->in),
                       int(in.d * in.h * in.w),
                       int(out.d),
                       int(out.h),
@@ -355,7 +241,7 @@ KG_LAUNCHER launch(const Call* call, const Tiles* tiles, const T* x, const T* we
                       Divisor(in.h)};
   constexpr int kSharedBytes = 2 * kStageVectors * sizeof(uint4);
   allow_shared(transpose_gemm, kSharedBytes);
-  pack_weights<<<ceil_div(vectors, 128), 128, 0, stream>>>(weight, packed, vectors);
+  pack_weights<<<ceil_div(vectors, 128), 128, 0, stream>>>(weight, tiles->weight_stride, packed, vectors);
   launch_dependent<kHopper>(transpose_gemm, tiles->blocks, kThreads, kSharedBytes, stream, params);
   return launch_error();
 }

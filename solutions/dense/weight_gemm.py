@@ -10,9 +10,10 @@ from solutions.dense.geometry import Dense, Side
 from solutions.kernel import Constants, Plan, ceil_div
 
 POSITIONS, STAGES = 32, 3
-PRODUCT_CLOCKS = 1.6  # Of a multiprocessor, for one `mma.sync`.
+PRODUCT_CLOCKS = 2.0  # Of a multiprocessor, for one `mma.sync`.
 L2_BYTES_PER_CLOCK, DRAM_BYTES_PER_CLOCK = 40, 16
-STAGE_CLOCKS, BLOCK_CLOCKS = 150, 6000
+STAGE_CLOCKS, BLOCK_CLOCKS = 500, 6000
+LONGEST_SUM = 8192  # Positions. Tensor cores truncate as they accumulate, so a longer sum drifts towards zero.
 SCRATCH_SHARE = 0.5  # Of the big side's bytes.
 
 
@@ -82,7 +83,9 @@ class Tiling:
         layer = self.layer
         elements = layer.batch * layer.groups * layer.weight.size[1] * math.prod(w.extent for w in layer.windows)
         most = int(SCRATCH_SHARE * elements * layer.dtype.itemsize) // self.part_bytes
-        filling = (waves * layer.machine.multiprocessors // self.tiles for waves in range(1, 13))
+        least = ceil_div(layer.batch * math.prod(w.out_extent for w in layer.windows), LONGEST_SUM)
+        first = ceil_div(least * self.tiles, layer.machine.multiprocessors)
+        filling = (waves * layer.machine.multiprocessors // self.tiles for waves in range(first, first + 12))
         return min(sorted({max(min(parts, most), 1) for parts in filling}), key=self._clocks)
 
     def clocks(self) -> float:

@@ -10,42 +10,40 @@ from solutions.stencil.tiling import Tiling, Walk
 
 
 class Rates(NamedTuple):
-    """Fitted to the times that benchmarks/tune_stencils.py gives on an H200."""
+    """Fitted to times on an H200. benchmarks/tune_stencils.py measures and fits them."""
 
     # Instructions, beside the arithmetic.
-    load: float = 3.53
-    row: float = 0.927
-    store: float = 0.104
-    step: float = 13.8
-    move: float = 1.97
-    shared_read: float = 3.14
-    prefetch: float = 3
-    setup: float = 183
-    stage: float = 64.9
-    reduce: float = 37.7
+    load: float = 4.18
+    row: float = 1.59
+    store: float = 0.117
+    step: float = 29.5
+    move: float = 1.5
+    shared_read: float = 4.03
+    prefetch: float = 10.4
+    setup: float = 2.82
+    stage: float = 51.4
+    reduce: float = 33.9
     # What stretches an instruction: few warps, and a loop that outgrows the instruction cache.
-    issue: float = 1.1
-    thin: float = 0.0937
-    long_loop: float = 0.0242
+    issue: float = 1.01
+    thin: float = 0.0269
+    long_loop: float = 0.231
     # Clocks for each line in L1, each sector or line to or from L2, and each 32 bytes of DRAM.
-    line: float = 0.607
-    sector_read: float = 0.622
-    sector_written: float = 0.0977
-    line_written: float = 2.51
-    ragged_written: float = 0.146
-    dram: float = 1.62
+    line: float = 0.692
+    sector_read: float = 0.605
+    sector_written: float = 0.381
+    line_written: float = 1.56
+    ragged_written: float = 0.424
+    dram: float = 1.48
     # What slows DRAM: short stretches, and long marches, which scatter the blocks over memory.
-    stretch: float = 4.36
-    drift: float = 0.0208
+    stretch: float = 13.2
+    drift: float = 0.0529
     # A block by itself.
-    latency: float = 316
-    prefetched: float = 0.6
-    second_ahead: float = 35
-    alone: float = 1.54
-    block: float = 571
-    tail: float = 0.0167
-    wide_block: float = 0.0575
-    part: float = 12.7
+    latency: float = 820
+    prefetched: float = 0.669
+    second_ahead: float = 1.06
+    alone: float = 1.68
+    block: float = 382
+    part: float = 5.31
 
 
 RATES = Rates()
@@ -161,6 +159,4 @@ def clocks(walk: Walk, step: Step, r: Rates = RATES) -> float:
         alone * ceil_div(blocks, t.blocks_per_sm),
     )
     parts = r.part * walk.parts * stencil.filters * stencil.taps / 8 / sms * gradients
-    return (sum(limit**3 for limit in limits) ** (1 / 3) + r.tail * alone + parts) * (
-        1 + r.wide_block * t.threads / 128
-    )
+    return sum(limit**3 for limit in limits) ** (1 / 3) + parts

@@ -18,8 +18,8 @@ MOST_STRIDE = 16
 MOST_UNBROKEN_TAPS = 400  # With no branch between more, ptxas reads weights far ahead and spills them.
 LEAST_SKIPPED = 48  # Products under one branch.
 SCRATCH_SHARE = 0.05  # Of the input, for the parts of the weights' gradient.
-DEPTHS = ((0, 0), (1, 0), (2, 0), (0, 2), (1, 2))
-THREADS = (128, 256)
+DEPTHS = ((0, 0), (1, 0), (2, 0), (0, 2), (1, 2))  # Steps by which loads, and prefetches into L2, run ahead.
+THREADS = 128
 
 
 def _fits_int32(stencil: Stencil) -> bool:
@@ -57,12 +57,12 @@ def _filters(stencil: Stencil) -> list[int]:
 def _blocks(stencil: Stencil, filters: int) -> list[tuple[int, int]]:
     """Lanes and spots."""
     if not stencil.channels_last:
-        return [(1, threads) for threads in THREADS]
+        return [(1, THREADS)]
     groups = stencil.filters // filters
     blocks = []
     for most in (8, 16, 32):
         lanes = ceil_div(groups, ceil_div(groups, most))
-        blocks += [(n, threads // n) for n in (lanes, min(most, groups)) for threads in THREADS]
+        blocks += [(n, THREADS // n) for n in (lanes, min(most, groups))]
     return list(dict.fromkeys(blocks))
 
 
@@ -90,7 +90,7 @@ def _modes(stencil: Stencil, d: Sweep, h: Sweep, w: Sweep, filters: int) -> Iter
     for shared, skips in itertools.product((False, True)[: 1 + may_share], skipping):
         yield shared, skips, 0
     if may_share and d.size >= 5 and d.window.stride == 1 and products >= LEAST_SKIPPED:
-        yield from ((True, True, planes) for planes in (2, 4, 7))
+        yield from ((True, True, planes) for planes in (2, 4))
 
 
 def _view_tilings(stencil: Stencil) -> Iterator[Tiling]:

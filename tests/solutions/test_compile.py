@@ -36,7 +36,7 @@ def plans(machine, dtype):
     side = Side(dense((2, 64, 16, 16, 16), True))
     for role in ("scatter", "weight"):
         yield dense_plans.general(layer, role)
-        yield layer.tensor_cores and dense_plans.choose(layer, role, side, side)
+        yield layer.tensor_cores and dense_plans.tilings(layer, role, side, side)[0].plan()
     yield dense_plans.repack(layer, side.layout, True)
 
     def stencil(role, pooling, size=3):

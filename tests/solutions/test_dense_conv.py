@@ -19,7 +19,10 @@ def choose_tiling(monkeypatch):
     def install(pick, older=False):
         def choose(layer, role, *sides):
             layer = replace(layer, machine=replace(layer.machine, capability=(8, 0))) if older else layer
-            return pick(plans.tilings(layer, role, *sides)).plan() if layer.tensor_cores else plans.general(layer, role)
+            if not layer.tensor_cores:
+                return plans.general(layer, role), False
+            tiling = pick(plans.tilings(layer, role, *sides))
+            return tiling.plan(), plans.reads_copy(tiling, sides[0])
 
         monkeypatch.setattr(plans, "choose", choose)
         passes._kernel.cache_clear()
@@ -42,7 +45,8 @@ def test_any_arguments_on_any_tiling(device, seed, choose_tiling):
     draw = random.Random(seed)
     axes = draw.choice((2, 2, 3))
     kernel, stride, dilation = (
-        [draw.choice(values) for _ in range(axes)] for values in ((1, 2, 3, 3), (1, 1, 2, 3), (1, 1, 2, 4))
+        [draw.choice(values) for _ in range(axes)]
+        for values in ((1, 2, 3, 3), (1, 2, 3)[: 1 + seed % 5 // 2], (1, 1, 2, 4))
     )
     padding = draw.choice(
         ["same", "valid", draw.randrange(4), [(draw.randrange(5), draw.randrange(3)) for _ in kernel]]
@@ -50,7 +54,12 @@ def test_any_arguments_on_any_tiling(device, seed, choose_tiling):
     extents = [(k - 1) * d + draw.randint(1, 24 // axes - 3) for k, d in zip(kernel, dilation, strict=True)]
     groups = draw.choice((1, 1, 1, 2, 6))
     widths = (1, 2, 3, 8, 21, 32, 104)[: 7 if groups == 1 else 5]
-    choose_tiling(draw.choice, older=seed % 3 == 0)
+
+    def pick(tilings):
+        kind = draw.choice(list(dict.fromkeys(map(type, tilings))))
+        return draw.choice([tiling for tiling in tilings if type(tiling) is kind])
+
+    choose_tiling(pick, older=seed % 3 == 0)
     run(
         (draw.randint(1, 3), groups * draw.choice(widths), *extents),
         *(groups * draw.choice(widths), kernel, stride, padding, dilation, groups, draw.random() < 0.5),
@@ -61,7 +70,7 @@ def test_any_arguments_on_any_tiling(device, seed, choose_tiling):
 
 
 def test_taps_on_padding_are_skipped_and_the_layout_is_kept(device, choose_tiling):
-    choose_tiling(lambda tilings: next(t for t in tilings if getattr(t, "skips", True)))
+    choose_tiling(lambda tilings: next(t for t in tilings if getattr(t, "skips", hasattr(t, "parts"))))
     y, dx, *_ = run((2, 128, 9, 10), 128, 3, 1, 7, 7, bias=False, device=device, dtype=torch.bfloat16, layout="last")
     assert y.is_contiguous(memory_format=torch.channels_last) and dx.is_contiguous(memory_format=torch.channels_last)
 
