@@ -96,10 +96,8 @@ def _arithmetic(t: Tiling) -> float:
     if t.stencil.pooling:
         across = min(len(t.w.reads) - t.w.tile, len(t.w.sources) + t.w.tile) * len(t.h.sources)
         down = min(len(t.h.reads) - t.h.tile, len(t.h.sources) + t.h.tile) * t.w.tile
-        work = d.planes * max(across + down, 0) * t.filters + d.size * t.tile_values
-    else:
-        work = d.size * t.plane_products
-    return work
+        return d.planes * max(across + down, 0) * t.filters + d.size * t.tile_values
+    return d.size * t.plane_products
 
 
 def step_of(t: Tiling) -> Step:
@@ -127,6 +125,19 @@ def step_of(t: Tiling) -> Step:
     return Step(_arithmetic(t), moves, shared_reads, *counts, lines, read, source, target)
 
 
+def _instructions(step: Step, r: Rates) -> tuple[float, float]:
+    """In the products of a step, and in the rest of it."""
+    others = r.move * step.moves + r.load * step.loads + r.row * step.rows + r.prefetch * step.prefetches + r.step
+    return step.arithmetic + r.shared_read * step.shared_reads, others
+
+
+def least_clocks(t: Tiling, step: Step, r: Rates = RATES) -> float:
+    """No walk of this tiling has a lower estimate."""
+    blocks = t.columns(t.d.steps) / t.spots * ceil_div(t.groups, t.lanes) * t.splits
+    warps = blocks * ceil_div(t.threads, 32) / t.stencil.machine.multiprocessors
+    return warps * t.d.steps * sum(_instructions(step, r)) / 4 * r.issue
+
+
 def clocks(walk: Walk, step: Step, r: Rates = RATES) -> float:
     t = walk.tiling
     stencil, sms, gradients = t.stencil, t.stencil.machine.multiprocessors, t.stencil.role == "weight"
@@ -135,8 +146,7 @@ def clocks(walk: Walk, step: Step, r: Rates = RATES) -> float:
     warm_up = t.d.warm_up * (1 if gradients else 1 - walk.steps / max(t.d.steps, walk.steps) / 2)
     stored, steps = rounds * walk.steps, rounds * (walk.steps + warm_up)
 
-    products = step.arithmetic + r.shared_read * step.shared_reads
-    others = r.move * step.moves + r.load * step.loads + r.row * step.rows + r.prefetch * step.prefetches + r.step
+    products, others = _instructions(step, r)
     staged = t.own_taps * t.lanes / t.threads * (not stencil.pooling and not gradients)
     once = rounds * r.setup + r.stage * staged + r.reduce * t.own_taps * gradients
     instructions = (stored if t.skips else steps) * products + steps * others + stored * r.store * step.stores + once

@@ -155,4 +155,12 @@ def best_walk(tiling: Tiling) -> tuple[float, Walk | None]:
 
 
 def best(stencil: Stencil) -> Walk | None:
-    return min(map(best_walk, tilings(stencil)), key=lambda pair: pair[0], default=(0, None))[1]
+    bounded = [(cost.least_clocks(tiling, cost.step_of(tiling)), tiling) for tiling in tilings(stencil)]
+    least, found = math.inf, None
+    for bound, tiling in sorted(bounded, key=lambda pair: pair[0]):
+        if bound >= least:
+            break
+        clocks, walk = best_walk(tiling)
+        if clocks < least:
+            least, found = clocks, walk
+    return found

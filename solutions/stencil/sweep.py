@@ -65,6 +65,11 @@ class Sweep:
         return tuple(sorted(set(self.reads)))
 
     @cached_property
+    def reached(self) -> int:
+        """The targets of a tile that any tap reaches. A stride wider than the window leaves gaps."""
+        return min(self.tile, len(self.reads))
+
+    @cached_property
     def tiles(self) -> int:
         return min(self.lattice, self.extent) if self._points <= self.tile else self.lattice * self._runs
 

@@ -76,7 +76,9 @@ class Tiling:
         # A plane that one step both starts and finishes leaves as soon as it is made.
         live = self.gather or max(d.slots - d.divide, 0) + 1
         widened = self.window_values if self.skips else self.window_values // len(self.h.sources)
-        values = (weights + live * self.tile_values) * wide + widened * (stencil.dtype.itemsize == 2)
+        values = (weights + live * self.h.reached * self.w.reached * self.target.channels) * wide + widened * (
+            stencil.dtype.itemsize == 2
+        )
         addresses = 26 + len(self.h.sources) + self.h.tile + 4 * (stencil.role == "weight")
         return ceil_div(values + self.loaded_words * (self.ahead + 1) + addresses, 8) * 8
 
