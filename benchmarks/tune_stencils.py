@@ -50,7 +50,7 @@ def describe(name: str, dtype: str, channels_last: bool, role: Any, machine: Mac
     if pooling:
         axes = windows.pooling_windows(extents, kernel, stride, padding, case.get("ceil_mode", False))
     else:
-        axes = windows.convolution_windows(extents, kernel, stride, [(p, p) for p in padding], dilation)
+        axes = windows.convolution_windows(extents, kernel, stride, padding * 2, dilation)
     axes = (windows.Window(), *axes)[-3:]
     x = tensors.dense((batch, channels, *(axis.extent for axis in axes)), channels_last)
     y = tensors.dense((batch, case.get("out_channels", channels), *(axis.out_extent for axis in axes)), channels_last)
@@ -98,7 +98,7 @@ def measure(names: list[str], count: int, path: Path) -> None:
         for tiling in (walk.tiling for walk in picked[row]):
             times = []
             for walk in search.walks(tiling):
-                call = partial(bound(row[0], walk), *((source, target) if s.pooling else operands), device=device)
+                call = partial(bound(row[0], walk), *((source, target) if s.pooling else operands))
                 times.append([milliseconds(call, repeats=3), walk.steps, walk.parts])
             with path.open("a") as file:
                 print(json.dumps([row, vars(s.machine), choices(tiling), times]), file=file)

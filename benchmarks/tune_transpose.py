@@ -78,7 +78,7 @@ def main() -> None:
         expected = module(x).float()
         for label, build in builds:
             y = torch.full_like(expected, torch.nan, dtype=layer.dtype)
-            call = partial(build.result(), x, module.weight, module.bias, y, device=device)
+            call = partial(build.result(), x, module.weight, module.bias, y)
             call()
             error = (y - expected).abs().max() / expected.std()
             print(f"  {milliseconds(call):.4f} ms  error {error:.0e}  {label}", flush=True)

@@ -1,43 +1,70 @@
 """Average pooling in three dimensions: checks the arguments, and runs each pass."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.function import once_differentiable
 
-from solutions import tensors
+from solutions import library, tensors
+from solutions.kernel import Kernel, Layout
 from solutions.pool import plans
+from solutions.stencil.geometry import Role
 from solutions.stencil.run import Family
 from solutions.windows import Sizes, per_axis, pooling_windows
 
 _FAMILY = Family(plans.choose, pooling=True)
+_NUMBERS = "int[] kernel_size, int[] stride, int[] padding, bool ceil_mode, bool count_include_pad, int? divisor"
 _windows = functools.lru_cache(maxsize=4096)(pooling_windows)
 
 
-def _forward(x: torch.Tensor, windows: Any, counting: plans.Counting) -> torch.Tensor:
-    size = (*x.shape[:2], *(window.out_extent for window in windows))
-    y = tensors.empty(tensors.dense(size, tensors.is_channels_last(tensors.layout_of(x))), x)
-    if len(x):
-        _FAMILY.run("forward", windows, (x, y), (x, y), counting)
-    return y
+def _describe(x: torch.Tensor, *numbers: Any) -> Layout:
+    tensors.check_alike(x)
+    windows = pooling_windows(x.shape[2:], *numbers[:4])
+    return tensors.dense_as((*x.shape[:2], *(window.out_extent for window in windows)), x)
 
 
-class _Pooling(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, windows: Any, counting: plans.Counting) -> torch.Tensor:
-        ctx.layer = x.shape, tensors.is_channels_last(tensors.layout_of(x)), windows, counting
-        return _forward(x, windows, counting)
+def _kernel(role: Role, source: torch.Tensor, target: torch.Tensor, *numbers: Any) -> Kernel:
+    windows = _windows((source if role == "forward" else target).shape[2:], *map(tuple, numbers[:3]), numbers[3])
+    return _FAMILY.kernel(role, windows, source, target, plans.Counting(*numbers[4:]))
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        size, channels_last, windows, counting = ctx.layer
-        dy, dx = tensors.in_layout(dy, channels_last), tensors.empty(tensors.dense(size, channels_last), dy)
-        if len(dx):
-            _FAMILY.run("input", windows, (dy, dx), (dy, dx), counting)
-        return dx, None, None
+
+def _bind(y: torch.Tensor, x: torch.Tensor, *numbers: Any) -> library.Launch:
+    return _kernel("forward", x, y, *numbers)
+
+
+def _empty_gradient(dy: torch.Tensor, size: Sequence[int], channels_last: bool, *numbers: Any) -> torch.Tensor:
+    return tensors.empty(tensors.dense(size, channels_last), dy)
+
+
+def _gradient(dy: torch.Tensor, size: Sequence[int], channels_last: bool, *numbers: Any) -> torch.Tensor:
+    dy, dx = tensors.in_layout(dy, channels_last), _empty_gradient(dy, size, channels_last)
+    if size[0]:
+        with tensors.on_device(dy):
+            _kernel("input", dy, dx, *numbers)(dy, dx)
+    return dx
+
+
+def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    x, *numbers = inputs
+    ctx.arguments = x.shape, tensors.is_channels_last(tensors.layout_of(x)), *numbers
+
+
+def _save_backward(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.numbers = inputs[3:]
+
+
+POOL = library.Forward("avg_pool3d", f"Tensor input, {_NUMBERS}", _describe, _bind)
+POOL_BACKWARD = library.define(
+    "avg_pool3d_backward",
+    f"(Tensor grad, SymInt[] size, bool channels_last, {_NUMBERS}) -> Tensor",
+    _gradient,
+    _empty_gradient,
+)
+# Pooling is linear, so each pass is the other's derivative.
+library.differentiate(POOL.operator, _save, lambda ctx, dy: (POOL_BACKWARD(dy, *ctx.arguments), *[None] * 6))
+library.differentiate(POOL_BACKWARD, _save_backward, lambda ctx, dx: (POOL.operator(dx, *ctx.numbers), *[None] * 8))
 
 
 def avg_pool3d(
@@ -48,18 +75,17 @@ def avg_pool3d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
+    *,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`torch.nn.functional.avg_pool3d`. The output has the input's layout."""
     tensors.check_input(input, 3)
-    tensors.check_alike(input)
     if divisor_override is not None and not (isinstance(divisor_override, int) and 0 < abs(divisor_override) < 2**63):
         raise ValueError(f"divisor_override must be an integer other than 0, or None, but is {divisor_override!r}")
     kernel = per_axis("kernel_size", kernel_size, 3)
     stride = kernel if stride is None or stride in ((), []) else per_axis("stride", stride, 3)
-    windows = _windows(input.shape[-3:], kernel, stride, per_axis("padding", padding, 3, least=0), bool(ceil_mode))
-    counting = plans.Counting(bool(count_include_pad), divisor_override)
-    run: Any = _Pooling.apply if torch.is_grad_enabled() else _forward
-    return run(input, windows, counting) if input.dim() == 5 else run(input[None], windows, counting)[0]
+    counting = bool(ceil_mode), bool(count_include_pad), divisor_override
+    return POOL(out, input.dim() == 5, input, kernel, stride, per_axis("padding", padding, 3, least=0), *counting)
 
 
 class AvgPool3d(nn.AvgPool3d):

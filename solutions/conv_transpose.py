@@ -5,17 +5,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.function import once_differentiable
 
-from solutions import tensors
+from solutions import convolution, library, tensors
 from solutions.dense import passes, transpose_gemm, transpose_narrow
 from solutions.depthwise import transpose_stencil
-from solutions.kernel import Kernel, Plan
+from solutions.kernel import Kernel, Layout, Plan
 from solutions.machine import machine_of
-from solutions.transpose_geometry import Transpose, make_axes
-from solutions.windows import Sizes, per_axis
+from solutions.transpose_geometry import Axis, Transpose, make_axes
+from solutions.windows import Sizes, checked_groups, per_axis
 
-Triple = tuple[int, ...]
+_GEOMETRY = ("stride", "padding", "output_padding", "dilation")
 
 
 def choose(layer: Transpose) -> Plan | None:
@@ -28,26 +27,33 @@ def choose(layer: Transpose) -> Plan | None:
     return next(filter(None, (family.plan(layer) for family in tuned)), None)
 
 
-@functools.lru_cache(maxsize=1024)
-def _layer(size: Triple, weight: Triple, bias: Triple | None, arguments: tuple[Any, ...], *context: Any) -> Transpose:
-    stride, padding, output_padding, groups, dilation = arguments
-    if len(weight) != 5:
-        raise ValueError(f"weight must have 5 dimensions, but has shape {tuple(weight)}")
-    if groups < 1 or weight[0] % groups or 0 in weight:
-        raise ValueError(f"weight of shape {tuple(weight)} cannot be split into groups={groups}")
-    if size[1] != weight[0]:
-        raise ValueError(f"input of shape {tuple(size)} must have {weight[0]} channels, but has {size[1]}")
-    if bias is not None and bias != (weight[1] * groups,):
-        raise ValueError(f"bias must have shape ({weight[1] * groups},), but has {tuple(bias)}")
-    axes = make_axes(
-        size[2:],
-        kernel_size=weight[2:],
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        output_padding=output_padding,
-    )
-    return Transpose(size[0], weight[0] // groups, weight[1], groups, axes, *context)
+def _axes(x: torch.Tensor, weight: torch.Tensor, geometry: Any) -> tuple[Axis, ...]:
+    return make_axes(x.shape[2:], kernel_size=weight.shape[2:], **dict(zip(_GEOMETRY, geometry, strict=True)))
+
+
+def _is_channels_last(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    return any(not t.is_contiguous() and tensors.is_channels_last(tensors.layout_of(t)) for t in (x, weight))
+
+
+def _describe(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, groups: int, *geometry: Any) -> Layout:
+    tensors.check_alike(x, weight=weight, bias=bias)
+    if weight.dim() != 5:
+        raise ValueError(f"weight must have 5 dimensions, but has shape {tuple(weight.shape)}")
+    if groups < 1 or weight.shape[0] % groups or 0 in weight.shape:
+        raise ValueError(f"weight of shape {tuple(weight.shape)} cannot be split into groups={groups}")
+    if x.shape[1] != weight.shape[0]:
+        raise ValueError(f"input of shape {tuple(x.shape)} must have {len(weight)} channels, but has {x.shape[1]}")
+    channels = weight.shape[1] * groups
+    if bias is not None and bias.shape != (channels,):
+        raise ValueError(f"bias must have shape ({channels},), but has {tuple(bias.shape)}")
+    extents = [axis.out_extent for axis in _axes(x, weight, geometry)]
+    return tensors.dense((x.shape[0], channels, *extents), _is_channels_last(x, weight))
+
+
+def _layer(x: torch.Tensor, weight: torch.Tensor, groups: int, *geometry: Any) -> Transpose:
+    sizes = len(x), len(weight) // groups, weight.shape[1], groups, _axes(x, weight, geometry)
+    context = x.dtype, machine_of(x.device), tensors.tf32_allowed(), _is_channels_last(x, weight)
+    return Transpose(*sizes, *context, tensors.alignment_of(x) if x.is_contiguous() else 16)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -56,31 +62,23 @@ def _kernel(layer: Transpose) -> Kernel | None:
     return Kernel(plan, tensors.dense(layer.in_size, False), layer.output, layer.machine) if plan else None
 
 
-def _forward(layer: Transpose, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    y = tensors.empty(layer.output, x)
-    if layer.batch == 0:
-        return y
-    with tensors.on_device(x):
-        if kernel := _kernel(layer):
-            kernel(x.contiguous(), weight.contiguous(), None if bias is None else bias.contiguous(), y, device=x.device)
-        else:
-            shared = passes.Passes(layer.windows, layer.batch, layer.groups, weight, transposed=True)
-            shared.convolve(x, bias, y, to_big=True)
-    return y
+def _passes(layer: Transpose, weight: torch.Tensor) -> passes.Passes:
+    return passes.Passes(layer.windows, layer.batch, layer.groups, weight, transposed=True)
 
 
-class _Convolution(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, layer: Transpose, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.layer = layer.windows, layer.groups, True
-        return _forward(layer, x, weight, bias)
+def _bind(y: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: Any, *numbers: Any) -> library.Launch:
+    layer = _layer(x, weight, *numbers)
+    if kernel := _kernel(layer):
+        return lambda x, weight, bias, y: kernel(x.contiguous(), weight.contiguous(), tensors.contiguous(bias), y)
+    return _passes(layer, weight).convolver(x, y, to_big=True)
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        return None, *passes.gradients(x, weight, dy, ctx.layer, ctx.needs_input_grad[1:])
+
+def _gradients(dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, wanted: Any, *numbers: Any) -> Any:
+    return _passes(_layer(x, weight, *numbers), weight).gradients(dy, x, weight, wanted)
+
+
+_NUMBERS = ", ".join(["int groups", *(f"int[] {name}" for name in _GEOMETRY)])
+TRANSPOSED = convolution.Convolution("conv_transpose3d", _NUMBERS, _describe, _bind, _gradients)
 
 
 def conv_transpose3d(
@@ -92,20 +90,14 @@ def conv_transpose3d(
     output_padding: Sizes = 0,
     groups: int = 1,
     dilation: Sizes = 1,
+    *,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`torch.nn.functional.conv_transpose3d`. The output is channels last if the input or the weights are."""
     tensors.check_input(input, 3)
-    x, weight, bias = tensors.autocast(input if input.dim() == 5 else input[None], weight, bias)
-    tensors.check_alike(x, weight=weight, bias=bias)
     paddings = per_axis("padding", padding, 3, least=0), per_axis("output_padding", output_padding, 3, least=0)
-    arguments = per_axis("stride", stride, 3), *paddings, groups, per_axis("dilation", dilation, 3)
-    channels_last = any(not t.is_contiguous() and tensors.is_channels_last(tensors.layout_of(t)) for t in (x, weight))
-    alignment = tensors.alignment_of(x) if x.is_contiguous() else 16
-    context = x.dtype, machine_of(x.device), tensors.tf32_allowed(), channels_last, alignment
-    layer = _layer(x.shape, weight.shape, None if bias is None else bias.shape, arguments, *context)
-    run: Any = _Convolution.apply if torch.is_grad_enabled() else _forward
-    y = run(layer, x, weight, bias)
-    return y if input.dim() == 5 else y[0]
+    geometry = per_axis("stride", stride, 3), *paddings, per_axis("dilation", dilation, 3)
+    return TRANSPOSED(out, input.dim() == 5, input, weight, bias, checked_groups(groups), *geometry)
 
 
 class ConvTranspose3d(nn.ConvTranspose3d):

@@ -1,37 +1,117 @@
-"""What depthwise and dense convolutions share: their arguments, and the way to five dimensions and back."""
+"""What convolutions share: their arguments, and their operators and derivatives."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from solutions import library, tensors
+from solutions.kernel import Layout
 from solutions.windows import Padding, Sizes, Window, checked_padding, convolution_windows, per_axis
 
+GEOMETRY = "int[] stride, int[] padding, int[] dilation"
+Gradients = list[torch.Tensor | None]  # Of the input, the weights and the bias.
 _windows = functools.lru_cache(maxsize=4096)(convolution_windows)
 
 
-def apply(
-    run: Callable[..., torch.Tensor],
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    geometry: tuple[Sizes, Padding, Sizes],
-) -> torch.Tensor:
-    """Calls `run(x, weight, bias, windows)` on a batch of volumes. `geometry` is stride, padding and dilation."""
-    axes, (stride, padding, dilation) = weight.dim() - 2, geometry
+def geometry(axes: int, stride: Sizes, padding: Padding, dilation: Sizes) -> tuple[tuple[int, ...], ...]:
+    return per_axis("stride", stride, axes), checked_padding(padding, axes), per_axis("dilation", dilation, axes)
+
+
+def describe(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *geometry: Sequence[int]) -> Layout:
+    """The output of a convolution that is not transposed."""
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"bias must have {len(weight)} elements, one a filter, but has shape {tuple(bias.shape)}")
-    stride, dilation = per_axis("stride", stride, axes), per_axis("dilation", dilation, axes)
-    windows = _windows(x.shape[-axes:], weight.shape[2:], stride, checked_padding(padding, axes), dilation)
-    batched = x.dim() == axes + 2
-    x = x if batched else x[None]
-    if axes == 2:
-        y = run(x.unsqueeze(2), weight.unsqueeze(2), bias, (Window(), *windows)).squeeze(2)
-    else:
-        y = run(x, weight, bias, windows)
-    return y if batched else y[0]
+    found = convolution_windows(x.shape[2:], weight.shape[2:], *geometry)
+    return tensors.dense_as((x.shape[0], weight.shape[0], *(window.out_extent for window in found)), x)
+
+
+def windows(x: torch.Tensor, weight: torch.Tensor, *geometry: Sequence[int]) -> tuple[Window, ...]:
+    """Three, even for an image."""
+    found = _windows(x.shape[2:], weight.shape[2:], *map(tuple, geometry))
+    return found if len(found) == 3 else (Window(), *found)
+
+
+def empty_gradients(dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, wanted: Sequence[bool]) -> Gradients:
+    return [
+        tensors.empty(tensors.dense_as(x.shape, x), x) if wanted[0] else None,
+        torch.empty_like(weight, memory_format=tensors.weight_format(weight)) if wanted[1] else None,
+        dy.new_empty(dy.shape[1]) if wanted[2] else None,
+    ]
+
+
+class Convolution(library.Forward):
+    """With the operator `name_backward`, derivatives of any order, and autocast.
+
+    `gradients` takes dy, x, the weights, which gradients are wanted, and the `numbers`. Its batch is not empty.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        numbers: str,
+        describe: Callable[..., Layout],
+        bind: Callable[..., library.Launch],
+        gradients: Callable[..., Gradients],
+    ) -> None:
+        super().__init__(name, f"Tensor input, Tensor weight, Tensor? bias, {numbers}", describe, bind)
+        self._gradients = gradients
+        signature = f"(Tensor grad, Tensor input, Tensor weight, bool[] wanted, {numbers}) -> Tensor[]"
+        self._backward = library.define(f"{name}_backward", signature, self._run_backward, _fake_backward)
+        library.differentiate(self.operator, _save, self._derivative)
+        library.differentiate(self._backward, _save_backward, self._second_derivative)
+        library.autocast(self.operator)
+
+    def gradients(self, dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, wanted: Any, *rest: Any) -> Gradients:
+        return _spread(self._backward(dy, x, weight, wanted, *rest) if any(wanted) else [], wanted)
+
+    def _run_backward(self, dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
+        tensors.check_alike(x, grad=dy, weight=weight)
+        if not x.shape[0]:
+            return [gradient.zero_() for gradient in _fake_backward(dy, x, weight, *rest)]
+        with tensors.on_device(x):
+            return [gradient for gradient in self._gradients(dy, x, weight, *rest) if gradient is not None]
+
+    def _derivative(self, ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        return *self.gradients(dy, x, weight, ctx.needs_input_grad[:3], *ctx.numbers), *[None] * len(ctx.numbers)
+
+    def _second_derivative(self, ctx: Any, cotangents: list[torch.Tensor]) -> tuple[torch.Tensor | None, ...]:
+        """A convolution is linear in its input and in its weights, so the same two operators give this too."""
+        dy, x, weight = ctx.saved_tensors
+        of_x, of_weight, of_bias = _spread(cotangents, ctx.wanted)
+        for_dy, for_x, for_weight = ctx.needs_input_grad[:3]
+        terms = []
+        if for_dy:
+            pairs = [(a, b) for a, b in ((of_x, weight), (x, of_weight)) if a is not None and b is not None]
+            terms = [self.operator(a, b, None, *ctx.numbers) for a, b in pairs]
+            terms += [] if of_bias is None else [of_bias.view(-1, *[1] * (dy.dim() - 2)).expand_as(dy)]
+        wanted = for_x and of_weight is not None, for_weight and of_x is not None, False
+        operands = x if of_x is None else of_x, weight if of_weight is None else of_weight
+        dx, dweight, _ = self.gradients(dy, *operands, wanted, *ctx.numbers)
+        # torch takes an empty list, such as the padding of "same", for a list of tensors.
+        unused: list[Any] = [[] if number == [] else None for number in ctx.numbers]
+        return sum(terms[1:], terms[0]) if terms else None, dx, dweight, None, *unused
+
+
+def _spread(found: Sequence[torch.Tensor], wanted: Sequence[bool]) -> Gradients:
+    return [found[sum(wanted[:index])] if want else None for index, want in enumerate(wanted)]
+
+
+def _fake_backward(dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
+    return [gradient for gradient in empty_gradients(dy, x, weight, rest[0]) if gradient is not None]
+
+
+def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.numbers = inputs[3:]
+
+
+def _save_backward(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(*inputs[:3])
+    ctx.wanted, ctx.numbers = inputs[3], inputs[4:]
 
 
 class AnyPadding(nn.modules.conv._ConvNd):

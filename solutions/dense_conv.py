@@ -1,58 +1,49 @@
 """Dense and grouped convolution in two and three dimensions, with any dilation."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.function import once_differentiable
 
-from solutions import convolution, tensors
+from solutions import convolution, library, tensors
 from solutions.dense import passes
-from solutions.windows import Padding, Sizes
+from solutions.kernel import Layout
+from solutions.windows import Padding, Sizes, checked_groups
 
 
-def _forward(groups: int, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, windows: Any) -> Any:
-    channels_last = tensors.is_channels_last(tensors.layout_of(x))
-    y = tensors.empty(tensors.dense((len(x), len(weight), *(w.out_extent for w in windows)), channels_last), x)
-    if len(x):
-        with tensors.on_device(x):
-            layer = passes.Passes(windows, len(x), groups, weight, transposed=False)
-            layer.convolve(x, bias, y, to_big=False)
-    return y
-
-
-class _Convolution(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, groups: int, x: torch.Tensor, weight: torch.Tensor, bias: Any, windows: Any) -> Any:
-        ctx.save_for_backward(x, weight)
-        ctx.layer = windows, groups, False
-        return _forward(groups, x, weight, bias, windows)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        return None, *passes.gradients(x, weight, dy, ctx.layer, ctx.needs_input_grad[1:4]), None
-
-
-def _convolve(axes: int, x: torch.Tensor, weight: torch.Tensor, bias: Any, geometry: Any, groups: int) -> torch.Tensor:
-    tensors.check_input(x, axes)
-    x, weight, bias = tensors.autocast(x, weight, bias)
+def _describe(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, groups: int, *geometry: Any) -> Layout:
     tensors.check_alike(x, weight=weight, bias=bias)
-    if weight.dim() != axes + 2 or 0 in weight.shape:
-        raise ValueError(
-            f"weight must have {axes + 2} dimensions and not be empty, but has shape {tuple(weight.shape)}"
-        )
-    if not isinstance(groups, int) or groups < 1 or len(weight) % groups:
+    if weight.dim() != x.dim() or 0 in weight.shape:
+        raise ValueError(f"weight must have {x.dim()} dimensions and not be empty, but has shape {tuple(weight.shape)}")
+    if groups < 1 or weight.shape[0] % groups:
         raise ValueError(f"groups must be a divisor of the weight's {len(weight)} filters, but is {groups!r}")
-    if x.shape[-axes - 1] != groups * weight.shape[1]:
+    if x.shape[1] != groups * weight.shape[1]:
         raise ValueError(
             f"input of shape {tuple(x.shape)} must have {groups * weight.shape[1]} channels, "
             f"for weight of shape {tuple(weight.shape)} and groups={groups}"
         )
-    run = functools.partial(_Convolution.apply if torch.is_grad_enabled() else _forward, groups)
-    return convolution.apply(run, x, weight, bias, geometry)
+    return convolution.describe(x, weight, bias, *geometry)
+
+
+def _passes(x: torch.Tensor, weight: torch.Tensor, groups: int, *geometry: Any) -> passes.Passes:
+    return passes.Passes(convolution.windows(x, weight, *geometry), x.shape[0], groups, weight, transposed=False)
+
+
+def _bind(y: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: Any, *numbers: Any) -> library.Launch:
+    return _passes(x, weight, *numbers).convolver(x, y, to_big=False)
+
+
+def _gradients(dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, wanted: Any, *numbers: Any) -> Any:
+    return _passes(x, weight, *numbers).gradients(dy, x, weight, wanted)
+
+
+DENSE = convolution.Convolution("conv", f"int groups, {convolution.GEOMETRY}", _describe, _bind, _gradients)
+
+
+def _convolve(axes: int, out: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, groups: int, *rest: Any) -> Any:
+    tensors.check_input(x, axes)
+    geometry = convolution.geometry(axes, *rest)
+    return DENSE(out, x.dim() == axes + 2, x, weight, bias, checked_groups(groups), *geometry)
 
 
 def conv2d(
@@ -63,9 +54,11 @@ def conv2d(
     padding: Padding = 0,
     dilation: Sizes = 1,
     groups: int = 1,
+    *,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`torch.nn.functional.conv2d`, with `padding` as in `depthwise_conv3d`. The output has the input's layout."""
-    return _convolve(2, input, weight, bias, (stride, padding, dilation), groups)
+    return _convolve(2, out, input, weight, bias, groups, stride, padding, dilation)
 
 
 def conv3d(
@@ -76,15 +69,17 @@ def conv3d(
     padding: Padding = 0,
     dilation: Sizes = 1,
     groups: int = 1,
+    *,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """As `conv2d`, in three dimensions."""
-    return _convolve(3, input, weight, bias, (stride, padding, dilation), groups)
+    return _convolve(3, out, input, weight, bias, groups, stride, padding, dilation)
 
 
 class _Dense(convolution.AnyPadding):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         geometry = self.stride, self.padding, self.dilation
-        return _convolve(len(self.kernel_size), input, self.weight, self.bias, geometry, self.groups)
+        return _convolve(len(self.kernel_size), None, input, self.weight, self.bias, self.groups, *geometry)
 
 
 class Conv2d(_Dense, nn.Conv2d):

@@ -4,61 +4,50 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.function import once_differentiable
 
-from solutions import convolution, tensors
+from solutions import convolution, library, tensors
 from solutions.depthwise.plans import STENCILS
+from solutions.kernel import Layout
 from solutions.windows import Padding, Sizes
 
 # The axes of each format, in the order that makes [C, M, kH, kW].
 WEIGHT_FORMATS = {"hwcm": (2, 3, 0, 1), "mchw": (1, 0, 2, 3), "mhwc": (3, 0, 1, 2)}
 
 
-def _forward(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, windows: Any) -> torch.Tensor:
-    size = (len(x), len(weight), *(window.out_extent for window in windows))
-    y = tensors.empty(tensors.dense(size, tensors.is_channels_last(tensors.layout_of(x))), x)
-    if len(x):
-        STENCILS.run(
-            "forward", windows, (x, y), (x, weight.contiguous(), None if bias is None else bias.contiguous(), y)
-        )
-    return y
-
-
-class _Convolution(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, windows: Any) -> Any:
-        ctx.save_for_backward(x, weight)
-        ctx.windows = windows
-        return _forward(x, weight, bias, windows)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        for_input, for_weight, for_bias, _ = ctx.needs_input_grad
-        channels_last = tensors.is_channels_last(tensors.layout_of(x))
-        dy = tensors.in_layout(dy, channels_last)
-        make = x.new_empty if len(x) else x.new_zeros
-        dx = tensors.empty(tensors.dense(x.shape, channels_last), x) if for_input else None
-        dweight, dbias = make(weight.shape) if for_weight else None, make(len(weight)) if for_bias else None
-        if len(x) and (for_weight or for_bias):
-            STENCILS.run("weight", ctx.windows, (x, dy), (x, dy, dweight, dbias), for_weight, for_bias)
-        if len(x) and dx is not None:
-            STENCILS.run("input", ctx.windows, (dy, dx), (dy, weight.contiguous(), None, dx))
-        return dx, dweight, dbias, None
-
-
-def _convolve(axes: int, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *geometry: Any) -> Any:
-    tensors.check_input(x, axes)
-    x, weight, bias = tensors.autocast(x, weight, bias)
+def describe(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *geometry: Any) -> Layout:
     tensors.check_alike(x, weight=weight, bias=bias)
-    channels = x.shape[-axes - 1]
-    if weight.dim() != axes + 2 or weight.shape[1] != 1 or 0 in weight.shape or len(weight) % channels:
+    if weight.dim() != x.dim() or weight.shape[1] != 1 or 0 in weight.shape or weight.shape[0] % x.shape[1]:
         raise ValueError(
-            f"weight must have shape [a multiple of the input's {channels} channels, 1, {axes} kernel sizes], "
+            f"weight must have shape [a multiple of the input's {x.shape[1]} channels, 1, {x.dim() - 2} kernel sizes], "
             f"but has {tuple(weight.shape)}"
         )
-    return convolution.apply(_Convolution.apply if torch.is_grad_enabled() else _forward, x, weight, bias, geometry)
+    return convolution.describe(x, weight, bias, *geometry)
+
+
+def _bind(y: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: Any, *geometry: Any) -> library.Launch:
+    kernel = STENCILS.kernel("forward", convolution.windows(x, weight, *geometry), x, y)
+    return lambda x, weight, bias, y: kernel(x, weight.contiguous(), tensors.contiguous(bias), y)
+
+
+def _gradients(
+    dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, wanted: list[bool], *geometry: Any
+) -> convolution.Gradients:
+    windows = convolution.windows(x, weight, *geometry)
+    dy = tensors.in_layout(dy, tensors.is_channels_last(tensors.layout_of(x)))
+    dx, dweight, dbias = convolution.empty_gradients(dy, x, weight, wanted)
+    if wanted[1] or wanted[2]:
+        STENCILS.kernel("weight", windows, x, dy, *wanted[1:])(x, dy, dweight, dbias)
+    if dx is not None:
+        STENCILS.kernel("input", windows, dy, dx)(dy, weight.contiguous(), None, dx)
+    return [dx, dweight, dbias]
+
+
+DEPTHWISE = convolution.Convolution("depthwise_conv", convolution.GEOMETRY, describe, _bind, _gradients)
+
+
+def _convolve(axes: int, out: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, *geometry: Any) -> torch.Tensor:
+    tensors.check_input(x, axes)
+    return DEPTHWISE(out, x.dim() == axes + 2, x, weight, bias, *convolution.geometry(axes, *geometry))
 
 
 def depthwise_conv3d(
@@ -68,13 +57,15 @@ def depthwise_conv3d(
     stride: Sizes = 1,
     padding: Padding = 0,
     dilation: Sizes = 1,
+    *,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`torch.nn.functional.conv3d` with one group a channel. The output has the input's layout.
 
     `padding` is "valid", "same" (at any stride, with the odd element at the end), one number, or a number or a pair
     (before, after) for each axis.
     """
-    return _convolve(3, input, weight, bias, stride, padding, dilation)
+    return _convolve(3, out, input, weight, bias, stride, padding, dilation)
 
 
 def depthwise_conv2d(
@@ -86,6 +77,7 @@ def depthwise_conv2d(
     dilation: Sizes = 1,
     *,
     weight_format: str = "torch",
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """As `depthwise_conv3d`, in two dimensions. The bias may also be a row or a column.
 
@@ -105,7 +97,7 @@ def depthwise_conv2d(
         weight = weight.permute(WEIGHT_FORMATS[weight_format]).flatten(0, 1).unsqueeze(1)
     if bias is not None and bias.dim() == 2 and 1 in bias.shape:
         bias = bias.flatten()
-    return _convolve(2, input, weight, bias, stride, padding, dilation)
+    return _convolve(2, out, input, weight, bias, stride, padding, dilation)
 
 
 class _Depthwise(convolution.AnyPadding):
@@ -118,7 +110,7 @@ class _Depthwise(convolution.AnyPadding):
         axes = len(self.kernel_size)
         if input.dim() > axes and input.shape[-axes - 1] != self.in_channels:
             raise ValueError(f"input of shape {tuple(input.shape)} must have {self.in_channels} channels")
-        return _convolve(axes, input, self.weight, self.bias, self.stride, self.padding, self.dilation)
+        return _convolve(axes, None, input, self.weight, self.bias, self.stride, self.padding, self.dilation)
 
 
 class DepthwiseConv2d(_Depthwise, nn.Conv2d):

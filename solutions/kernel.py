@@ -96,11 +96,12 @@ class Kernel:
         call = [*source.size, *source.stride, *target.size, *target.stride, machine.multiprocessors]
         self._structs = [(ctypes.c_int64 * len(fields))(*fields) for fields in (call, plan.settings.values())]
 
-    def __call__(self, *tensors: torch.Tensor | None, device: torch.device) -> None:
-        """Launches on the current stream. `device` must be the current one."""
+    def __call__(self, source: torch.Tensor, *others: torch.Tensor | None) -> None:
+        """Launches on the current stream. The tensors' device must be the current one."""
+        device = source.device
         size = self.plan.scratch_bytes
         scratch = torch.empty(size, dtype=torch.uint8, device=device) if size else None
-        pointers = [ctypes.c_void_p(None if t is None else t.data_ptr()) for t in (*tensors, scratch)]
+        pointers = [ctypes.c_void_p(None if t is None else t.data_ptr()) for t in (source, *others, scratch)]
         stream = torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else None
         if error := self._launch(*self._structs, *pointers, ctypes.c_void_p(stream)):
             raise RuntimeError(f"{self.plan.file} failed to launch: {error.decode()}")

@@ -9,6 +9,8 @@ import torch
 
 from solutions.kernel import C_TYPES, Layout
 
+_HERE = contextlib.nullcontext()
+
 
 def check_alike(input: torch.Tensor, **others: torch.Tensor | None) -> None:
     if input.dtype not in C_TYPES:
@@ -27,12 +29,9 @@ def check_input(input: torch.Tensor, axes: int) -> None:
         raise ValueError(f"input of shape {tuple(input.shape)} may be empty only along the batch")
 
 
-def autocast(*tensors: Any) -> Sequence[Any]:
-    """The operands of a convolution in the type that autocast asks for, if it is on."""
-    if not torch.is_autocast_enabled(kind := tensors[0].device.type):
-        return tensors
-    dtype = torch.get_autocast_dtype(kind)
-    return [t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors]
+def is_autocast(argument: object) -> bool:
+    """Whether autocast converts it."""
+    return isinstance(argument, torch.Tensor) and argument.is_floating_point() and argument.dtype != torch.float64
 
 
 def tf32_allowed() -> bool:
@@ -51,21 +50,43 @@ def is_channels_last(layout: Layout) -> bool:
 
 
 def dense(size: Sequence[int], channels_last: bool) -> Layout:
-    c, _, h, w = size[1:]
-    volume = math.prod(size[2:])
-    inner = (1, h * w * c, w * c, c) if channels_last else (volume, h * w, w, 1)
-    return Layout(tuple(size), (c * volume, *inner))
+    spatial = [math.prod(size[axis + 1 :]) * (size[1] if channels_last else 1) for axis in range(2, len(size))]
+    return Layout(tuple(size), (math.prod(size[1:]), 1 if channels_last else math.prod(size[2:]), *spatial))
+
+
+def dense_as(size: Sequence[int], tensor: torch.Tensor) -> Layout:
+    """With the channels where `tensor` has them."""
+    return dense(size, is_channels_last(layout_of(tensor)))
+
+
+def volumes(tensor: torch.Tensor) -> torch.Tensor:
+    """Kernels see an image as a volume of one plane."""
+    return tensor if tensor.dim() == 5 else tensor.unsqueeze(2)
 
 
 def empty(layout: Layout, like: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(layout.size, layout.stride, dtype=like.dtype, device=like.device)
 
 
+def contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
 def in_layout(gradient: torch.Tensor, channels_last: bool) -> torch.Tensor:
     """A gradient in the other layout is copied: a warp's reads of it would each touch another line."""
     if 0 in gradient.stride() or is_channels_last(layout_of(gradient)) == channels_last:
         return gradient
-    return gradient.contiguous(memory_format=torch.channels_last_3d if channels_last else torch.contiguous_format)
+    return gradient.contiguous(memory_format=last_format(gradient) if channels_last else torch.contiguous_format)
+
+
+def last_format(tensor: torch.Tensor) -> torch.memory_format:
+    return torch.channels_last_3d if tensor.dim() == 5 else torch.channels_last
+
+
+def weight_format(weight: torch.Tensor) -> torch.memory_format:
+    """In which the kernels read a weight, and write its gradient."""
+    last = not weight.is_contiguous() and weight.is_contiguous(memory_format=last_format(weight))
+    return last_format(weight) if last else torch.contiguous_format
 
 
 def alignment_of(tensor: torch.Tensor) -> int:
@@ -75,4 +96,5 @@ def alignment_of(tensor: torch.Tensor) -> int:
 
 
 def on_device(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
-    return torch.cuda.device(tensor.device) if tensor.device.type == "cuda" else contextlib.nullcontext()
+    elsewhere = tensor.device.type == "cuda" and tensor.get_device() != torch._C._cuda_getDevice()
+    return torch.cuda.device(tensor.device) if elsewhere else _HERE

@@ -39,12 +39,23 @@ def window_settings(windows: Sequence[Window]) -> dict[str, int]:
     return {f"{axis}.{field}": getattr(w, field) for axis, w in zip("dhw", windows, strict=True) for field in fields}
 
 
+def _is_plain(value: Any, axes: int, least: int) -> bool:
+    """Whether it is valid and in the form that modules keep. Such a call is the common one, and must be quick."""
+    if type(value) is not tuple or len(value) != axes:
+        return False
+    return type(value[0]) is type(value[axes // 2]) is type(value[-1]) is int and min(value) >= least
+
+
 def _listed(value: Any, count: int) -> list[Any]:
     items = list(value) if isinstance(value, Sequence) else [value]
     return items * count if len(items) == 1 else items
 
 
 def per_axis(name: str, value: Sizes, axes: int, least: int = 1) -> tuple[int, ...]:
+    if type(value) is int and value >= least:
+        return (value,) * axes
+    if _is_plain(value, axes, least):
+        return value  # type: ignore[return-value]
     try:
         values = tuple(map(operator.index, _listed(value, axes)))
     except TypeError:
@@ -54,10 +65,20 @@ def per_axis(name: str, value: Sizes, axes: int, least: int = 1) -> tuple[int, .
     return values
 
 
-def checked_padding(padding: Padding, axes: int) -> str | tuple[tuple[int, ...], ...]:
-    """Gives "same", or a pair for each axis."""
+def checked_groups(groups: int) -> int:
+    if not isinstance(groups, int):
+        raise ValueError(f"groups must be an integer, but is {groups!r}")
+    return groups
+
+
+def checked_padding(padding: Padding, axes: int) -> tuple[int, ...]:
+    """Gives the padding before each axis and then that after each, or nothing for "same"."""
+    if type(padding) is int and padding >= 0:
+        return (padding,) * (2 * axes)
+    if _is_plain(padding, axes, 0):
+        return padding * 2  # type: ignore[operator, return-value]
     if padding == "same":
-        return "same"
+        return ()
     try:
         pairs = tuple(per_axis("", item, 2, least=0) for item in _listed(0 if padding == "valid" else padding, axes))
     except ValueError:
@@ -67,23 +88,28 @@ def checked_padding(padding: Padding, axes: int) -> str | tuple[tuple[int, ...],
             f"padding must be 'valid', 'same', one integer, or an integer or a pair for each of {axes} axes, "
             f"none of them negative, but is {padding!r}"
         )
-    return pairs
+    return tuple(pair[side] for side in (0, 1) for pair in pairs)
 
 
 def convolution_windows(
-    extents: Sequence[int], kernel: Sequence[int], stride: Sequence[int], padding: Any, dilation: Sequence[int]
+    extents: Sequence[int],
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
 ) -> tuple[Window, ...]:
     """Takes what `per_axis` and `checked_padding` give. With "same", the odd element goes at the end."""
     windows = []
     for axis, (extent, size, step, gap) in enumerate(zip(extents, kernel, stride, dilation, strict=True)):
         span = (size - 1) * gap + 1
-        total = max((ceil_div(extent, step) - 1) * step + span - extent, 0) if padding == "same" else sum(padding[axis])
+        pair = padding[axis :: len(extents)]
+        total = sum(pair) if pair else max((ceil_div(extent, step) - 1) * step + span - extent, 0)
         if extent + total < span:
             raise ValueError(
                 f"kernel_size {tuple(kernel)} with dilation {tuple(dilation)} does not fit into an input of size "
-                f"{tuple(extents)} with padding {padding}"
+                f"{tuple(extents)} with padding {tuple(zip(padding, padding[len(extents) :], strict=False))}"
             )
-        before = total // 2 if padding == "same" else padding[axis][0]
+        before = pair[0] if pair else total // 2
         windows.append(make_window(size, step, gap, before, extent, (extent + total - span) // step + 1))
     return tuple(windows)
 

@@ -1,6 +1,7 @@
-"""Runs the passes that convolution and transposed convolution share. Tensors have five dimensions."""
+"""Runs the passes that convolution and transposed convolution share."""
 
 import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +12,13 @@ from solutions.dense import plans
 from solutions.dense.geometry import Dense, Side
 from solutions.depthwise.plans import STENCILS
 from solutions.kernel import Kernel, Layout
+from solutions.library import Launch
 from solutions.machine import machine_of
 from solutions.windows import Window
 
 
 def _side(tensor: torch.Tensor) -> Side:
-    return Side(tensors.layout_of(tensor), tensors.alignment_of(tensor))
+    return Side(tensors.layout_of(tensors.volumes(tensor)), tensors.alignment_of(tensor))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -46,77 +48,71 @@ class Passes:
     def __init__(
         self, windows: tuple[Window, ...], batch: int, groups: int, weight: torch.Tensor, transposed: bool
     ) -> None:
-        # The weights' gradient gets the same strides, so they must be dense.
-        last = weight.is_contiguous(memory_format=torch.channels_last_3d)
-        self._weight, self._windows = weight if last else weight.contiguous(), windows
+        self._windows, self._transposed = windows, transposed
         self._depthwise = groups > 1 and weight.shape[1] == 1
+        self._format = tensors.weight_format(weight)
+        layout = tensors.dense(tensors.volumes(weight).shape, self._format != torch.contiguous_format)
         # A layer with one input channel a group stays in true float32, whichever way it runs.
         tf32 = tensors.tf32_allowed() and not (transposed and 1 < groups == len(weight))
-        context = weight.dtype, machine_of(weight.device), tf32
-        self._layer = _layer(windows, batch, groups, tensors.layout_of(self._weight), *context)
+        self._layer = _layer(windows, batch, groups, layout, weight.dtype, machine_of(weight.device), tf32)
 
-    def packed(self, tensor: torch.Tensor, big: bool, channels_last: bool) -> torch.Tensor:
-        """`tensor`, or a copy of it, in the form that `weight_gradient` needs for a layer in that layout."""
+    def _packer(self, tensor: torch.Tensor, big: bool, channels_last: bool) -> Callable[[torch.Tensor], torch.Tensor]:
+        """Gives such a tensor, or a copy of it, in the form that the kernels need for a layer in that layout."""
         if self._depthwise:
-            return tensors.in_layout(tensor, channels_last)
-        if not (found := _repacker(self._layer, _side(tensor), big)):
-            return tensor
-        copy = tensors.empty(found[1], tensor)
-        found[0](tensor, copy, device=tensor.device)
-        return copy
+            return lambda tensor: tensors.in_layout(tensor, channels_last)
+        found = _repacker(self._layer, _side(tensor), big)
 
-    def convolve(self, source: torch.Tensor, bias: torch.Tensor | None, target: torch.Tensor, to_big: bool) -> None:
-        bias = None if bias is None else bias.contiguous()
+        def pack(tensor: torch.Tensor) -> torch.Tensor:
+            if not found:
+                return tensor
+            copy = tensors.empty(found[1], tensor)
+            found[0](tensor, copy)
+            return copy
+
+        return pack
+
+    def convolver(self, source: torch.Tensor, target: torch.Tensor, to_big: bool) -> Launch:
+        """For tensors like these. It takes the source, the weights, the bias and the target."""
         if self._depthwise:
-            source = tensors.in_layout(source, tensors.is_channels_last(tensors.layout_of(target)))
-            operands = source, self._weight.contiguous(), bias, target
-            STENCILS.run("input" if to_big else "forward", self._windows, (source, target), operands)
+            pack = self._packer(source, not to_big, tensors.is_channels_last(tensors.layout_of(target)))
+            kernel = STENCILS.kernel("input" if to_big else "forward", self._windows, pack(source), target)
         else:
             kernel, reads_copy = _kernel(self._layer, "scatter" if to_big else "gather", _side(source), _side(target))
-            kernel(
-                self.packed(source, not to_big, True) if reads_copy else source,
-                self._weight,
-                bias,
-                target,
-                device=source.device,
-            )
+            pack = self._packer(source, not to_big, True) if reads_copy else lambda tensor: tensor
 
-    def weight_gradient(self, big: torch.Tensor, small: torch.Tensor) -> torch.Tensor:
-        gradient = torch.empty_like(self._weight)
+        def launch(source: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, target: torch.Tensor) -> None:
+            kernel(pack(source), weight.contiguous(memory_format=self._format), tensors.contiguous(bias), target)
+
+        return launch
+
+    def _weight_gradient(self, dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        big, small = (dy, x) if self._transposed else (x, dy)
+        gradient = torch.empty_like(weight, memory_format=self._format)
         if self._depthwise:
-            STENCILS.run("weight", self._windows, (big, small), (big, small, gradient, None), True, False)
+            STENCILS.kernel("weight", self._windows, big, small, True, False)(big, small, gradient, None)
         else:
-            _kernel(self._layer, "weight", _side(big), _side(small))[0](big, small, gradient, device=big.device)
+            _kernel(self._layer, "weight", _side(big), _side(small))[0](big, small, gradient)
         return gradient
+
+    def gradients(
+        self, dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, wanted: Sequence[bool]
+    ) -> list[torch.Tensor | None]:
+        """Of the input, the weights and the bias."""
+        dx = dweight = None
+        dbias = bias_gradient(dy) if wanted[2] else None
+        channels_last = tensors.is_channels_last(tensors.layout_of(x))
+        # The weights come first, so that the copy of x is gone before dx is made.
+        if wanted[1]:
+            dy = self._packer(dy, self._transposed, channels_last)(dy)
+            dweight = self._weight_gradient(dy, self._packer(x, not self._transposed, channels_last)(x), weight)
+        if wanted[0]:
+            dx = tensors.empty(tensors.dense(x.shape, channels_last), x)
+            self.convolver(dy, dx, to_big=not self._transposed)(dy, weight, None, dx)
+        return [dx, dweight, dbias]
 
 
 def bias_gradient(dy: torch.Tensor) -> torch.Tensor:
     gradient = dy.new_empty(dy.shape[1])
-    windows = tuple(Window(extent=extent, out_extent=extent) for extent in dy.shape[2:])
-    STENCILS.run("weight", windows, (dy, dy), (dy, dy, None, gradient), False, True)
+    windows = tuple(Window(extent=extent, out_extent=extent) for extent in tensors.volumes(dy).shape[2:])
+    STENCILS.kernel("weight", windows, dy, dy, False, True)(dy, dy, None, gradient)
     return gradient
-
-
-def gradients(
-    x: torch.Tensor, weight: torch.Tensor, dy: torch.Tensor, layer: tuple[tuple[Window, ...], int, bool], wanted: Any
-) -> list[torch.Tensor | None]:
-    """Of the input, the weights and the bias. `layer` is the windows, the groups, and whether it is transposed."""
-    windows, groups, transposed = layer
-    if not len(x):
-        shapes = x.shape, weight.shape, dy.shape[1:2]
-        return [x.new_zeros(shape) if want else None for shape, want in zip(shapes, wanted, strict=False)]
-    dx = dweight = None
-    channels_last = tensors.is_channels_last(tensors.layout_of(x))
-    with tensors.on_device(x):
-        dbias = bias_gradient(dy) if wanted[2] else None
-        passes = Passes(windows, len(x), groups, weight, transposed)
-        # The weights come first, so that the copy of x is gone before dx is made.
-        if wanted[1]:
-            dy = passes.packed(dy, transposed, channels_last)
-            sides = [passes.packed(x, not transposed, channels_last), dy]
-            dweight = passes.weight_gradient(*(sides[::-1] if transposed else sides))
-            del sides
-        if wanted[0]:
-            dx = tensors.empty(tensors.dense(x.shape, channels_last), x)
-            passes.convolve(dy, None, dx, to_big=not transposed)
-    return [dx, dweight, dbias]

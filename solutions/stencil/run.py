@@ -1,4 +1,4 @@
-"""Runs one pass of a stencil with the kernel that its shapes and strides call for."""
+"""Finds the kernel that the shapes and strides of a stencil's pass call for."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -9,7 +9,7 @@ import torch
 from solutions.kernel import Kernel, Plan
 from solutions.machine import machine_of
 from solutions.stencil.geometry import Role, Stencil
-from solutions.tensors import alignment_of, layout_of, on_device
+from solutions.tensors import alignment_of, layout_of, volumes
 from solutions.windows import Window
 
 
@@ -25,17 +25,9 @@ class Family:
     def __init__(self, choose: Callable[..., Plan], pooling: bool) -> None:
         self._choose, self._pooling = choose, pooling
 
-    def run(
-        self,
-        role: Role,
-        windows: tuple[Window, ...],
-        sides: tuple[torch.Tensor, torch.Tensor],
-        operands: tuple[torch.Tensor | None, ...],
-        *options: Hashable,
-    ) -> None:
-        """`sides` are the source and the target, and `operands` all the tensors that the launcher takes."""
-        source, target = sides
-        shapes = windows, layout_of(source), layout_of(target), source.dtype, machine_of(source.device)
-        with on_device(source):
-            alignments = alignment_of(source), alignment_of(target)
-            _kernel(self._choose, options, role, self._pooling, *shapes, alignments)(*operands, device=source.device)
+    def kernel(
+        self, role: Role, windows: tuple[Window, ...], source: torch.Tensor, target: torch.Tensor, *options: Hashable
+    ) -> Kernel:
+        shapes = windows, layout_of(volumes(source)), layout_of(volumes(target)), source.dtype
+        alignments = alignment_of(source), alignment_of(target)
+        return _kernel(self._choose, options, role, self._pooling, *shapes, machine_of(source.device), alignments)

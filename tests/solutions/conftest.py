@@ -3,12 +3,14 @@ import random
 import pytest
 import torch
 
+from solutions import library
 from solutions.stencil import run, search
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+    library.BOUND.clear()  # A test may replace a planner.
 
 
 @pytest.fixture
@@ -21,6 +23,7 @@ def choose_walk(monkeypatch):
             return tiling and random.Random(0).choice(list(search.walks(tiling)))
 
         monkeypatch.setattr(search, "best", best)
+        library.BOUND.clear()
         run._kernel.cache_clear()
 
     yield install

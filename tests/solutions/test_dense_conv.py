@@ -7,6 +7,7 @@ import torch
 import solutions
 from problems.dilated_conv2d.reference import Model as Reference2d
 from problems.dilated_conv3d.reference import Model as Reference3d
+from solutions import library
 from solutions.dense import passes, plans
 from solutions.kernel import Kernel
 from tests.solutions.oracle import DTYPES, LAYOUTS, arrange, assert_close, check, seeds
@@ -25,6 +26,7 @@ def choose_tiling(monkeypatch):
             return tiling.plan(), plans.reads_copy(tiling, sides[0])
 
         monkeypatch.setattr(plans, "choose", choose)
+        library.BOUND.clear()
         passes._kernel.cache_clear()
 
     yield install

@@ -1,0 +1,144 @@
+"""The functions as registered operators."""
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import solutions
+from solutions import avg_pool, conv_transpose, dense_conv, depthwise_conv
+from tests.solutions.oracle import arrange
+
+# Ours, PyTorch's, the shapes of the operands, and keywords.
+CALLS = {
+    "depthwise": (
+        solutions.depthwise_conv2d,
+        functional.conv2d,
+        [(2, 2, 4, 5), (2, 1, 3, 3), (2,)],
+        {"padding": "same"},
+    ),
+    "dense": (solutions.conv2d, functional.conv2d, [(2, 2, 4, 5), (3, 2, 2, 2), (3,)], {"dilation": 2}),
+    "transposed": (
+        solutions.conv_transpose3d,
+        functional.conv_transpose3d,
+        [(2, 2, 2, 2, 3), (2, 2, 1, 2, 2), (2,)],
+        {"stride": 2},
+    ),
+    "pool": (solutions.avg_pool3d, functional.avg_pool3d, [(2, 2, 3, 4, 5)], {"kernel_size": 2, "ceil_mode": True}),
+}
+OPERATORS = {
+    "depthwise": (depthwise_conv.DEPTHWISE, [[1, 1], [], [1, 1]]),
+    "dense": (dense_conv.DENSE, [1, [1, 1], [0] * 4, [2, 2]]),
+    "transposed": (conv_transpose.TRANSPOSED, [1, [2] * 3, [0] * 3, [0] * 3, [1] * 3]),
+    "pool": (avg_pool.POOL, [[2] * 3, [2] * 3, [0] * 3, True, True, None]),
+}
+each_call = pytest.mark.parametrize("name", CALLS)
+
+
+def prepare(name, device, dtype=torch.float64):
+    ours, theirs, shapes, keywords = CALLS[name]
+    groups = {"groups": 2} if name == "depthwise" else {}
+    operands = [torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for shape in shapes]
+    return lambda *a, **k: ours(*a, **keywords, **k), lambda *a: theirs(*a, **keywords, **groups), operands
+
+
+def answers(function, operands):
+    y = function(*operands)
+    return y, *torch.autograd.grad(y, operands, y.detach().cos())
+
+
+@each_call
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_opcheck(name, layout, device):
+    forward, numbers = OPERATORS[name]
+    operands = [(arrange(t.detach(), layout) if t.dim() > 1 else t).requires_grad_() for t in prepare(name, device)[2]]
+    results = torch.library.opcheck(forward.operator, (*operands, *numbers))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@each_call
+def test_compiles_whole_with_dynamic_shapes(name, device):
+    ours, theirs, operands = prepare(name, device)
+    torch.compiler.reset()
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(lambda *a: ours(*a).sin(), fullgraph=True, dynamic=True, backend=backend)
+    for x in (operands[0], torch.cat([operands[0]] * 2).detach().requires_grad_()):
+        given = [x, *operands[1:]]
+        torch.testing.assert_close(answers(compiled, given), answers(lambda *a: theirs(*a).sin(), given))
+
+
+@each_call
+def test_second_derivatives(name, device):
+    ours, theirs, operands = prepare(name, device)
+
+    def penalty(function):
+        first = torch.autograd.grad(function(*operands).sin().sum(), operands, create_graph=True)
+        return torch.autograd.grad(sum(gradient.square().sum() for gradient in first), operands)
+
+    torch.testing.assert_close(penalty(ours), penalty(theirs))
+
+
+@each_call
+def test_checkpointing_in_deterministic_mode(name, device):
+    ours, theirs, operands = prepare(name, device)
+    expected = answers(theirs, operands)
+    torch.use_deterministic_algorithms(True)
+    try:
+        found = answers(lambda *a: checkpoint(ours, *a, use_reentrant=False), operands)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    torch.testing.assert_close(found, expected)
+
+
+def test_autocast_lowers_a_convolution_and_gives_gradients_in_the_given_type(device):
+    ours, theirs, operands = prepare("depthwise", device, torch.float32)
+    with torch.autocast(device, torch.bfloat16):
+        found, expected = answers(ours, operands), answers(theirs, operands)
+    assert [t.dtype for t in found] == [torch.bfloat16, *[torch.float32] * 3]
+    torch.testing.assert_close(found, expected, rtol=0.05, atol=0.1)
+
+
+@each_call
+@pytest.mark.parametrize("layout", ["first", "sliced_last"])
+def test_out_is_filled_and_returned(name, layout, device):
+    ours, theirs, operands = prepare(name, device)
+    with torch.no_grad():
+        expected = theirs(*operands)
+        out = arrange(torch.zeros_like(expected), layout)
+        version = out._version
+        assert ours(*operands, out=out) is out and out._version > version
+    torch.testing.assert_close(out, expected)
+
+
+@torch.no_grad()
+def test_out_may_be_the_input_and_may_be_compiled(device):
+    ours, theirs, operands = prepare("depthwise", device)
+    expected = theirs(*operands)
+    compiled = torch.compile(lambda out, *a: ours(*a, out=out), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(torch.zeros_like(expected), *operands), expected)
+    torch.testing.assert_close(ours(*operands, out=operands[0]), expected)
+
+
+def test_a_bad_out_is_named():
+    ours, _, operands = prepare("pool", "cpu")
+    with pytest.raises(ValueError, match="out cannot be used while an argument requires grad"):
+        ours(*operands, out=torch.zeros(1))
+    with pytest.raises(ValueError, match=r"out is torch\.float32"):
+        ours(operands[0].detach(), out=torch.zeros(1))
+    with pytest.raises(ValueError, match=r"out must have shape \(2, 2, 2, 2, 3\)"):
+        ours(operands[0].detach(), out=torch.zeros(1).double())
+
+
+@each_call
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_both_passes_on_new_values(name):
+    ours, theirs, operands = prepare(name, "cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        answers(ours, operands)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = answers(ours, operands)
+    for operand in operands:
+        operand.detach().normal_()
+    graph.replay()
+    torch.testing.assert_close(found, answers(theirs, operands))
