@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from harness.build import ToolchainError, toolchain
-from solutions import conv_transpose, kernel
+from solutions import conv_transpose, depthwise_norm, kernel
 from solutions.dense import plans as dense_plans
 from solutions.dense.geometry import Dense, Side
 from solutions.depthwise import plans as depthwise
@@ -46,6 +46,7 @@ def plans(machine, dtype):
 
     for role in ("forward", "weight"):
         yield from (plan(stencil(role, False)) for plan in (depthwise.choose, depthwise.general))
+    yield depthwise_norm.plan(stencil("forward", False), 1e-5)
     for plan, size in ((pool.choose, 3), (pool.choose, 16), (pool.general, 3)):
         yield plan(stencil("forward", True, size), pool.Counting())
 
