@@ -1,1 +1,18 @@
-"""The judge: checks and times solutions to KernelBench-format problems. `python -m harness.eval` is its command."""
+"""The judge: checks and times solutions to KernelBench-format problems, by `python -m harness.eval` or `evaluate`."""
+
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from harness.errors import UsageError
+    from harness.evaluation import evaluate
+    from harness.record import Record
+
+__all__ = ["Record", "UsageError", "evaluate"]
+
+
+def __getattr__(name: str) -> Any:
+    """On first use, so that `harness.build` can be imported without the rest."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return pkgutil.resolve_name(f"harness.evaluation:{name}")

@@ -1,10 +1,12 @@
 """Supervises the judge of a problem. This process imports neither torch nor the problem."""
 
 import contextlib
+import os
 import secrets
 import signal
+import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,10 @@ from harness.errors import UsageError
 from harness.locate import Job, locate
 from harness.options import Options
 from harness.process.worker import Ended, Server, Worker
-from harness.record import Record
+from harness.record import Record, Samples
+from harness.source import write_source
+
+Source = str | Path
 
 
 @dataclass(frozen=True)
@@ -22,50 +27,85 @@ class Progress:
     doing: str
 
 
-def _judge(job: Job, options: Options, done: int) -> Iterator[dict[str, Any]]:
-    environment = {"CUDA_VISIBLE_DEVICES": ""} if options.device == "cpu" else {}
-    with contextlib.closing(Worker(Server.connection(), "judge", environment)) as judge:
-        judge.send((job, options, done))
-        while "end" not in (message := judge.receive(None)):
+def messages(entry: str, job: Job, options: Options, *rest: object) -> Iterator[dict[str, Any]]:
+    """Of a new worker that is given these. Raises Ended if it dies."""
+    environment = {**job.environment, **({"CUDA_VISIBLE_DEVICES": ""} if options.device == "cpu" else {})}
+    with contextlib.closing(Worker(Server.connection(), entry, environment)) as worker:
+        worker.send((job, options, *rest))
+        while "end" not in (message := worker.receive(None)):
             yield message
 
 
-def stream(job: Job, options: Options) -> Iterator[Record | Progress | UsageError]:
-    """Yields each record as it is ready. An error ends only the solution or the problem that it concerns."""
-    if options.seed is None:
-        options = replace(options, seed=secrets.randbits(31))
-    done, total, run, errors, again = 0, 0, job.name, set(), True
+def reference_ended(ended: Ended, job: Job) -> UsageError:
+    if ended.code == -signal.SIGALRM:
+        return UsageError(f"the reference {job.reference} is broken: it did not finish within the time limit")
+    last = ended.output.strip().splitlines()[-1:] if ended.code == 1 else []
+    cause = last[0][:300] if last else ended.limit or f"status {ended.code}"
+    return UsageError(f"the process that ran the reference {job.reference} ended early ({cause})")
+
+
+def seeded(options: Options) -> Options:
+    return replace(options, seed=secrets.randbits(31)) if options.seed is None else options
+
+
+def stream(job: Job, options: Options) -> Iterator[Record | Samples | Progress | UsageError]:
+    """Yields each record as it is ready, after its samples. An error ends only the solution or problem concerned."""
+    options = seeded(options)
+    done, total, run, again = 0, 0, job.name, True
     while again:
         again = False
         try:
-            for message in _judge(job, options, done):
+            for message in messages("judge", job, options, done):
                 total, done, run = message.get("total", total), message.get("index", done), message.get("run", run)
                 if "record" in message:
+                    if message["samples"]:
+                        yield Samples(**message["samples"])
                     yield Record.from_dict(message["record"])
                 elif "step" in message:
                     yield Progress(done, total, f"{run}: {message['step']}")
-                elif "error" in message and message["error"] not in errors:
-                    errors.add(message["error"])
+                elif "error" in message:
                     yield UsageError(message["error"])
                 elif "retry_without_stress" in message:
                     options, again = replace(options, stress=False), True
                     break
         except Ended as ended:
-            if ended.code == -signal.SIGALRM:
-                yield UsageError(f"the reference {job.reference} is broken: it did not finish within the time limit")
-            else:
-                last = ended.output.strip().splitlines()[-1:] if ended.code == 1 else []
-                cause = last[0][:300] if last else ended.limit or f"status {ended.code}"
-                yield UsageError(f"the process that ran the reference {job.reference} ended early ({cause})")
+            yield reference_ended(ended, job)
 
 
-def evaluate(problem: str | Path, solution: str | Path | Sequence[str | Path] = (), **options: Any) -> list[Record]:
-    """What `python -m harness.eval` does, for paths. `options` are the fields of `harness.options.Options`."""
-    job = locate(problem, [solution] if isinstance(solution, str | Path) else list(solution))
-    records = []
-    for item in stream(job, Options(**options)):
+def measured(job: Job, options: Options) -> Iterator[tuple[Record, Samples | None]]:
+    """As `stream`, but it raises the first error."""
+    samples = None
+    for item in stream(job, options):
         if isinstance(item, UsageError):
             raise item
-        if isinstance(item, Record):
-            records.append(item)
-    return records
+        if isinstance(item, Samples):
+            samples = item
+        elif isinstance(item, Record):
+            yield item, samples
+            samples = None
+
+
+def _as_path(given: Source, place: Path) -> Path:
+    """Text is written to `place`."""
+    if not isinstance(given, str) or ("\n" not in given and (given.endswith(".py") or os.path.exists(given))):
+        return Path(given)
+    write_source(place, given)
+    return place
+
+
+def evaluate(problem: Source, solution: Source | Sequence[Source] = (), **options: Any) -> list[Record]:
+    """What `python -m harness.eval` does. `options` are the fields of `harness.options.Options`.
+
+    The problem and each solution may be a path or source text. With no solution, those in the problem's folder are
+    judged. Whatever is wrong with a solution's text gives a record; a bad path or problem raises UsageError.
+    """
+    if unknown := options.keys() - {each.name for each in fields(Options)}:
+        known = ", ".join(each.name for each in fields(Options))
+        raise UsageError(f"unknown option {min(unknown)!r}: choose from {known}")
+    given = [solution] if isinstance(solution, str | os.PathLike) else list(solution)
+    names = ["solution.py"] if len(given) == 1 else [f"solution_{index}.py" for index in range(len(given))]
+    with tempfile.TemporaryDirectory(prefix="kernelgauge-") as folder:
+        if isinstance(problem, str) and "\n" in problem:
+            problem = _as_path(problem, Path(folder, "problem", "reference.py"))
+        paths = [_as_path(each, Path(folder, "problem", name)) for each, name in zip(given, names, strict=True)]
+        return [record for record, _ in measured(locate(problem, paths), Options(**options))]

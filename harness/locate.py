@@ -1,9 +1,13 @@
 """Turns the paths that a user gives into a problem and its solutions."""
 
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.errors import UsageError
+from harness.options import Run
+from harness.record import Times
 
 ROOT = Path(__file__).resolve().parent.parent  # A checkout, or the folder that the packages are installed in.
 
@@ -13,33 +17,49 @@ class Job:
     name: str
     reference: Path
     solutions: tuple[Path, ...]
+    runs: tuple[Run, ...] = ()  # In place of those that the options ask for.
+    baselines: Mapping[str, Times] = field(default_factory=dict)  # Already timed, by `Record.run`.
+    environment: Mapping[str, str] = field(default_factory=dict)  # For the processes that judge and run it.
 
 
-def _existing(path: Path) -> Path:
+def _or_bundled(path: Path) -> Path:
     """`path`, or the bundled file or folder of that name where there is no such path."""
     bundled = ROOT / path
-    return bundled if not path.exists() and path.parts[:1] == ("problems",) and bundled.exists() else path
+    return bundled if path.parts[:1] == ("problems",) and not path.exists() and bundled.exists() else path
 
 
-def locate(problem: str | Path, solutions: list[str | Path]) -> Job:
-    path = _existing(Path(problem))
-    if not path.exists():
+def existing(problem: str | Path) -> Path:
+    path = _or_bundled(Path(problem))
+    if not os.path.exists(path):
         bundled = ", ".join(f"problems/{file.parent.name}" for file in sorted(ROOT.glob("problems/*/reference.py")))
         raise UsageError(f"the problem {problem} does not exist (bundled problems: {bundled})")
+    return path
+
+
+def find_reference(problem: str | Path) -> tuple[str, Path]:
+    """The problem's name, and its file."""
+    path = existing(problem)
     reference = path / "reference.py" if path.is_dir() else path
     if not reference.is_file():
         raise UsageError(f"the problem folder {problem} has no reference.py")
     reference = reference.absolute()
-    in_folder = reference.name == "reference.py"
+    return reference.parent.resolve().name if reference.name == "reference.py" else reference.stem, reference
 
-    files = [_existing(Path(solution)) for solution in solutions]
-    if not files and in_folder:
-        files = [*reference.parent.glob("solution.py"), *sorted(reference.parent.glob("solution_*.py"))]
+
+def entries(reference: Path) -> list[Path]:
+    """The solutions in a problem's folder."""
+    if reference.name != "reference.py":
+        return []
+    return [*reference.parent.glob("solution.py"), *sorted(reference.parent.glob("solution_*.py"))]
+
+
+def locate(problem: str | Path, solutions: Sequence[str | Path]) -> Job:
+    name, reference = find_reference(problem)
+    files = [_or_bundled(Path(solution)) for solution in solutions] or entries(reference)
     if not files:
-        lack = "has no solution.py" if in_folder else "is a single file"
+        lack = "has no solution.py" if reference.name == "reference.py" else "is a single file"
         raise UsageError(f"the problem {problem} {lack}: name a solution with --solution FILE")
     for file in files:
         if not file.is_file():
             raise UsageError(f"the solution {file} " + ("is not a file" if file.exists() else "does not exist"))
-    name = reference.parent.resolve().name if in_folder else reference.stem
     return Job(name, reference, tuple(dict.fromkeys(file.absolute() for file in files)))

@@ -14,6 +14,14 @@ DEVICES = ("cuda", "cpu")
 
 
 @dataclass(frozen=True)
+class Run:
+    case: str
+    dtype: str | None  # None: as the problem makes its tensors.
+    layout: str
+    backward: bool
+
+
+@dataclass(frozen=True)
 class Options:
     cases: Sequence[str] = ()  # Empty: the default case, or the check cases where there is no GPU.
     dtypes: Sequence[str] = ()  # Empty: as the problem makes its tensors.
@@ -30,6 +38,7 @@ class Options:
     only_case: bool = False
     require_custom: bool = False
     timing: bool = True
+    timing_seconds: float | None = None  # The most for one run's rounds. None: 2 on a GPU, and 6 on a CPU.
     baselines: Sequence[str] | None = None  # None: all of them on a GPU, and eager on a CPU.
     profile: bool = False
     timeout: float = 120.0
@@ -49,7 +58,7 @@ class Options:
             for value in given:
                 if value not in known:
                     raise UsageError(f"unknown {kind} {value!r}: choose from {', '.join(known)}")
-        for name in ("timeout", "build_timeout"):
+        for name in ("timeout", "build_timeout", *["timing_seconds"] * (self.timing_seconds is not None)):
             if not 0 < (value := getattr(self, name)) <= 1e6:
                 raise UsageError(f"{name} must be a positive number of seconds, up to a million, but is {value}")
         for name in ("atol", "rtol"):

@@ -6,6 +6,17 @@ from typing import Any, Literal
 
 FORMAT = 1
 Status = Literal["correct", "incorrect", "build_error", "runtime_error", "timeout", "not_judged"]
+Times = dict[str, list[float]]  # Milliseconds of each round, by baseline.
+
+
+@dataclass
+class Samples:
+    """The times behind a record."""
+
+    solution: list[float] = field(default_factory=list)
+    host: list[float] = field(default_factory=list)
+    baselines: Times = field(default_factory=dict)
+    paired: bool = True  # Whether the baselines were timed in the same rounds.
 
 
 @dataclass
@@ -69,6 +80,13 @@ class Record:
     reference_hash: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
     date: str | None = None
+    batch_key: str | None = None
+    batch_records: int | None = None
+
+    @property
+    def run(self) -> str:
+        """What two records share if the same baselines hold for both."""
+        return json.dumps([self.reference_hash, self.device, self.case, self.dtype, self.layout, self.pass_])
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT} | {name.removesuffix("_"): value for name, value in asdict(self).items()}

@@ -24,6 +24,11 @@ def run_module(path: Path, name: str) -> types.ModuleType:
     return module
 
 
+def write_source(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
 def _named_files(path: Path, text: bytes) -> Iterator[list[str]]:
     """For each file that `path` names, the names that it may have, in order."""
     if path.suffix in (".cu", ".cuh", ".h", ".cpp", ".hpp"):
@@ -43,8 +48,8 @@ def _named_files(path: Path, text: bytes) -> Iterator[list[str]]:
             yield [node.value]
 
 
-def source_hash(path: Path) -> str:
-    """Covers `path`, and the Python and CUDA files that it names, directly or not, beside it or in `solutions`."""
+def used_files(path: Path) -> dict[Path, bytes]:
+    """`path`, and the Python and CUDA files that it names, directly or not, beside it or in `solutions`."""
     library = ROOT / "solutions"
     texts: dict[Path, bytes] = {}
     pending = [path.resolve()]
@@ -61,4 +66,8 @@ def source_hash(path: Path) -> str:
                 if name.startswith("solutions/") or file.is_relative_to(library):
                     places.append(library / name.removeprefix("solutions/"))
             pending += [place.resolve() for place in places if place.is_file()][:1]
-    return hashlib.sha256(b"\0".join(sorted(texts.values()))).hexdigest()[:16]
+    return texts
+
+
+def source_hash(path: Path) -> str:
+    return hashlib.sha256(b"\0".join(sorted(used_files(path).values()))).hexdigest()[:16]

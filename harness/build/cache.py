@@ -12,6 +12,8 @@ from pathlib import Path
 
 from harness.build.errors import ToolchainError
 
+FAILED_BUILDS = "KERNELGAUGE_FAILED_BUILDS"
+
 
 def cache_root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kernelgauge"

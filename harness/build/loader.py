@@ -1,8 +1,10 @@
 """Drop-in replacements for `load_inline` and `load` of `torch.utils.cpp_extension`."""
 
+import contextlib
 import importlib.util
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ import torch
 from torch.utils import cpp_extension
 
 from harness.build import emulation, toolchain
-from harness.build.cache import cache_root, digest, scratch_beside
+from harness.build.cache import FAILED_BUILDS, cache_root, digest, scratch_beside
 from harness.build.errors import BuildError, NotEmulated, ToolchainError, compiler_lines
 from harness.build.journal import JOURNAL, Extension
 from harness.build.sources import Sources, inline_units, read_source, write_files
@@ -88,12 +90,28 @@ def _load(sources: Sources, emulate: bool | None) -> Any:
         if key not in _extensions:
             path = cache_root() / "builds" / key / f"{sources.name}.so"
             if not path.exists():
-                _build(sources, path, emulated)
+                with _failing_once(key):
+                    _build(sources, path, emulated)
             _extensions[key] = _import(sources, path)
             JOURNAL.loaded.append(Extension(path, emulated, emulated and emulation.uses_volatile(sources)))
         return _extensions[key]
     except (BuildError, NotEmulated, ToolchainError) as error:
         JOURNAL.failures.append(error)
+        raise
+
+
+@contextlib.contextmanager
+def _failing_once(key: str) -> Iterator[None]:
+    """The cache keeps no failure, which may be the machine's. A caller may name a folder that keeps them a while."""
+    folder = os.environ.get(FAILED_BUILDS)
+    notes = {kind: Path(folder, f"{key}.{kind.__name__}") for kind in (BuildError, NotEmulated)} if folder else {}
+    for kind, note in notes.items():
+        if note.exists():
+            raise kind(note.read_text(encoding="utf-8"))
+    try:
+        yield
+    except tuple(notes) as error:
+        notes[type(error)].write_text(str(error), encoding="utf-8", errors="replace")
         raise
 
 

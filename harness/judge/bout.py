@@ -1,6 +1,5 @@
 """One solution against the reference on one trial: calls it, and says whether what came back is right."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,17 +9,11 @@ import torch
 from harness.device.memory import end_turn
 from harness.device.shared import Slot
 from harness.errors import Failure
-from harness.judge import compare, tolerance, weights
+from harness.judge import weights
 from harness.judge.contender import Contender
+from harness.judge.referee import Referee
 from harness.judge.trial import Trial
 from harness.runner.requests import Backward, Construct
-
-# A stressed draw counts only if PyTorch's own error leaves this much room under the greatest tolerance.
-STRESS_MARGIN = 2
-
-
-class Inconclusive(Failure):
-    """A mismatch on a draw on which PyTorch itself is not reliable."""
 
 
 @dataclass
@@ -65,8 +58,7 @@ class Bout:
         self.trial, self.reference, self.solution = trial, trial.reference, solution
         self.calls = 0
         self.extra_bytes: int | None = None
-        self.tolerances: tuple[float, float] | None = None  # The first that was used.
-        self._scales: dict[int, float] = {}
+        self.referee = Referee(trial)
         self.rebuild()
         gradients = self.reference.gradients
         if gradients and self.sharing.method == "seed":
@@ -120,63 +112,15 @@ class Bout:
         assert self.trial.outputs
         return [self.trial.outputs.view(slot) for slot in slots]
 
-    def _tolerances(self, index: int, scale: float, own_error: float) -> tuple[float, float]:
-        """(atol, rtol) for one output."""
-        options, dtype = self.trial.options, self.trial.dtypes[index]
-        precision = self._precision(index)
-        rtol = precision.rtol if options.rtol is None else options.rtol
-        if options.atol is not None:
-            # A given atol is meant for the problem's own inputs, and grows with the output under stress.
-            usual = self._scales.setdefault(index, scale)
-            return options.atol * (max(scale / usual, 1.0) if usual and self.trial.stressed else 1.0), rtol
-        return tolerance.derive_atol(precision, scale, own_error, dtype), rtol
-
-    def _precision(self, index: int) -> tolerance.Precision:
-        return tolerance.precision_of(self.trial.dtypes[index], self.reference.dtype, self.reference.tf32)
-
-    def _within_least(self, index: int, actual: torch.Tensor, expected: torch.Tensor) -> bool:
-        if not compare.is_inexact(actual):
-            return compare.needed_atol(actual, expected, 0) == 0
-        atol, rtol = self._tolerances(index, compare.scale(expected), 0.0)
-        self.tolerances = self.tolerances or (atol, rtol)
-        return compare.needed_atol(actual, expected, rtol) <= atol
-
     def verify(self, result: Result, expected: list[torch.Tensor] | None = None) -> None:
-        """Against the oracle. PyTorch's own answer is computed only if the least tolerance is not enough."""
+        """Against the oracle."""
         expected = expected or self.reference.exact()
-        for index, (actual, wanted) in enumerate(zip(self._tensors(result, expected), expected, strict=True)):
-            if not self._within_least(index, actual, wanted):
-                self._weigh(index, actual, wanted)
+        self.referee.verify(self._tensors(result, expected), expected)
 
     def verify_quickly(self, result: Result) -> None:
         """An answer that agrees with PyTorch's own needs no oracle."""
         native = self.reference.native()
         pairs = enumerate(zip(self._tensors(result, native), native, strict=True))
-        if not all(self._within_least(index, actual, wanted) for index, (actual, wanted) in pairs):
+        if not all(self.referee.within_least(index, actual, wanted) for index, (actual, wanted) in pairs):
             del native, pairs
             self.verify(result)
-
-    def _weigh(self, index: int, actual: torch.Tensor, expected: torch.Tensor) -> None:
-        own = self.reference.native(round_to_tf32=True)[index]
-        if not compare.is_inexact(actual):
-            # Rounding may flip a close comparison, so PyTorch's own choice counts as right too.
-            expected = torch.where(actual == own, own, expected)
-            atol, rtol, reliable = 0.0, 0.0, True
-        else:
-            scale, precision = compare.scale(expected), self._precision(index)
-            own_error = compare.needed_atol(own, expected, precision.rtol)
-            # An oracle of the run's own precision cannot measure PyTorch's error, and has as much itself.
-            blind = self.reference.oracle == "native" or self.reference.dtype == torch.float64
-            # The error that rtol hides counts too: a serial sum multiplies all of it.
-            whole_error = compare.needed_atol(own, expected, precision.rtol / precision.headroom)
-            atol, rtol = self._tolerances(index, scale, math.inf if blind else whole_error)
-            reliable = STRESS_MARGIN * own_error <= tolerance.derive_atol(precision, scale, math.inf, actual.dtype)
-            if self.calls == 1 and index == 0:
-                self.tolerances = atol, rtol
-        del own
-        if compare.needed_atol(actual, expected, rtol) <= atol:
-            return
-        text, not_finite = compare.describe(actual, expected, atol, rtol)
-        text += "" if reliable else "; PyTorch's own answer is near or over the greatest tolerance too"
-        kind = Failure if reliable else Inconclusive
-        raise kind("incorrect", "not_finite" if not_finite else "mismatch", f"in {self.trial.labels[index]}, {text}")

@@ -7,7 +7,8 @@ import torch
 
 from harness.errors import Failure, UsageError
 from harness.judge import compare
-from harness.judge.bout import Bout, Inconclusive, Result
+from harness.judge.bout import Bout, Result
+from harness.judge.referee import Inconclusive
 from harness.judge.stress import Stress, ladders
 
 MISMATCHES = ("mismatch", "not_finite")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from harness.errors import Failure, UsageError
+from harness.errors import Failure
 from harness.options import Options
 from harness.process.keeper import MAX_OUTPUT_BYTES
 from harness.process.worker import Ended, Worker
@@ -37,7 +37,14 @@ def explain(ended: Ended) -> Failure:
 class Contender:
     """A solution or a baseline. Its process is stopped between its turns, so it cannot work ahead or slow others."""
 
-    def __init__(self, server: socket.socket, path: Path, baseline: str | None, options: Options) -> None:
+    def __init__(
+        self,
+        server: socket.socket,
+        path: Path,
+        baseline: str | None,
+        options: Options,
+        ahead_for: tuple[int, ...] | None = None,
+    ) -> None:
         self.path, self.baseline, self._options = path, baseline, options
         self.names: dict[str, str] = {}  # Its names for the reference's weights.
         self.on_event: Callable[[str], None] = lambda event: None
@@ -46,8 +53,9 @@ class Contender:
         self.report: dict[str, Any] = {}
         self.reset_limits()
         self._worker = Worker(server, "runner")
-        self._worker.send(Load(path, baseline))
+        self._worker.send(Load(path, baseline, ahead_for))
         self._loaded = False
+        self._load_failure: Failure | None = None
 
     def reset_limits(self) -> None:
         # A baseline may compile and tune itself within a call.
@@ -55,9 +63,20 @@ class Contender:
         self._seconds_left = {"running": self._limit, "building": self._options.build_timeout}
 
     def await_load(self) -> None:
-        if not self._loaded and not self._reply().get("found"):
-            raise UsageError(f"the solution {self.path} does not define the class ModelNew")
-        self._loaded = True
+        self.settle()
+        if self._load_failure:
+            raise self._load_failure
+
+    def settle(self) -> None:
+        """Waits until it has loaded, and keeps a failure for the next request."""
+        if not self._loaded:
+            self._loaded = True
+            try:
+                if not self._reply().get("found"):
+                    message = f"{self.path.name} does not define the class ModelNew"
+                    raise Failure("build_error", "missing_class", message)
+            except Failure as failure:
+                self._load_failure = failure
 
     def post(self, request: object) -> None:
         """Sends a request without waiting, to a runner that is asked nothing else."""

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
@@ -68,17 +69,29 @@ def _unit(trial: Trial) -> str:
     return str(dtype).removeprefix("torch.") if trial.uses_tensor_cores or dtype == torch.float64 else "float32"
 
 
-def enter(trial: Trial, record: Record) -> None:
-    assert record.time_ms
-    bandwidth = ceiling("bandwidth")
-    record.bandwidth_gbps = bandwidth / 1e9
-    record.floor_ms = bytes_ms = trial.moved_bytes / bandwidth * 1e3
-    if flops := trial.problem.flops(trial.run.case):
-        peak = ceiling(_unit(trial))
-        # The gradients of the input and of the weights each take the forward pass's products.
-        gradients = trial.reference.gradients
-        passes = bool(gradients.inputs) + bool(gradients.parameters) if gradients else 1
-        record.peak_tflops, record.floor_ms = peak / 1e12, max(bytes_ms, passes * flops / peak * 1e3)
-    record.floor_share = record.floor_ms / record.time_ms
-    if record.time_ms < bytes_ms / 2:
-        record.flags.append("under_floor")
+@dataclass(frozen=True)
+class Floor:
+    bytes_ms: float
+    flops_ms: float
+    bandwidth: float
+    peak: float | None
+
+    def enter(self, record: Record) -> None:
+        assert record.time_ms
+        record.bandwidth_gbps, record.peak_tflops = self.bandwidth / 1e9, self.peak and self.peak / 1e12
+        record.floor_ms = max(self.bytes_ms, self.flops_ms)
+        record.floor_share = record.floor_ms / record.time_ms
+        if record.time_ms < self.bytes_ms / 2:
+            record.flags.append("under_floor")
+
+
+def of(trial: Trial) -> Floor:
+    """It may measure the ceilings, so it needs the GPU alone."""
+    bandwidth, flops = ceiling("bandwidth"), trial.problem.flops(trial.run.case)
+    peak = ceiling(_unit(trial)) if flops else None
+    # The gradients of the input and of the weights each take the forward pass's products.
+    gradients = trial.reference.gradients
+    passes = bool(gradients.inputs) + bool(gradients.parameters) if gradients else 1
+    return Floor(
+        trial.moved_bytes / bandwidth * 1e3, passes * flops / peak * 1e3 if flops and peak else 0, bandwidth, peak
+    )

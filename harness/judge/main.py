@@ -2,6 +2,7 @@
 
 import gc
 import socket
+from dataclasses import asdict
 
 import torch
 
@@ -21,13 +22,13 @@ def main(parent: Parent, server: socket.socket) -> None:
         problem = Problem(job.name, job.reference, options)
         if options.device == "cuda" and not torch.cuda.is_available():
             raise UsageError("--device cuda was given, but PyTorch sees no GPU")
-        runs = problem.plan(options, torch.cuda.is_available())
+        runs = list(job.runs) or problem.plan(options, torch.cuda.is_available())
     except UsageError as error:
         parent.send(error=str(error))
         parent.send(end=True)
         return
     parent.send(total=len(runs) * len(job.solutions))
-    venue = Venue(problem, options, open_device(), server, lambda step: parent.send(step=step))
+    venue = Venue(problem, options, open_device(), server, lambda step: parent.send(step=step), job.baselines)
     try:
         venue.open(runs)
         for number, path in enumerate(job.solutions):
@@ -36,7 +37,8 @@ def main(parent: Parent, server: socket.socket) -> None:
                 for index, run in enumerate(runs, number * len(runs)):
                     if index >= done:
                         parent.send(run=f"{job.name} {path.name} {run.case}", index=index)
-                        parent.send(record=session.judge(run).to_dict())
+                        record = session.judge(run)
+                        parent.send(record=record.to_dict(), samples=session.samples and asdict(session.samples))
                         gc.collect()
                         end_turn(venue.device)
             except UsageError as error:

@@ -4,26 +4,17 @@ import contextlib
 import inspect
 import signal
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from harness.errors import Failure, UsageError, one_line
-from harness.options import Options
+from harness.options import Options, Run
 from harness.source import run_module
 
 DEFAULT_CASE = "default"
 LEAST_REFERENCE_SECONDS = 60.0
-
-
-@dataclass(frozen=True)
-class Run:
-    case: str
-    dtype: str | None
-    layout: str
-    backward: bool
 
 
 def reference_seconds(options: Options) -> float:
@@ -43,11 +34,13 @@ class Problem:
         self.check_cases = self._names("CHECK_CASES")
         self.allows_tf32: bool | None = getattr(self._module, "ALLOW_TF32", None)
         self.allows_stress = bool(getattr(self._module, "STRESS", True))
+        self.has_backward = bool(getattr(self._module, "BACKWARD", False))
+        self.dtypes, self.layouts = self._names("DTYPES"), self._names("LAYOUTS") or ["channels_first"]
 
     def _names(self, attribute: str) -> list[str]:
         names = getattr(self._module, attribute, ())
         if not isinstance(names, dict | list | tuple) or not all(isinstance(name, str) for name in names):
-            raise UsageError(f"{attribute} of the reference {self.path} must be a dict or list of case names")
+            raise UsageError(f"{attribute} of the reference {self.path} must be a dict or list of names")
         return list(names)
 
     @contextlib.contextmanager
@@ -104,6 +97,10 @@ class Problem:
             for layout in options.layouts
             for backward in (False, True)[: 1 + options.backward]
         ]
+
+    def scored(self, on_gpu: bool) -> list[Run]:
+        """The leaderboard's runs."""
+        return self.plan(Options(["all"], self.dtypes, self.layouts, self.has_backward), on_gpu)
 
     def other_cases(self, case: str) -> list[str]:
         """The shapes on which a solution to `case` is also checked."""

@@ -11,13 +11,22 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from harness.errors import Failure, UsageError
 from harness.judge.contender import Contender, close_all
-from harness.judge.problem import Problem, Run
+from harness.judge.problem import Problem
 from harness.judge.trial import recipe_for
-from harness.options import Options
+from harness.options import Options, Run
 from harness.runner.requests import Rehearse, Scene
 
 # What a helper is taken to need on the GPU: a context, and some times its inputs. Together they get half of it.
 CONTEXT_BYTES, INPUT_COPIES = 1 << 30, 8
+
+
+def scene_of(problem: Problem, run: Run, options: Options, device: torch.device) -> Scene | None:
+    try:
+        with device:
+            arguments = tree_map_only(torch.Tensor, lambda t: t.to("meta"), problem.inputs(run.case))
+        return Scene(recipe_for(problem, run, options, seed=0), arguments, run.backward)
+    except (UsageError, torch.OutOfMemoryError, MemoryError):
+        return None
 
 
 class Rehearsal:
@@ -27,19 +36,11 @@ class Rehearsal:
         self._server, self._problem, self._options, self._device = server, problem, options, device
         self._helpers: list[Contender] = []
 
-    def _scene(self, run: Run) -> Scene | None:
-        try:
-            with self._device:
-                arguments = tree_map_only(torch.Tensor, lambda t: t.to("meta"), self._problem.inputs(run.case))
-            return Scene(recipe_for(self._problem, run, self._options, seed=0), arguments, run.backward)
-        except (UsageError, torch.OutOfMemoryError, MemoryError):
-            return None
-
     def start(self, path: Path, baseline: str | None, runs: Sequence[Run]) -> None:
         # The two passes of a run share builds, so one helper takes both.
         groups: dict[object, list[Scene]] = {}
         for run in runs:
-            if scene := self._scene(run):
+            if scene := scene_of(self._problem, run, self._options, self._device):
                 groups.setdefault((run.case, run.dtype, run.layout), []).append(scene)
         count = min(len(os.sched_getaffinity(0)) - 1, len(groups))
         if count and self._device.type == "cuda":

@@ -12,11 +12,11 @@ from harness.errors import Failure
 from harness.judge import checks, floor, timing
 from harness.judge.bout import Bout
 from harness.judge.contender import Contender
-from harness.judge.problem import Run
 from harness.judge.rehearsal import Rehearsal
 from harness.judge.trial import Trial
 from harness.judge.venue import Venue
-from harness.record import KernelTime, Record
+from harness.options import Run
+from harness.record import KernelTime, Record, Samples, Times
 from harness.runner.requests import Drop
 from harness.source import MAX_SOURCE_BYTES, source_hash
 
@@ -32,11 +32,12 @@ class Session:
         self.venue, self.path, self.runs = venue, path, runs
         self.options, self.problem, self.device = venue.options, venue.problem, venue.device
         self._final: Failure | None = None
+        self.samples: Samples | None = None  # Behind the last record.
         self._passed: set[Run] = set()
         self._rehearsal, self._rehearsed = Rehearsal(venue.server, self.problem, self.options, self.device), False
 
     def judge(self, run: Run) -> Record:
-        options = self.options
+        options, self.samples = self.options, None
         record = Record(
             problem=self.problem.name,
             solution=self.path.name,
@@ -96,7 +97,7 @@ class Session:
             self._check(bout, others, record)
             self.venue.progress("building for later runs")
             self._rehearsal.finish()
-            self.venue.rehearsal.finish()
+            self.venue.settle()
             self._measure(bout, record)
         except Failure as failure:
             if failure.status == "incorrect" and solution.report.get("doubtful"):
@@ -153,17 +154,13 @@ class Session:
             self._passed.add(replace(run, case=case))
 
     def _measure(self, bout: Bout, record: Record) -> None:
-        solution, samples = bout.solution, None
+        solution, samples, least = bout.solution, None, None
         notes: list[str] = []
         if solution.emulated or not self.options.timing or not bout.trial.elements:
             self.venue.progress("checking repeated calls")
             checks.on_repeats(bout)
         else:
-            self.venue.progress("timing")
-            self.venue.start_baselines()
-            samples = timing.measure(bout, self.venue.baselines, notes)
-            for baseline in self.venue.baselines.values():
-                baseline.ask(Drop(bout.trial.number))
+            samples, least = self._time(bout, self.venue.timed.get(record.run), notes)
         if solution.emulated:
             if not solution.report["launches"] and bout.trial.elements:
                 raise Failure("not_judged", "needs_gpu", "it built CUDA but launched none, so a GPU may run other code")
@@ -171,9 +168,23 @@ class Session:
         self._profile(bout, record)
         if samples:
             timing.enter(samples, self.device, record)
-            if self.device.type == "cuda":
-                floor.enter(bout.trial, record)
-        record.message = "; ".join(notes)
+            if least:
+                least.enter(record)
+        self.samples, record.message = samples, "; ".join(notes)
+
+    def _time(self, bout: Bout, timed: Times | None, notes: list[str]) -> tuple[Samples, floor.Floor | None]:
+        """`timed` holds the baselines' times, if they were taken beside another solution."""
+        if not timed:
+            self.venue.start_baselines()
+            self.venue.settle()
+        baselines = {} if timed else self.venue.baselines
+        with self.venue.turns.alone():
+            self.venue.progress("timing")
+            samples = timing.measure(bout, baselines, notes)
+            least = floor.of(bout.trial) if self.device.type == "cuda" else None
+        for baseline in baselines.values():
+            baseline.ask(Drop(bout.trial.number))
+        return replace(samples, baselines=timed, paired=False) if timed else samples, least
 
     def _profile(self, bout: Bout, record: Record) -> None:
         """Comes last, because the profiler slows every later launch of its process."""
@@ -183,7 +194,8 @@ class Session:
         if (options.profile and not bout.solution.emulated) or (on_gpu and (options.timing or options.require_custom)):
             self.venue.progress("profiling")
             bout.trial.draw()
-            result = checks.confirm(bout, bout.call(profile=True))
+            with self.venue.turns.alone() if options.profile or options.require_custom else contextlib.nullcontext():
+                result = checks.confirm(bout, bout.call(profile=True))
             kernels = [KernelTime(**row) for row in result.reply["kernels"]]
             record.kernels = kernels if options.profile else None
             if on_gpu and (total := sum(kernel.time_ms for kernel in kernels)):
@@ -203,7 +215,7 @@ def _enter_checks(bout: Bout, record: Record) -> None:
     reference = bout.reference
     record.oracle = record.dtype if reference.oracle == "native" else reference.oracle
     record.weights, record.checked_calls, record.extra_memory_bytes = bout.sharing.method, bout.calls, bout.extra_bytes
-    record.atol, record.rtol = bout.tolerances or (None, None)
+    record.atol, record.rtol = bout.referee.tolerances or (None, None)
 
 
 def _require_small(trial: Trial) -> None:

@@ -1,6 +1,7 @@
 """A percentile of timed samples, and its 95% interval."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy
 
@@ -11,10 +12,14 @@ def estimate(samples: Sequence[float], percentile: float) -> float:
     return float(numpy.percentile(samples, percentile))
 
 
-def interval(samples: Sequence[float], percentile: float, over: Sequence[float] | None = None) -> list[float]:
-    """A bootstrap interval for the estimate, or for its ratio to that of `over`, resampled in pairs."""
-    picks = numpy.random.default_rng(0).integers(len(samples), size=(RESAMPLES, len(samples)))
-    estimates = numpy.percentile(numpy.asarray(samples)[picks], percentile, axis=1)
-    if over is not None:
-        estimates = estimates / numpy.percentile(numpy.asarray(over)[picks], percentile, axis=1)
+def interval(
+    samples: Sequence[float], percentile: float, over: Sequence[float] | None = None, paired: bool = True
+) -> list[float]:
+    """A bootstrap interval for the estimate, or for its ratio to that of `over`."""
+
+    def resampled(values: Sequence[float], seed: int) -> Any:
+        picks = numpy.random.default_rng(seed).integers(len(values), size=(RESAMPLES, len(values)))
+        return numpy.percentile(numpy.asarray(values)[picks], percentile, axis=1)
+
+    estimates = resampled(samples, 0) / (1 if over is None else resampled(over, 0 if paired else 1))
     return [float(end) for end in numpy.percentile(estimates, [2.5, 97.5])]

@@ -2,7 +2,6 @@
 
 import random
 import time
-from dataclasses import dataclass, field
 
 import torch
 
@@ -10,7 +9,7 @@ from harness.errors import Failure
 from harness.judge import checks, statistics
 from harness.judge.bout import Bout, run, seat
 from harness.judge.contender import Contender
-from harness.record import Record
+from harness.record import Record, Samples
 
 LEAST_ROUNDS, ENOUGH_ROUNDS, MOST_ROUNDS = 10, 100, 1000
 SECONDS = {"cuda": 2.0, "cpu": 6.0}
@@ -21,13 +20,6 @@ WIN_MARGIN = {"cuda": 1.02, "cpu": 1.10}
 PERCENTILE = {"cuda": 50, "cpu": 10}
 HOST_EVERY = 4
 LEAST_MS = 1e-6
-
-
-@dataclass
-class Samples:
-    solution: list[float] = field(default_factory=list)
-    host: list[float] = field(default_factory=list)
-    baselines: dict[str, list[float]] = field(default_factory=dict)
 
 
 class CacheFlush:
@@ -74,7 +66,8 @@ def measure(bout: Bout, baselines: dict[str, Contender], notes: list[str]) -> Sa
 
     order = random.Random(trial.options.seed)
     began, kind = time.monotonic(), trial.device.type
-    while not _enough(samples, (time.monotonic() - began) / SECONDS[kind], PERCENTILE[kind]):
+    seconds = trial.options.timing_seconds or SECONDS[kind]
+    while not _enough(samples, (time.monotonic() - began) / seconds, PERCENTILE[kind]):
         # Behind the spin, a call that synchronises would count the spin as its own host time.
         if trial.device.type == "cuda" and len(samples.solution) >= HOST_EVERY * len(samples.host):
             trial.draw()
@@ -117,7 +110,8 @@ def enter(samples: Samples, device: torch.device, record: Record) -> None:
         name: statistics.estimate(times, percentile) for name, times in samples.baselines.items()
     }
     intervals = {
-        name: statistics.interval(times, percentile, samples.solution) for name, times in samples.baselines.items()
+        name: statistics.interval(times, percentile, samples.solution, samples.paired)
+        for name, times in samples.baselines.items()
     }
     if "eager" in typical:
         record.eager_ms, record.speedup_ci = typical["eager"], intervals["eager"]
@@ -125,5 +119,7 @@ def enter(samples: Samples, device: torch.device, record: Record) -> None:
     if tuned := min(typical.keys() - {"eager"}, key=typical.__getitem__, default=None):
         record.tuned_ms, record.speedup_tuned_ci = typical[tuned], intervals[tuned]
         record.speedup_tuned = record.tuned_ms / record.time_ms
+    if not samples.paired:
+        record.flags.append("shared_baselines")
     if intervals:
         record.win = all(low > WIN_MARGIN[device.type] for low, _ in intervals.values())

@@ -15,10 +15,10 @@ from harness.errors import Failure, UsageError
 from harness.judge import weights
 from harness.judge.inputs import Inputs, most_host_elements
 from harness.judge.modes import Survey
-from harness.judge.problem import Problem, Run
+from harness.judge.problem import Problem
 from harness.judge.reference import Reference
 from harness.judge.stress import Stress
-from harness.options import Options
+from harness.options import Options, Run
 from harness.runner.requests import Call, Gradients, Weights
 
 _numbers = itertools.count()

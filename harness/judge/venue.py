@@ -3,17 +3,20 @@
 import contextlib
 import platform
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
 
 from harness.build import toolchain
+from harness.build.cache import cache_root
 from harness.build.errors import ToolchainError
+from harness.device.turns import Turns
 from harness.judge.contender import Contender
-from harness.judge.problem import Problem, Run
+from harness.judge.problem import Problem
 from harness.judge.rehearsal import Rehearsal
-from harness.options import BASELINES, Options
+from harness.options import BASELINES, Options, Run
+from harness.record import Times
 
 LEAST_RUNS_TO_REHEARSE = 4  # A helper takes about as long to start as the baseline takes to compile three.
 
@@ -26,14 +29,20 @@ class Venue:
         device: torch.device,
         server: socket.socket,
         progress: Callable[[str], None],
+        timed: Mapping[str, Times],
     ) -> None:
+        self.timed = timed
+        card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+        folder = cache_root() / "turns" / card if card else None
+        self.turns = Turns(folder, lambda: progress("waiting for another evaluation on this GPU"))
         self.problem, self.options, self.device, self.server, self.progress = problem, options, device, server, progress
         self.baselines: dict[str, Contender] = {}
         self.rehearsal = Rehearsal(server, problem, options, device)
 
     def open(self, runs: Sequence[Run]) -> None:
         """Baselines take seconds to start, and can do so during the first checks."""
-        if self.device.type == "cuda" and self.options.timing:
+        self.turns.share()
+        if self.device.type == "cuda" and self.options.timing and not self.timed:
             self.start_baselines()
             if "compile" in self.baselines and len(runs) >= LEAST_RUNS_TO_REHEARSE:
                 self.rehearsal.start(self.problem.path, "compile", runs[1:])
@@ -44,6 +53,12 @@ class Venue:
         for name in usual if self.options.baselines is None else self.options.baselines:
             if name not in self.baselines:
                 self.baselines[name] = Contender(self.server, self.problem.path, name, self.options)
+
+    def settle(self) -> None:
+        """Waits until none of the baselines' processes has work under way on the GPU."""
+        self.rehearsal.finish()
+        for baseline in self.baselines.values():
+            baseline.settle()
 
     def versions(self) -> dict[str, str]:
         versions = {"python": platform.python_version(), "torch": str(torch.__version__)}

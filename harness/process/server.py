@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import json
 import os
+import pkgutil
 import signal
 import socket
 import sys
@@ -13,7 +14,13 @@ from unittest import mock
 from harness.build.cache import cache_root
 from harness.process.keeper import keep
 
-ENTRIES = {"judge": "harness.judge.main", "runner": "harness.runner.main"}
+ENTRIES = {
+    "judge": "harness.judge.main:main",
+    "runner": "harness.runner.main:main",
+    "builder": "harness.judge.builder:main",
+    "survey": "harness.judge.builder:survey",
+    "auditor": "harness.judge.auditor:main",
+}
 
 
 def keep_bytecode() -> None:
@@ -27,7 +34,7 @@ def import_entries() -> dict[str, Callable[..., None]]:
     # torch's extension builder asks for a GPU as it is imported, and a process that has asked cannot fork CUDA users.
     with mock.patch("torch.cuda.is_available", return_value=True):
         importlib.import_module("torch.utils.cpp_extension")
-    return {name: importlib.import_module(module).main for name, module in ENTRIES.items()}
+    return {name: pkgutil.resolve_name(entry) for name, entry in ENTRIES.items()}
 
 
 def serve(descriptor: int) -> None:

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,9 +77,9 @@ class Server:
 
 
 class Worker:
-    """A process forked from the server. A judge also gets the server's socket, to start runners with."""
+    """A process forked from the server. A judge or a builder also gets the server's socket, to start runners with."""
 
-    def __init__(self, server: socket.socket, entry: str, environment: dict[str, str] | None = None) -> None:
+    def __init__(self, server: socket.socket, entry: str, environment: Mapping[str, str] | None = None) -> None:
         self._control, their_control = socket.socketpair()
         self._channel, their_channel = socket.socketpair()
         self._replies, self._notices = bytearray(), bytearray()
@@ -86,7 +87,7 @@ class Worker:
         self._ended: Ended | None = None
         request = {"entry": entry, "folder": os.getcwd(), "environment": {**os.environ, **(environment or {})}}
         with their_control, their_channel:
-            sockets = [their_control, their_channel, *([server] if entry == "judge" else [])]
+            sockets = [their_control, their_channel, *([server] if entry in ("judge", "builder") else [])]
             socket.send_fds(server, [json.dumps(request).encode()], [each.fileno() for each in sockets])
 
     def send(self, message: object) -> None:

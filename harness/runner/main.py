@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,11 @@ class Runner:
 
     def _load(self, request: Load) -> Reply:
         self.source, self.baseline = request.path, request.baseline
+        if request.ahead_for is not None:
+            os.nice(19)
+            self.device = torch.device("meta")
+            if request.ahead_for:
+                no_gpu.build_for(request.ahead_for)
         baselines.configure(request.baseline, self.device)
         name = "Model" if request.baseline else "ModelNew"
         self.factory = getattr(run_module(request.path, "kernelgauge_entry"), name, None)

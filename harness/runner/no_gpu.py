@@ -24,6 +24,12 @@ def refuse_gpu_calls() -> None:
         getattr(torch.cuda, name).__new__ = _refuse(f"torch.cuda.{name}")
 
 
+def build_for(capability: tuple[int, ...]) -> None:
+    """Makes builds those for a GPU that this process cannot see."""
+    torch.cuda.is_available = lambda: True
+    torch.cuda.get_device_capability = lambda device=None: tuple(capability)  # type: ignore[assignment, return-value]
+
+
 def _on_cpu(value: Any) -> Any:
     is_device = isinstance(value, torch.device) or (isinstance(value, str) and value.partition(":")[0] == "cuda")
     return torch.device("cpu") if is_device and torch.device(value).type == "cuda" else value

@@ -14,6 +14,8 @@ class Load:
 
     path: Path
     baseline: str | None
+    # If set, this runner only builds: for a GPU of this capability, which it cannot see, or for none if it is empty.
+    ahead_for: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,10 @@ CHECK_CASES: dict[str, dict[str, Any]] = {
 }
 # fmt: on
 
+DTYPES = ("float32", "bfloat16")
+LAYOUTS = ("channels_first", "channels_last")
+BACKWARD = True
+
 
 class Model(nn.ConvTranspose3d):
     pass

@@ -25,6 +25,9 @@ CHECK_CASES: dict[str, dict[str, Any]] = {
 }
 # fmt: on
 
+DTYPES = ("float32", "bfloat16")
+LAYOUTS = ("channels_first", "channels_last")
+BACKWARD = True
 ALLOW_TF32 = False
 
 

@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#pragma GCC visibility push(hidden)
-
 enum cudaError_t {
   cudaSuccess = 0,
   cudaErrorInvalidValue = 1,
@@ -40,6 +38,9 @@ struct cudaDeviceProp {
   size_t sharedMemPerBlock = cudaDevAttrMaxSharedMemoryPerBlock;
   size_t sharedMemPerBlockOptin = cudaDevAttrMaxSharedMemoryPerBlockOptin;
 };
+
+// Each extension keeps its own state. A hidden type would also hide every launcher that takes it.
+#pragma GCC visibility push(hidden)
 
 namespace kg_emu {
 constexpr size_t kMaxSharedBytes = cudaDevAttrMaxSharedMemoryPerBlockOptin;

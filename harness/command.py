@@ -1,0 +1,119 @@
+"""What the commands share: their flags, their progress line, and how they end."""
+
+import argparse
+import io
+import sys
+import threading
+from collections.abc import Callable, Collection
+from dataclasses import fields
+from typing import NoReturn
+
+from tqdm import tqdm
+
+from harness.errors import UsageError
+from harness.options import BASELINES, DEVICES, DTYPES, LAYOUTS, MODES, Options
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, name: str, description: str | None) -> None:
+        super().__init__(
+            f"python -m harness.{name}", description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see --help)")
+
+
+def add_options(parser: Parser, only: Collection[str] = ()) -> None:
+    """A flag for each field of Options, or `only` these flags."""
+
+    def group(title: str) -> Callable[..., object]:
+        add = parser.add_argument_group(title, argument_default=argparse.SUPPRESS).add_argument
+        return lambda flag, **keywords: (flag in only or not only) and add(flag, **keywords)
+
+    add = group("what to run (--case, --dtype and --layout can repeat)")
+    add(
+        "--case", action="append", dest="cases", metavar="NAME|all", help="default: " + ("all" if only else "the first")
+    )
+    add("--dtype", action="append", dest="dtypes", choices=DTYPES, help="default: the problem's own")
+    add("--layout", action="append", dest="layouts", choices=LAYOUTS, help="default: channels_first")
+    add("--backward", action="store_true", help="add the backward pass")
+    add("--mode", choices=MODES, help="of dropout and batch norm (default: eval)")
+    add("--device", choices=DEVICES, help="default: the GPU, if there is one")
+    add = group("checking")
+    add("--seed", type=int, help="replay a record's draws (default: a fresh seed)")
+    add("--atol", type=float, help="override the derived absolute tolerance")
+    add("--rtol", type=float, help="override the derived relative tolerance")
+    add("--no-tf32", action="store_false", dest="tf32", help="ask for true float32")
+    add("--no-stress", action="store_false", dest="stress", help="leave out inputs of mixed signs and extreme scales")
+    add("--frozen-weights", action="store_true", help="build a new model for each draw of weights")
+    add("--only-case", action="store_true", help="leave out the problem's other shapes")
+    add("--require-custom", action="store_true", help="reject a solution whose own kernels take under half its time")
+    add("--timeout", type=float, metavar="SECONDS", help=f"a solution's time in one run (default: {Options.timeout:g})")
+    add("--build-timeout", type=float, metavar="SECONDS", help=f"and its builds' (default: {Options.build_timeout:g})")
+    add = group("timing")
+    add("--baseline", action="append", dest="baselines", choices=(*BASELINES, "none"), help="can repeat (default: all)")
+    add("--no-timing", action="store_false", dest="timing", help="only check")
+    add("--timing-seconds", type=float, metavar="SECONDS", help="for one run's rounds (default: 2, and 6 on a CPU)")
+    add("--profile", action="store_true", help="list each kernel that ran, with its time")
+
+
+def options_of(arguments: argparse.Namespace) -> Options:
+    given = {each.name: getattr(arguments, each.name) for each in fields(Options) if each.name in arguments}
+    if "baselines" in given:
+        given["baselines"] = [name for name in given["baselines"] if name != "none"]
+    return Options(**given)
+
+
+class ProgressLine:
+    """A bar on a terminal. In a log, a line for each step that lasts."""
+
+    def __init__(self) -> None:
+        self._bar = tqdm(
+            desc="starting", leave=False, disable=None, bar_format="[{elapsed}] {desc}", dynamic_ncols=True
+        )
+        self._text, self._stop = "starting", threading.Event()
+        threading.Thread(target=self._tick, daemon=True).start()
+
+    def _tick(self) -> None:
+        shown = None
+        while not self._stop.wait(5 if self._bar.disable else 1):
+            self._bar.refresh()
+            if self._bar.disable and self._text != shown:
+                print(shown := self._text, file=sys.stderr, flush=True)
+
+    def show(self, text: str) -> None:
+        self._text = text
+        if not self._bar.disable:
+            self._bar.set_description_str(self._text)
+
+    def write(self, text: str) -> None:
+        """To stdout, around the bar."""
+        tqdm.write(text, sys.stdout)
+        sys.stdout.flush()
+
+    def close(self) -> None:
+        self._stop.set()
+        self._bar.close()
+
+
+def report(error: object) -> None:
+    tqdm.write(f"error: {error}", sys.stderr)
+
+
+def run(work: Callable[[], int]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return work()
+    except UsageError as error:
+        report(error)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        sys.stdout = io.StringIO()  # The reader has gone, and flushing at exit would fail again.
+        return 141
+    except OSError as error:
+        report(error)
+        return 2
