@@ -1,20 +1,22 @@
 """Stored records as the leaderboard's Markdown."""
 
 import re
-import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from harness.chart import Bands
 from harness.record import Record
+from harness.results import slug
+from harness.scores import FAST_P, fast_p, geometric_mean
 from harness.table import number
 
 INTRODUCTION = """\
 # Leaderboard
 
-Rendered from `results/` by `python -m harness.leaderboard`. Times are device times with a cold L2.
-*Tuned* is the faster of `cudnn.benchmark` and `torch.compile`, timed in the same run. *Of floor* is the floor over
-the time. Summaries are geometric means, and a speed-up in **bold** is a loss. A *stale* row was measured on source
-that has changed since. [docs/timing.md](docs/timing.md) has the method."""
+Geometric means of speed-ups in device time. *Tuned* is the faster of `cudnn.benchmark` and `torch.compile` in the
+same run, and a speed-up in **bold** is a loss. *Of floor* is the floor over the time. fast_p is the share of rows that
+are correct and over p times as fast as tuned. A *stale* row was measured on source that has changed since.
+`python -m harness.leaderboard` renders this page, and [docs/timing.md](docs/timing.md) has the method."""
 
 IsStale = Callable[[Record], bool]
 
@@ -42,29 +44,32 @@ def _times(speedup: float | None) -> str:
     return number(speedup, "**{:.2f}x**" if speedup is not None and speedup < 1 else "{:.2f}x")
 
 
-def _mean(values: Iterable[float | None]) -> float | None:
-    """Only of a full set, so that a failed row cannot raise it."""
-    listed = list(values)
-    return statistics.geometric_mean(filter(None, listed)) if all(listed) else None
+def _entry(record: Record) -> tuple[str, str]:
+    return record.problem, record.solution
 
 
-def _entry(record: Record) -> tuple[str, str, str, bool]:
-    return record.problem, record.solution, record.layout, record.pass_ == "backward"
+def _pass(record: Record) -> tuple[str, str, str, bool]:
+    return *_entry(record), record.layout, record.pass_ == "backward"
 
 
-def _summary(rows: list[Record], is_stale: IsStale) -> dict[str, str]:
-    first, worst = rows[0], min(rows, key=lambda row: row.speedup_tuned or 0)
-    stale = sum(map(is_stale, rows))
+def _name(record: Record) -> str:
+    return record.problem if record.solution == "solution.py" else f"{record.problem} ({record.solution})"
+
+
+def _summary(rows: list[Record], is_stale: IsStale, by_pass: bool) -> dict[str, str]:
+    first, worst = rows[0], min(rows, key=lambda row: (row.status == "correct", row.speedup_tuned or 0))
+    stale, channels = sum(map(is_stale, rows)), worst.layout.removeprefix("channels_")
+    place = ", ".join([worst.case, worst.dtype, *[channels, worst.pass_] * (not by_pass)])
+    speedups = [row.speedup_tuned for row in rows if row.status != "not_judged"]
     return {
-        "Problem": plain(first.problem),
-        "Solution": plain(first.solution),
-        "Channels": plain(first.layout.removeprefix("channels_")),
-        "Pass": plain(first.pass_),
+        "Problem": plain(_name(first)),
+        **({"Channels": plain(channels), "Pass": plain(first.pass_)} if by_pass else {}),
         "Correct": f"{sum(row.status == 'correct' for row in rows)} of {len(rows)}" + f", {stale} stale" * bool(stale),
-        "Over eager": _times(_mean(row.speedup for row in rows)),
-        "Over tuned": _times(_mean(row.speedup_tuned for row in rows)),
-        "Of floor": number(_mean(row.floor_share for row in rows), "{:.0%}"),
-        "Worst row": f"{_times(worst.speedup_tuned)} ({plain(worst.case)}, {plain(worst.dtype)})",
+        "Over eager": _times(geometric_mean(row.speedup for row in rows)),
+        "Over tuned": _times(geometric_mean(row.speedup_tuned for row in rows)),
+        "Of floor": number(geometric_mean(row.floor_share for row in rows), "{:.0%}"),
+        **{f"fast_{p}": f"{fast_p(speedups, p):.0%}" if any(speedups) else "-" for p in FAST_P * (not by_pass)},
+        "Worst row": f"{_times(worst.speedup_tuned) if worst.status == 'correct' else worst.status} ({plain(place)})",
     }
 
 
@@ -94,12 +99,25 @@ def _cases(rows: list[Record], is_stale: IsStale) -> list[str]:
     return blocks + ["\n".join(notes)] * bool(notes)
 
 
+def charts(records: Sequence[Record]) -> dict[str, tuple[str, Bands]]:
+    """The path of each chart that the page shows, with its device and its rows."""
+    return {
+        f"results/{slug(device).lower()}.svg": (device, [(_name(r[0]), r) for _, r in _grouped(rows, _entry)])
+        for device, rows in _grouped(records, lambda record: record.device)
+        if any(row.speedup_tuned for row in rows)
+    }
+
+
 def render(records: Sequence[Record], is_stale: IsStale) -> str:
-    summaries, cases = [], []
+    overview, passes, cases = [], [], []
     for device, on_device in _grouped(records, lambda record: record.device):
-        entries = [rows for _, rows in _grouped(on_device, _entry)]
+        entries, by_pass = ([rows for _, rows in _grouped(on_device, key)] for key in (_entry, _pass))
         versions = sorted({f"{name} {value}" for record in on_device for name, value in record.versions.items()})
-        summaries += [f"## {plain(device)}", _table([_summary(rows, is_stale) for rows in entries], left=5)]
-        summaries += [f"Measured with {plain(', '.join(versions))}."] * bool(versions)
-        cases += [block for rows in entries for block in _cases(rows, is_stale)]
-    return "\n\n".join([INTRODUCTION, *summaries, *(["## Cases", *cases] if cases else ["No run is stored."])]) + "\n"
+        overview += [f"## {plain(device)}", _table([_summary(rows, is_stale, False) for rows in entries], left=2)]
+        overview += [f"![Each row's speed-up over tuned PyTorch]({path})" for path in charts(on_device)]
+        passes += [f"## By layout and pass, on {plain(device)}"]
+        passes += [_table([_summary(rows, is_stale, True) for rows in by_pass], left=4)]
+        passes += [f"Measured with {plain(', '.join(versions))}."] * bool(versions)
+        cases += [block for rows in by_pass for block in _cases(rows, is_stale)]
+    rest = ["## Cases", *cases] if cases else ["No run is stored."]
+    return "\n\n".join([INTRODUCTION, *overview, *passes, *rest]) + "\n"

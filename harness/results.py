@@ -1,6 +1,8 @@
 """Stored runs: one JSON Lines file for each problem and device, holding the newest record of each row."""
 
+import fcntl
 import json
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,15 +11,16 @@ from harness.errors import UsageError
 from harness.record import Record
 
 
+def parse_line(line: str | bytes, number: int, origin: object) -> Record:
+    try:
+        return Record.from_dict(json.loads(line))
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"line {number} of {origin} is not a record: {error}") from None
+
+
 def parse(text: str, origin: object) -> list[Record]:
-    records = []
-    for number, line in enumerate(text.removeprefix("\ufeff").split("\n"), 1):
-        if line.strip():
-            try:
-                records.append(Record.from_dict(json.loads(line)))
-            except (ValueError, TypeError) as error:
-                raise UsageError(f"line {number} of {origin} is not a record: {error}") from None
-    return records
+    lines = enumerate(text.removeprefix("\ufeff").split("\n"), 1)
+    return [parse_line(line, number, origin) for number, line in lines if line.strip()]
 
 
 def read(path: Path) -> list[Record]:
@@ -32,7 +35,7 @@ def load(folder: Path) -> list[Record]:
     return [record for path in sorted(folder.glob("*/*.jsonl")) for record in read(path)]
 
 
-def _slug(name: str) -> str:
+def slug(name: str) -> str:
     return re.sub(r"\W+", "-", name).strip("-") or "unnamed"
 
 
@@ -41,10 +44,20 @@ def _row(record: Record) -> tuple[str, ...]:
 
 
 def store(records: Iterable[Record], folder: Path) -> None:
-    """Each record replaces the stored one of its row, and other rows stay."""
+    """Each record replaces the stored one of its row, and other rows stay. Runs may store side by side."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        _merge(records, folder)
+    finally:
+        os.close(lock)
+
+
+def _merge(records: Iterable[Record], folder: Path) -> None:
     files: dict[Path, dict[tuple[str, ...], Record]] = {}
     for record in records:
-        path = folder / _slug(record.problem) / f"{_slug(record.device).lower()}.jsonl"
+        path = folder / slug(record.problem) / f"{slug(record.device).lower()}.jsonl"
         if path not in files:
             files[path] = {_row(old): old for old in read(path)} if path.exists() else {}
         files[path][_row(record)] = record

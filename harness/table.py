@@ -1,12 +1,12 @@
 """Records as text for a terminal."""
 
 import re
-import statistics
 import textwrap
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from harness.record import Record
+from harness.scores import geometric_mean
 
 
 def number(value: float | None, pattern: str) -> str:
@@ -83,8 +83,8 @@ def render(records: Sequence[Record]) -> str:
         lines = [f"{problem}: {solution} on {first.device} ({', '.join(settings)})", "", *_grid(rows)]
         if len(rows) > 1:
             for name, values in (("eager", [r.speedup for r in rows]), ("tuned", [r.speedup_tuned for r in rows])):
-                if len(measured := [value for value in values if value]) == len(rows):
-                    lines.append(f"Geometric mean over {name} PyTorch: {statistics.geometric_mean(measured):.2f}x")
+                if mean := geometric_mean(values):
+                    lines.append(f"Geometric mean over {name} PyTorch: {mean:.2f}x")
         blocks.append("\n".join(lines + _details(rows)))
     # A solution's messages must not drive the terminal.
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", "\n\n".join(blocks))

@@ -100,7 +100,8 @@ class Forward:
         layout, launch = self._bound(arguments)
         _check_fit(out, layout, arguments[0])
         operands = arguments[: self._operands]
-        apart = not any(t is not None and torch._C._is_alias_of(out, t) for t in operands)
+        memory = out.untyped_storage().data_ptr()
+        apart = all(t is None or t.untyped_storage().data_ptr() != memory for t in operands)
         if apart and out.stride() == layout.stride and tensors.alignment_of(out) == 16:
             with tensors.on_device(out):
                 launch(*operands, out)

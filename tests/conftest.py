@@ -1,5 +1,21 @@
+from pathlib import Path
+
 import pytest
 import torch
+
+from harness.locate import ROOT
+
+
+def pytest_addoption(parser):
+    add = parser.getgroup("leaderboard", "tests/leaderboard").addoption
+    add("--store", action="store_true", help="store the run in results/, and render LEADERBOARD.md")
+    add("--timing-seconds", type=float, help="for one run's rounds, as in harness.eval")
+    add("--leaderboard-root", type=Path, default=ROOT, help="the folder of problems/ and results/")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The leaderboard runs only if it is named, or with --benchmark-only."""
+    return (collection_path == ROOT / "tests" / "leaderboard" and not config.getoption("benchmark_only")) or None
 
 
 def pytest_collection_modifyitems(items):

@@ -1,3 +1,5 @@
+import csv
+import io
 from dataclasses import replace
 
 from harness import leaderboard, results
@@ -25,6 +27,7 @@ def test_partial_runs_merge_and_losses_show(tmp_path):
     page = add(tmp_path, *new)
     assert results.load(tmp_path / "results") == [ROW, *new]
     assert "| 2 of 2 | - | 2.00x | - | **0.50x** (b, float32) |" in page and "## GPU 2" in page
+    assert "| 2.00x | - | 50% | 50% | 50% | **0.50x** (b, float32, first, forward) |" in page
 
 
 def test_a_failure_shows_as_plain_text_and_leaves_no_mean(tmp_path):
@@ -39,7 +42,25 @@ def test_a_change_to_a_named_source_file_makes_a_row_stale(tmp_path, write):
     assert "1 stale" not in add(tmp_path, replace(ROW, source_hash=source_hash(solution)))
     write("problems/p/kernel.cu", "// two")
     assert leaderboard.main(["--root", str(tmp_path), "--check"]) == 1
-    assert "1 stale" in leaderboard.render(tmp_path)
+    leaderboard.write(tmp_path)
+    assert "1 stale" in (tmp_path / "LEADERBOARD.md").read_text()
+
+
+def test_a_chart_is_drawn_with_plain_names_and_is_checked(tmp_path):
+    assert "(results/gpu-1.svg)" in add(tmp_path, replace(ROW, problem="$x^$ <b>"))
+    chart = tmp_path / "results" / "gpu-1.svg"
+    old = chart.read_text()
+    assert "$x^$ &lt;b&gt;" in old
+    add(tmp_path, replace(ROW, case="b"))
+    chart.write_text(old)
+    assert leaderboard.main(["--root", str(tmp_path), "--check"]) == 1
+
+
+def test_csv_holds_no_formula(tmp_path, capsys):
+    add(tmp_path, replace(ROW, case="=1+1", message='a,"b"\nc'))
+    assert leaderboard.main(["--root", str(tmp_path), "--csv"]) == 0
+    (row,) = csv.DictReader(io.StringIO(capsys.readouterr().out))
+    assert (row["case"], row["message"], row["time_ms"], row["speedup"]) == ("'=1+1", 'a,"b"\nc', "1.0", "")
 
 
 def test_a_bad_line_is_named_and_nothing_is_stored(tmp_path, write, capsys):

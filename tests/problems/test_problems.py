@@ -1,15 +1,29 @@
 import pytest
 
-from harness.evaluation import evaluate
-from harness.locate import ROOT
+from harness import audit, evaluate
+from harness.locate import ROOT, entries
 from harness.source import run_module
 
-PROBLEMS = sorted(path.parent.name for path in ROOT.glob("problems/*/reference.py"))
+each_problem = pytest.mark.parametrize(
+    "reference", sorted(ROOT.glob("problems/*/reference.py")), ids=lambda path: path.parent.name
+)
 
 
-@pytest.mark.parametrize("name", PROBLEMS)
-def test_every_solution_is_correct_on_the_check_cases(name, device):
-    cases = run_module(ROOT / "problems" / name / "reference.py", "reference").CHECK_CASES
-    records = evaluate(ROOT / "problems" / name, cases=list(cases), device=device, timing=False)
-    assert {record.case for record in records} == set(cases)
+@each_problem
+def test_every_solution_is_correct_on_the_check_cases(reference, device):
+    if not entries(reference):
+        pytest.skip("it has no solution yet")
+    cases = list(getattr(run_module(reference, "reference"), "CHECK_CASES", ()))
+    records = evaluate(reference, cases=cases, device=device, timing=False)
+    if not cases and records[0].reason == "too_large":
+        pytest.skip(f"it has no CHECK_CASES, and {records[0].message}")
+    assert {record.case for record in records} >= set(cases)
     assert [(record.case, record.message) for record in records if record.status != "correct"] == []
+
+
+@each_problem
+def test_it_passes_the_audit(reference, device, capsys):
+    status, report = audit.main([str(reference), "--device", device]), capsys.readouterr().out
+    if status == 3:
+        pytest.skip(report)
+    assert status == 0, report

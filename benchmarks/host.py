@@ -1,0 +1,72 @@
+"""Times the host's share of a warm call, against an empty operator that is registered in the same way. Needs a GPU.
+
+python -m benchmarks.host
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+import solutions
+from solutions import library
+
+CALLS, ROUNDS = 100, 21  # So few calls fit in the launch queue, and the host never waits for the GPU.
+
+
+def microseconds(call: Callable[[], object]) -> float:
+    def round_of_calls() -> float:
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        for _ in range(CALLS):
+            call()
+        return (time.perf_counter() - began) / CALLS * 1e6
+
+    return statistics.median(round_of_calls() for _ in range(ROUNDS))
+
+
+def empty_operator() -> Callable[..., torch.Tensor]:
+    """It allocates its output and saves its operands, as any convolution must."""
+
+    def run(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(x)
+
+    operator = library.define("empty", "(Tensor input, Tensor weight) -> Tensor", run, run)
+    library.differentiate(
+        operator, lambda ctx, inputs, output: ctx.save_for_backward(*inputs), lambda ctx, dy: (dy, None)
+    )
+    return operator
+
+
+def main() -> None:
+    image, volume, flat, deep, square, cube = (
+        torch.randn(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        for shape in (
+            (2, 16, 8, 8),
+            (2, 16, 8, 8, 8),
+            (16, 1, 3, 3),
+            (16, 1, 3, 3, 3),
+            (16, 16, 3, 3),
+            (16, 16, 2, 2, 2),
+        )
+    )
+    empty = empty_operator()
+    calls: dict[str, Callable[[], object]] = {
+        "an empty operator": lambda: empty(image, flat),
+        "depthwise_conv2d": lambda: solutions.depthwise_conv2d(image, flat, padding=1),
+        "depthwise_conv3d": lambda: solutions.depthwise_conv3d(volume, deep, padding=1),
+        "avg_pool3d": lambda: solutions.avg_pool3d(volume, 2),
+        "conv2d": lambda: solutions.conv2d(image, square, padding=2, dilation=2),
+        "conv3d": lambda: solutions.conv3d(volume, cube),
+        "conv_transpose3d": lambda: solutions.conv_transpose3d(volume, cube, stride=2),
+    }
+    print(
+        f"{torch.cuda.get_device_name()}, microseconds a call\n\n| Call | With autograd | Without |\n| --- | ---: | ---: |"
+    )
+    for name, call in calls.items():
+        print(f"| {name} | {microseconds(call):.0f} | {microseconds(torch.no_grad()(call)):.0f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Grades many solutions, resumably. `python -m harness.batch` is its command."""

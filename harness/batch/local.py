@@ -1,0 +1,88 @@
+"""Grades on this machine: every core builds, while each GPU takes one solution at a time."""
+
+import contextlib
+import queue
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from harness.batch import work
+from harness.batch.tasks import Task
+from harness.build.cache import FAILED_BUILDS
+from harness.errors import UsageError, one_line
+from harness.evaluation import messages
+from harness.locate import Job
+from harness.options import Options
+from harness.process.worker import Ended, Server, Worker
+
+AHEAD = 3  # Solutions under way for each builder, so that neither the builders nor a GPU wait for the other.
+
+
+class Local:
+    def __init__(self, options: Options, builders: int, scratch: Path) -> None:
+        self._options, self._builders, self._scratch = options, builders, scratch
+        self._gpus: list[tuple[str, list[int]]] = []
+        if options.device != "cpu":
+            try:
+                with contextlib.closing(Worker(Server.connection(), "survey")) as survey:
+                    self._gpus = survey.receive(None)["gpus"]
+            except Ended as ended:
+                raise UsageError(f"PyTorch could not list the GPUs: {ended.output.strip()[-300:]}") from None
+        if options.device == "cuda" and not self._gpus:
+            raise UsageError("--device cuda was given, but PyTorch sees no GPU")
+        self.on_gpu = bool(self._gpus)
+        self._shared, self._cores = work.Shared(), threading.Semaphore(builders)
+        self._free: queue.SimpleQueue[str] = queue.SimpleQueue()
+        for name in [name for name, _ in self._gpus] or [""] * (1 if options.timing else builders):
+            self._free.put(name)
+
+    def _build(self, job: Job) -> None:
+        """For the first GPU. One of another kind builds for itself."""
+        hidden = replace(job, environment={**job.environment, "CUDA_VISIBLE_DEVICES": ""})
+        with self._cores, contextlib.suppress(Ended):
+            list(messages("builder", hidden, self._options, tuple(self._gpus[0][1]) if self._gpus else None))
+
+    @contextlib.contextmanager
+    def _device(self) -> Iterator[str]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._free.put, name := self._free.get())
+            # Builds would disturb a time that is taken on the CPU.
+            for _ in range(self._builders if self._options.timing and not self.on_gpu else 0):
+                stack.enter_context(self._cores)
+            yield name
+
+    def _grade(self, task: Task) -> work.Outcome:
+        with tempfile.TemporaryDirectory(dir=self._scratch) as failed_builds:
+            job = work.job_of(task, {FAILED_BUILDS: failed_builds})
+            if not self._shared.broken(task):
+                self._build(job)
+            with self._device() as name:
+                environment = {**job.environment, "CUDA_VISIBLE_DEVICES": name}
+                job = replace(job, baselines=self._shared.baselines(task), environment=environment)
+                return self._shared.broken(task) or self._shared.learn(task, work.judge(job, task.name, self._options))
+
+    def grade(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, work.Outcome]]:
+        """Its threads are daemons: when this process ends, so do the workers that they wait for."""
+        pending, taking = iter(tasks), threading.Lock()
+        done: queue.SimpleQueue[tuple[Task, work.Outcome]] = queue.SimpleQueue()
+
+        def take() -> Task | None:
+            with taking:
+                return next(pending, None)
+
+        def serve() -> None:
+            while task := take():
+                try:
+                    done.put((task, self._grade(task)))
+                except Exception as error:
+                    done.put((task, work.Outcome(error=one_line(error))))
+
+        for _ in range(min(AHEAD * self._builders + len(self._gpus), len(tasks))):
+            threading.Thread(target=serve, daemon=True).start()
+        try:
+            for _ in tasks:
+                yield done.get()
+        finally:
+            pending = iter(())

@@ -1,0 +1,67 @@
+"""Grades one task, and keeps what the tasks of a problem share."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from harness.batch.tasks import Task
+from harness.errors import UsageError
+from harness.evaluation import measured
+from harness.locate import Job
+from harness.options import Options
+from harness.record import Record, Times
+
+KEPT_PROBLEMS = 256  # Tasks come sorted by problem, so older baselines are not wanted again.
+
+
+@dataclass
+class Outcome:
+    """An error is not the solution's fault, so nothing is stored and a later run tries again."""
+
+    records: list[Record] = field(default_factory=list)
+    baselines: dict[str, Times] = field(default_factory=dict)
+    error: str | None = None
+    broken: bool = False  # Whether the error would be the same for the problem's other solutions.
+
+
+def job_of(task: Task, environment: Mapping[str, str]) -> Job:
+    return Job(task.problem, task.reference, (task.solution,), environment=environment)
+
+
+def judge(job: Job, name: str, options: Options) -> Outcome:
+    outcome = Outcome()
+    try:
+        for record, samples in measured(job, options):
+            if record.reason == "no_toolchain":
+                return Outcome(error=record.message)
+            outcome.records.append(replace(record, solution=name))
+            if samples and samples.baselines:
+                outcome.baselines[record.run] = samples.baselines
+    except UsageError as error:
+        return Outcome(error=str(error), broken=True)
+    return outcome
+
+
+class Shared:
+    """The baselines' times of each problem, or the error that it gives."""
+
+    def __init__(self) -> None:
+        self._baselines: dict[Path, dict[str, Times]] = {}
+        self._broken: dict[Path, Outcome] = {}
+        self._lock = threading.Lock()
+
+    def baselines(self, task: Task) -> dict[str, Times]:
+        return self._baselines.get(task.reference, {})
+
+    def broken(self, task: Task) -> Outcome | None:
+        return self._broken.get(task.reference)
+
+    def learn(self, task: Task, outcome: Outcome) -> Outcome:
+        with self._lock:
+            if outcome.broken:
+                self._broken[task.reference] = outcome
+            self._baselines[task.reference] = outcome.baselines | self.baselines(task)
+            if len(self._baselines) > KEPT_PROBLEMS:
+                del self._baselines[next(iter(self._baselines))]
+        return outcome

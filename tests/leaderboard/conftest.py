@@ -1,0 +1,90 @@
+"""Gives pytest-benchmark a test for each solution and baseline on each scored run. The harness takes the times."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness import leaderboard, results
+from harness.errors import UsageError
+from harness.evaluation import measured
+from harness.judge.problem import Problem
+from harness.locate import Job, entries
+from harness.options import BASELINES, Options, Run
+
+
+@dataclass(frozen=True)
+class Row:
+    solution: Path
+    run: Run
+    baseline: str | None  # Timed beside the solution.
+
+    @property
+    def group(self):
+        pass_ = "backward" if self.run.backward else "forward"
+        return "-".join(
+            filter(None, (self.solution.parent.name, self.run.case, self.run.dtype, self.run.layout, pass_))
+        )
+
+
+def rows_of(reference):
+    on_gpu = torch.cuda.is_available()
+    runs = Problem(reference.parent.name, reference, Options()).scored(on_gpu)
+    for index, solution in enumerate(entries(reference)):
+        baselines = () if index else BASELINES if on_gpu else ("eager",)
+        yield from (Row(solution, run, baseline) for run in runs for baseline in (None, *baselines))
+
+
+def pytest_generate_tests(metafunc):
+    parameters = []
+    for reference in sorted(metafunc.config.getoption("leaderboard_root").absolute().glob("problems/*/reference.py")):
+        try:
+            parameters += [pytest.param(r, id=f"{r.group}-{r.baseline or r.solution.stem}") for r in rows_of(reference)]
+        except UsageError as error:
+            parameters.append(pytest.param(error, id=reference.parent.name))
+    metafunc.parametrize("row", parameters)
+
+
+class Evaluations:
+    """One for each solution, over the runs that were selected, read as far as the tests have asked."""
+
+    def __init__(self, rows, config):
+        self._rows, self._config = rows, config
+        self._solution, self._stream, self._found = None, iter(()), {}
+
+    def _start(self, solution):
+        self.close()
+        runs = [row.run for row in self._rows if row.solution == solution and (solution, row.run) not in self._found]
+        job = Job(solution.parent.name, solution.with_name("reference.py"), (solution,), tuple(dict.fromkeys(runs)))
+        self._solution, self._runs = solution, iter(job.runs)
+        self._stream = measured(job, Options(timing_seconds=self._config.getoption("timing_seconds")))
+
+    def __call__(self, row):
+        """The record, and its samples."""
+        if (row.solution, row.run) not in self._found and row.solution != self._solution:
+            self._start(row.solution)
+        while (row.solution, row.run) not in self._found:
+            run = next(self._runs)
+            try:
+                record, _ = self._found[row.solution, run] = next(self._stream)
+            except UsageError:
+                self._solution = None
+                raise
+            if self._config.getoption("store"):
+                results.store([record], self._config.getoption("leaderboard_root") / "results")
+        return self._found[row.solution, row.run]
+
+    def close(self):
+        if hasattr(self._stream, "close"):
+            self._stream.close()
+
+
+@pytest.fixture(scope="session")
+def evaluation(request):
+    rows = [item.callspec.params["row"] for item in request.session.items if "evaluation" in item.fixturenames]
+    with contextlib.closing(Evaluations([row for row in rows if isinstance(row, Row)], request.config)) as evaluations:
+        yield evaluations
+    if request.config.getoption("store"):
+        leaderboard.write(request.config.getoption("leaderboard_root"))
