@@ -61,9 +61,8 @@ def main() -> None:
         "conv3d": lambda: solutions.conv3d(volume, cube),
         "conv_transpose3d": lambda: solutions.conv_transpose3d(volume, cube, stride=2),
     }
-    print(
-        f"{torch.cuda.get_device_name()}, microseconds a call\n\n| Call | With autograd | Without |\n| --- | ---: | ---: |"
-    )
+    print(f"{torch.cuda.get_device_name()}, microseconds a call\n")
+    print("| Call | With autograd | Without |\n| --- | ---: | ---: |")
     for name, call in calls.items():
         print(f"| {name} | {microseconds(call):.0f} | {microseconds(torch.no_grad()(call)):.0f} |")
 

@@ -1,9 +1,11 @@
 """Instantiates a .cu file for one configuration through `load_inline`, and calls its launcher."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -86,22 +88,50 @@ def _launcher(stem: str, source: str, machine: Machine) -> Callable[..., bytes |
     return launcher
 
 
+_planned: ContextVar["list[Kernel] | None"] = ContextVar("planned", default=None)
+
+
+@contextlib.contextmanager
+def planning() -> Iterator[list["Kernel"]]:
+    """Inside it, kernels are listed in place of being built and launched, so outputs hold no values."""
+    kernels: list[Kernel] = []
+    token = _planned.set(kernels)
+    try:
+        yield kernels
+    finally:
+        _planned.reset(token)
+
+
 class Kernel:
     """A plan, built and bound to the shapes of its input and output."""
 
     def __init__(self, plan: Plan, source: Layout, target: Layout, machine: Machine) -> None:
         self.plan = plan
-        self._launch = _launcher(Path(plan.file).stem, plan.source(), machine)
+        self._machine = machine
+        self._launch: Callable[..., bytes | None] | None = None
         source, target = plan.layouts or (source, target)
         call = [*source.size, *source.stride, *target.size, *target.stride, machine.multiprocessors]
         self._structs = [(ctypes.c_int64 * len(fields))(*fields) for fields in (call, plan.settings.values())]
+        if _planned.get() is None:
+            self.build()
+
+    @property
+    def is_built(self) -> bool:
+        return self._launch is not None
+
+    def build(self) -> Callable[..., bytes | None]:
+        self._launch = _launcher(Path(self.plan.file).stem, self.plan.source(), self._machine)
+        return self._launch
 
     def __call__(self, source: torch.Tensor, *others: torch.Tensor | None) -> None:
         """Launches on the current stream. The tensors' device must be the current one."""
+        if (planned := _planned.get()) is not None:
+            planned.append(self)
+            return
         device = source.device
         size = self.plan.scratch_bytes
         scratch = torch.empty(size, dtype=torch.uint8, device=device) if size else None
         pointers = [ctypes.c_void_p(None if t is None else t.data_ptr()) for t in (source, *others, scratch)]
         stream = torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else None
-        if error := self._launch(*self._structs, *pointers, ctypes.c_void_p(stream)):
+        if error := (self._launch or self.build())(*self._structs, *pointers, ctypes.c_void_p(stream)):
             raise RuntimeError(f"{self.plan.file} failed to launch: {error.decode()}")

@@ -1,0 +1,1 @@
+"""Sends each pass of a model's layers to our kernels or to PyTorch's."""

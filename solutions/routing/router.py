@@ -1,0 +1,92 @@
+"""Chooses a route for each call of one layer, and keeps its choices."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+
+from harness.build import BuildError, ToolchainError
+from solutions import tensors
+from solutions.routing import layer as routes
+from solutions.routing import race, rules
+from solutions.routing.layer import Layer, Route
+
+MOST_SEEN = 256
+GENERAL = "only a general kernel takes it"
+
+
+class Choice(NamedTuple):
+    route: Route
+    reasons: tuple[str, ...]
+
+
+class Timed(NamedTuple):
+    layer: Layer
+    size: tuple[int, ...]
+    channels_last: bool
+    dtype: torch.dtype
+    choice: Choice
+
+
+def staying(reason: str) -> Choice:
+    return Choice((False,) * 3, (reason,) * 3)
+
+
+def is_channels_last(x: torch.Tensor) -> bool:
+    return tensors.is_channels_last(tensors.layout_of(x))
+
+
+class Router:
+    def __init__(self) -> None:
+        self.timed: list[Timed] = []
+        self.seen: dict[tuple[Any, ...], Choice] = {}  # Calls whose kernels this process has built.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"timed": self.timed, "seen": {}}
+
+    def choose(self, layer: Layer, x: torch.Tensor, weight: Any, bias: Any) -> Choice:
+        """`torch.compile` can trace this."""
+        if reason := rules.unsupported(layer, x, weight, bias):
+            return staying(reason)
+        for timed in self.timed:
+            alike = timed.layer == layer and timed.dtype == routes.dtype_of(layer, x) and timed.size[1:] == x.shape[1:]
+            # An epoch's last batch may be smaller.
+            if alike and timed.channels_last == is_channels_last(x) and 2 * x.shape[0] >= timed.size[0]:
+                return timed.choice
+        reasons = rules.slower(layer, x, weight)
+        return Choice(tuple([not reason for reason in reasons]), reasons)
+
+    def route(self, layer: Layer, *given: Any) -> Route:
+        """Its kernels are built when this returns. It takes the input, the weights and the bias."""
+        x, grad = given[0], torch.is_grad_enabled()
+        wanted = tuple([grad and t is not None and t.requires_grad for t in given])
+        types = [None if t is None else (t.shape, t.stride(), routes.dtype_of(layer, t), t.device) for t in given]
+        key = (layer, wanted, x.data_ptr() & 15, tensors.tf32_allowed(), *types)
+        if (choice := self.seen.get(key)) is None:
+            choice = self.choose(layer, *given)
+            if any(choice.route):
+                if x.is_cuda and torch.cuda.is_current_stream_capturing():
+                    return (False,) * 3
+                choice = _built(choice, layer, given, wanted)
+            if len(self.seen) >= MOST_SEEN:
+                self.seen.clear()
+            self.seen[key] = choice
+        return choice.route
+
+
+@torch.no_grad()
+def _built(choice: Choice, layer: Layer, given: tuple[Any, ...], wanted: tuple[bool, ...]) -> Choice:
+    """The choice, less what turns out to have no tuned kernel. The backward pass is built now too, side by side."""
+    try:
+        calls = race.passes(layer, routes.operands(layer, given), wanted)
+        found = [race.kernels_of(call) if ours else [] for ours, call in zip(choice.route, calls, strict=True)]
+        race.build((kernel for kernels in found for kernel in kernels or ()), progress=False)
+    except ValueError as error:
+        return staying(str(error))
+    except (BuildError, ToolchainError) as error:
+        warnings.warn(f"a layer stays with PyTorch, because its kernels cannot be built: {error}", stacklevel=2)
+        return staying("its kernels cannot be built")
+    return Choice(
+        tuple(ours and kernels is not None for ours, kernels in zip(choice.route, found, strict=True)),
+        tuple(GENERAL if kernels is None else why for why, kernels in zip(choice.reasons, found, strict=True)),
+    )

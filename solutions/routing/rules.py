@@ -1,0 +1,58 @@
+"""Which passes to take, from shapes alone. Each function gives a reason to stay with PyTorch, or "" for none."""
+
+import math
+from typing import Any
+
+import torch
+
+from solutions.kernel import C_TYPES
+from solutions.routing.layer import Layer, dtype_of
+
+DEVICES = ("cuda",)
+# Our call costs the host some 40 microseconds more than PyTorch's, whose stencils take about that for this much input.
+LEAST_ELEMENTS = 1 << 21
+# Past these, a stencil does not fit in registers.
+MOST_TAPS, MOST_MULTIPLIER, MOST_STRIDE = 31 * 31, 8, 4
+
+
+def unsupported(layer: Layer, x: torch.Tensor, weight: Any, bias: Any) -> str:
+    """Input that is wrong stays too, so that its error is PyTorch's."""
+    if x.device.type not in DEVICES:
+        return f"its input is on the {x.device.type}"
+    if x.dim() != len(layer.kernel) + 2:
+        return "its input has no batch axis"
+    if weight is not None and x.shape[1] != (
+        weight.shape[0] if layer.kind == "transposed" else weight.shape[1] * layer.groups
+    ):
+        return "its input has the wrong number of channels"
+    dtype = dtype_of(layer, x)
+    if dtype not in C_TYPES or any(t is not None and dtype_of(layer, t) != dtype for t in (weight, bias)):
+        return "its operands are not all of one floating type, from 16 bits up"
+    if layer.kind == "dense" and math.prod(layer.kernel) == 1:
+        return "it is pointwise, which cuDNN runs as a plain matrix product"
+    return ""
+
+
+def _stencil(layer: Layer, x: torch.Tensor, weight: Any) -> str:
+    if layer.kind == "pool" and layer.kernel == tuple(x.shape[2:]) and not any(layer.padding):
+        return ""
+    multiplier = (
+        1 if weight is None else weight.shape[1] if layer.kind == "transposed" else weight.shape[0] // layer.groups
+    )
+    if math.prod(layer.kernel) > MOST_TAPS or multiplier > MOST_MULTIPLIER or max(layer.stride) > MOST_STRIDE:
+        return "its window, stride or multiplier may be too large for the tuned kernels"
+    return ""
+
+
+def slower(layer: Layer, x: torch.Tensor, weight: Any) -> tuple[str, ...]:
+    """For each pass."""
+    if x.numel() * (math.prod(layer.stride) if layer.kind == "transposed" else 1) < LEAST_ELEMENTS:
+        return ("it is so small that the host's time would count",) * 3
+    dense = "cuDNN is often as fast on dense layers (example inputs would time it)"
+    if layer.kind == "dense":
+        return (dense,) * 3
+    if layer.kind != "transposed" or layer.groups == x.shape[1] > 1:
+        return (_stencil(layer, x, weight),) * 3
+    # Only where the phases of a stride give a gain, and in a type that is sure to have the tensor cores.
+    gains = max(layer.stride) == 2 and dtype_of(layer, x).itemsize == 2 and layer.groups == 1 and x.is_contiguous()
+    return "" if gains else dense, dense, dense

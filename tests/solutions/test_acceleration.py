@@ -1,0 +1,186 @@
+import copy
+import io
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+import solutions
+from solutions.kernel import Kernel
+from solutions.routing import race, rules
+
+
+class Named(nn.Conv3d):
+    """A subclass that keeps its forward."""
+
+
+class Doubled(nn.Conv3d):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def network(device):
+    return nn.Sequential(
+        nn.Conv3d(2, 2, 1),
+        Named(2, 2, (1, 3, 3), padding="same", groups=2),
+        nn.BatchNorm3d(2),
+        nn.ReLU(inplace=True),
+        nn.ConvTranspose3d(2, 2, (1, 2, 2), (1, 2, 2), groups=2),
+        nn.AvgPool3d((1, 2, 2)),
+        nn.Conv3d(2, 2, 3, padding=1, groups=2, padding_mode="reflect"),
+        Doubled(2, 2, 1, groups=2),
+    ).to(device, torch.float64)
+
+
+def sample(device, batch=2):
+    return torch.randn(batch, 2, 2, 4, 4, dtype=torch.float64, device=device, requires_grad=True)
+
+
+def step(model, x):
+    y = model(x)
+    return y, *torch.autograd.grad(y.sin().sum(), [x, *model.parameters()])
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Lets small inputs and the CPU take our route, and lists the files of the kernels that are asked for."""
+    files, launch = [], Kernel.__call__
+    monkeypatch.setattr(rules, "DEVICES", ("cuda", "cpu"))
+    monkeypatch.setattr(rules, "LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(Kernel, "__call__", lambda self, *a: files.append(self.plan.file) or launch(self, *a))
+    return files
+
+
+@pytest.fixture
+def winners(monkeypatch):
+    """Sets which route wins each race, in turn."""
+
+    def install(*route):
+        turns = itertools.cycle(route)
+        monkeypatch.setattr(race, "wins", lambda call, device: (call(False), call(True), (next(turns), "raced"))[-1])
+
+    return install
+
+
+def test_by_rules_it_is_the_same_model_and_can_be_undone(device, launches):
+    model, x, hooked = network(device), sample(device), []
+    model[1].register_forward_hook(lambda *_: hooked.append(1))
+    expected, parameters, keys, text = step(model, x), list(model.parameters()), list(model.state_dict()), repr(model)
+    assert solutions.accelerate(solutions.accelerate(model)) is model
+    torch.testing.assert_close(step(model, x), expected)
+    assert {"depthwise/weight_stencil.cu", "pool/stencil.cu"} <= set(launches) and len(hooked) == 2
+    assert (list(model.state_dict()), repr(model)) == (keys, text)
+    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+    report = solutions.report(model)
+    assert report.startswith("3 of 6 layers") and "1 on 2x2x2x4x4 float64: ours (by rule)" in report
+    assert all(words in report for words in ("pointwise", "padding_mode is 'reflect'", "has its own forward"))
+    launches.clear()
+    torch.testing.assert_close(step(solutions.restore(model), x), expected)
+    assert not launches and type(model[1]) is Named
+
+
+def test_on_the_cpu_nothing_moves():
+    model, x = network("cpu"), sample("cpu")
+    expected = step(model, x)
+    torch.testing.assert_close(step(solutions.accelerate(model, x), x), expected, rtol=0, atol=0)
+    assert solutions.report(model).startswith("0 of 6") and "its input is on the cpu" in solutions.report(model)
+
+
+@pytest.mark.parametrize("route", [(True, False, False), (False, True, False), (False, False, True)])
+def test_each_pass_goes_the_way_that_won(route, device, launches, winners):
+    model, x = network(device)[1:2], sample(device)
+    expected = step(model, x)
+    winners(*route)
+    step(solutions.accelerate(model, (x,)), x)
+    launches.clear()
+    torch.testing.assert_close(step(model, x), expected)
+    assert launches == ["depthwise/weight_stencil.cu" if route[2] else "depthwise/stencil.cu"]
+
+
+def test_examples_leave_statistics_and_random_states_alone(device, launches, winners):
+    model, x = network(device).append(nn.Dropout()), sample(device)
+    state, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    winners(True)
+    solutions.accelerate(model, x)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), random_state) and "ours (raced)" in solutions.report(model)
+
+
+def test_copies_and_saved_models_keep_their_choices_and_their_own_weights(device, launches, winners):
+    model, x = network(device), sample(device)
+    winners(True, False)
+    expected = step(solutions.accelerate(model, x), x)
+    torch.save(model, saved := io.BytesIO())
+    copies = copy.deepcopy(model), torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
+    nn.init.zeros_(model[1].weight)
+    for other in copies:
+        torch.testing.assert_close(step(other, x), expected)
+        assert solutions.report(other) == solutions.report(model)
+
+
+@pytest.mark.parametrize("route", [(True,), (True, False)])
+def test_it_compiles_whole(route, device, launches, winners):
+    model, inputs = network(device), [sample(device), sample(device, 4)]
+    expected = [step(model, x) for x in inputs]
+    winners(*route)
+    torch.compiler.reset()
+    compiled = torch.compile(solutions.accelerate(model, inputs[0]), fullgraph=True, backend="aot_eager")
+    launches.clear()
+    torch.testing.assert_close([step(compiled, x) for x in inputs], expected)
+    assert launches
+
+
+def test_autocast_output_size_and_weights_in_channels_last(device, launches):
+    model = nn.ConvTranspose3d(4, 4, 3, 2, 1, groups=4).to(device, memory_format=torch.channels_last_3d)
+    x = torch.randn(1, 4, 2, 3, 3, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        expected = model(x, output_size=[4, 6, 5])
+        found = solutions.accelerate(model)(x, output_size=[4, 6, 5])
+    torch.testing.assert_close(found, expected, rtol=0.02, atol=0.02)
+    assert launches and found.is_contiguous(memory_format=torch.channels_last_3d)
+
+
+def test_wrong_input_and_function_transforms_go_to_pytorch(launches):
+    model, x = solutions.accelerate(network("cpu")[1]), sample("cpu")
+    with pytest.raises(RuntimeError, match="channels"):
+        model(x[:, :1])
+    gradient = torch.func.grad(lambda x: model(x).sum())(x)
+    assert not launches
+    torch.testing.assert_close(gradient, torch.autograd.grad(model(x).sum(), x)[0])
+
+
+def test_distributed_data_parallel(device, launches, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    model, x = network(device), sample(device)
+    expected = step(model, x)[2:]
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        wrapped = nn.parallel.DistributedDataParallel(solutions.accelerate(model))
+        wrapped(x).sin().sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close([parameter.grad for parameter in model.parameters()], list(expected))
+    assert launches
+
+
+@pytest.mark.gpu
+def test_nothing_is_built_during_capture_and_a_warm_layer_is_captured(launches):
+    model, x = network("cuda")[1], sample("cuda").detach()
+    with torch.no_grad():
+        expected = model(x)
+        solutions.accelerate(model)
+        for warm in (False, True):
+            launches.clear()
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                y = model(x)
+            assert bool(launches) == warm
+            graph.replay()
+            torch.testing.assert_close([y, model(x)], [expected] * 2)
+
+
+@pytest.mark.gpu
+def test_both_routes_are_really_timed():
+    model = nn.Conv3d(32, 32, 5, padding=2, groups=32).cuda()
+    solutions.accelerate(model, torch.randn(2, 32, 32, 32, 32, device="cuda"))
+    assert solutions.report(model).count("against PyTorch's") == 3
