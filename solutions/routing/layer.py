@@ -117,7 +117,7 @@ def dtype_of(layer: Layer, tensor: torch.Tensor) -> torch.dtype:
 
 
 def operands(layer: Layer, given: Sequence[Any]) -> list[Any]:
-    """The input, the weights and the bias in autocast's type. As in PyTorch, weights can make the input channels last."""
+    """The input, weights and bias in autocast's type. As in PyTorch, weights can make the input channels last."""
     x, weight, bias = given
     if weight is None:
         return [x, None, None]

@@ -40,7 +40,7 @@ def _forward(self: Any, input: torch.Tensor, *rest: Any, **keywords: Any) -> tor
     if isinstance(layer, routes.Layer):
         if not torch.compiler.is_compiling():
             route = self._router.route(layer, input, weight, bias) if _is_plain_call(input, weight) else route
-        elif not torch.compiler.is_exporting():
+        elif not torch.compiler._is_exporting_flag:  # In torch 2.11, is_exporting() is true in any compiled code.
             route = self._router.choose(layer, input, weight, bias).route
         if any(route):
             return routes.run(layer, route, input, weight, bias)
