@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import solutions
 from solutions.kernel import Kernel
@@ -150,11 +151,11 @@ def test_wrong_input_and_function_transforms_go_to_pytorch(launches):
     torch.testing.assert_close(gradient, torch.autograd.grad(model(x).sum(), x)[0])
 
 
-def test_distributed_data_parallel(device, launches, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+def test_distributed_data_parallel(device, launches):
+    """One rank needs no transport, and gloo's threads can hang as they are torn down."""
     model, x = network(device), sample(device)
     expected = step(model, x)[2:]
-    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
     try:
         wrapped = nn.parallel.DistributedDataParallel(solutions.accelerate(model))
         wrapped(x).sin().sum().backward()
