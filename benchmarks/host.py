@@ -1,4 +1,4 @@
-"""Times the host's share of a warm call, against an empty operator that is registered in the same way. Needs a GPU.
+"""Times the host's share of a warm call, against an empty operator of `torch.library.Library`. Needs a GPU.
 
 python -m benchmarks.host
 """
@@ -33,8 +33,11 @@ def empty_operator() -> Callable[..., torch.Tensor]:
         return torch.empty_like(x)
 
     operator = library.define("empty", "(Tensor input, Tensor weight) -> Tensor", run, run)
-    library.differentiate(
-        operator, lambda ctx, inputs, output: ctx.save_for_backward(*inputs), lambda ctx, dy: (dy, None)
+    torch.library.register_autograd(
+        operator,
+        lambda ctx, dy: (dy, None),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+        lib=library.LIBRARY,
     )
     return operator
 

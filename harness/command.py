@@ -55,6 +55,8 @@ def add_options(parser: Parser, only: Collection[str] = ()) -> None:
     add("--baseline", action="append", dest="baselines", choices=(*BASELINES, "none"), help="can repeat (default: all)")
     add("--no-timing", action="store_false", dest="timing", help="only check")
     add("--timing-seconds", type=float, metavar="SECONDS", help="for one run's rounds (default: 2, and 6 on a CPU)")
+    limit = f"after which a run goes without torch.compile (default: {Options.compile_timeout:g})"
+    add("--compile-timeout", type=float, metavar="SECONDS", help=limit)
     add("--profile", action="store_true", help="list each kernel that ran, with its time")
 
 

@@ -43,6 +43,7 @@ class Options:
     profile: bool = False
     timeout: float = 120.0
     build_timeout: float = 600.0
+    compile_timeout: float = 120.0  # For torch.compile on one run. Some pooling gradients take it many minutes.
 
     def __post_init__(self) -> None:
         for name in ("cases", "dtypes", "layouts", "baselines"):
@@ -58,7 +59,12 @@ class Options:
             for value in given:
                 if value not in known:
                     raise UsageError(f"unknown {kind} {value!r}: choose from {', '.join(known)}")
-        for name in ("timeout", "build_timeout", *["timing_seconds"] * (self.timing_seconds is not None)):
+        for name in (
+            "timeout",
+            "build_timeout",
+            "compile_timeout",
+            *["timing_seconds"] * (self.timing_seconds is not None),
+        ):
             if not 0 < (value := getattr(self, name)) <= 1e6:
                 raise UsageError(f"{name} must be a positive number of seconds, up to a million, but is {value}")
         for name in ("atol", "rtol"):

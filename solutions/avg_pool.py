@@ -46,13 +46,16 @@ def _gradient(dy: torch.Tensor, size: Sequence[int], channels_last: bool, *numbe
     return dx
 
 
-def _save(ctx: Any, inputs: Any, output: Any) -> None:
-    x, *numbers = inputs
-    ctx.arguments = x.shape, tensors.is_channels_last(tensors.layout_of(x)), *numbers
+def _save(ctx: Any, x: torch.Tensor, *numbers: Any) -> None:
+    ctx.input, ctx.numbers = tensors.layout_of(x), numbers
 
 
-def _save_backward(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.numbers = inputs[3:]
+def _derivative(ctx: Any, dy: torch.Tensor) -> list[torch.Tensor]:
+    return [POOL_BACKWARD(dy, ctx.input.size, tensors.is_channels_last(ctx.input), *ctx.numbers)]
+
+
+def _save_backward(ctx: Any, dy: torch.Tensor, size: Sequence[int], channels_last: bool, *numbers: Any) -> None:
+    ctx.numbers = numbers
 
 
 POOL = library.Forward("avg_pool3d", f"Tensor input, {_NUMBERS}", _describe, _bind)
@@ -63,8 +66,8 @@ POOL_BACKWARD = library.define(
     _empty_gradient,
 )
 # Pooling is linear, so each pass is the other's derivative.
-library.differentiate(POOL.operator, _save, lambda ctx, dy: (POOL_BACKWARD(dy, *ctx.arguments), *[None] * 6))
-library.differentiate(POOL_BACKWARD, _save_backward, lambda ctx, dx: (POOL.operator(dx, *ctx.numbers), *[None] * 8))
+library.differentiate(POOL.operator, _save, _derivative)
+library.differentiate(POOL_BACKWARD, _save_backward, lambda ctx, dx: [POOL.operator(dx, *ctx.numbers)])
 
 
 def avg_pool3d(

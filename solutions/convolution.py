@@ -74,11 +74,11 @@ class Convolution(library.Forward):
         with tensors.on_device(x):
             return [gradient for gradient in self._gradients(dy, x, weight, *rest) if gradient is not None]
 
-    def _derivative(self, ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def _derivative(self, ctx: Any, dy: torch.Tensor) -> Gradients:
         x, weight = ctx.saved_tensors
-        return *self.gradients(dy, x, weight, ctx.needs_input_grad[:3], *ctx.numbers), *[None] * len(ctx.numbers)
+        return self.gradients(dy, x, weight, ctx.needs_input_grad[:3], *ctx.numbers)
 
-    def _second_derivative(self, ctx: Any, cotangents: list[torch.Tensor]) -> tuple[torch.Tensor | None, ...]:
+    def _second_derivative(self, ctx: Any, *cotangents: torch.Tensor) -> Gradients:
         """A convolution is linear in its input and in its weights, so the same two operators give this too."""
         dy, x, weight = ctx.saved_tensors
         of_x, of_weight, of_bias = _spread(cotangents, ctx.wanted)
@@ -91,9 +91,7 @@ class Convolution(library.Forward):
         wanted = for_x and of_weight is not None, for_weight and of_x is not None, False
         operands = x if of_x is None else of_x, weight if of_weight is None else of_weight
         dx, dweight, _ = self.gradients(dy, *operands, wanted, *ctx.numbers)
-        # torch takes an empty list, such as the padding of "same", for a list of tensors.
-        unused: list[Any] = [[] if number == [] else None for number in ctx.numbers]
-        return sum(terms[1:], terms[0]) if terms else None, dx, dweight, None, *unused
+        return [sum(terms[1:], terms[0]) if terms else None, dx, dweight]
 
 
 def _spread(found: Sequence[torch.Tensor], wanted: Sequence[bool]) -> Gradients:
@@ -104,14 +102,14 @@ def _fake_backward(dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *res
     return [gradient for gradient in empty_gradients(dy, x, weight, rest[0]) if gradient is not None]
 
 
-def _save(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.numbers = inputs[3:]
+def _save(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *numbers: Any) -> None:
+    ctx.save_for_backward(x, weight)
+    ctx.numbers = numbers
 
 
-def _save_backward(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    ctx.wanted, ctx.numbers = inputs[3], inputs[4:]
+def _save_backward(ctx: Any, dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> None:
+    ctx.save_for_backward(dy, x, weight)
+    ctx.wanted, *ctx.numbers = rest
 
 
 class AnyPadding(nn.modules.conv._ConvNd):

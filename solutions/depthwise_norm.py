@@ -79,7 +79,7 @@ def _refuse(ctx: Any, dy: torch.Tensor) -> None:
 
 _ARGUMENTS = f"Tensor input, Tensor weight, Tensor norm_weight, Tensor norm_bias, float eps, {convolution.GEOMETRY}"
 _FUSED = library.Forward("depthwise_conv3d_norm_gelu", _ARGUMENTS, _describe, _bind)
-library.differentiate(_FUSED.operator, lambda ctx, inputs, output: None, _refuse)
+library.differentiate(_FUSED.operator, lambda ctx, *arguments: None, _refuse)
 
 
 def depthwise_conv3d_norm_gelu(

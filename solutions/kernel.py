@@ -128,10 +128,9 @@ class Kernel:
         if (planned := _planned.get()) is not None:
             planned.append(self)
             return
-        device = source.device
-        size = self.plan.scratch_bytes
-        scratch = torch.empty(size, dtype=torch.uint8, device=device) if size else None
-        pointers = [ctypes.c_void_p(None if t is None else t.data_ptr()) for t in (source, *others, scratch)]
-        stream = torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else None
-        if error := (self._launch or self.build())(*self._structs, *pointers, ctypes.c_void_p(stream)):
+        size, index = self.plan.scratch_bytes, source.get_device()
+        scratch = source.new_empty(size, dtype=torch.uint8) if size else None
+        pointers = [None if t is None else ctypes.c_void_p(t.data_ptr()) for t in (source, *others, scratch)]
+        stream = ctypes.c_void_p(torch._C._cuda_getCurrentRawStream(index)) if index >= 0 else None
+        if error := (self._launch or self.build())(*self._structs, *pointers, stream):
             raise RuntimeError(f"{self.plan.file} failed to launch: {error.decode()}")

@@ -1,9 +1,10 @@
 """Registers operators with `torch.library`, and keeps what it took to launch each call for the next one like it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from solutions import tensors
 from solutions.kernel import Layout
@@ -16,16 +17,58 @@ Launch = Callable[..., None]
 BOUND: dict[tuple[Any, ...], tuple[Layout, Launch]] = {}
 
 
+# Under autograd, a plain tensor's call would only come back to `run`. Any other key has something to do on the way.
+_PLAIN_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+for _key in ("CUDA", "ADInplaceOrView", "BackendSelect"):
+    _PLAIN_KEYS = _PLAIN_KEYS.add(getattr(torch._C.DispatchKey, _key))
+_OTHER_KEYS: int = torch._C._after_autograd_keyset.raw_repr() & ~_PLAIN_KEYS.raw_repr()  # type: ignore[attr-defined]
+_RUNS: dict[Any, Callable[..., Any]] = {}
+
+
 def define(name: str, signature: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     # An output's layout follows the input's, so a compiler may not hand over the input in another.
     LIBRARY.define(name + signature, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"kernelgauge::{name}", fake, lib=LIBRARY)
-    return getattr(torch.ops.kernelgauge, name).default
+    operator = getattr(torch.ops.kernelgauge, name).default
+    _RUNS[operator] = run
+    return operator
 
 
 def differentiate(operator: Any, save: Callable[..., None], backward: Callable[..., Any]) -> None:
-    torch.library.register_autograd(operator, backward, setup_context=save, lib=LIBRARY)
+    """As `torch.library.register_autograd`, which costs the host more than the rest of a call.
+
+    `save` takes the context and the arguments. `backward` takes the context and a cotangent for each output, and gives
+    the gradients of the first few arguments.
+    """
+    run = _RUNS[operator]
+
+    def below(keys: Any, arguments: Sequence[Any]) -> Any:
+        if not keys.raw_repr() & _OTHER_KEYS:
+            return run(*arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        save(ctx, *arguments[:-1])
+        result = below(arguments[-1], arguments[:-1])
+        return tuple(result) if type(result) is list else result
+
+    def derivative(ctx: Any, *cotangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        found = backward(ctx, *cotangents)
+        return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
+
+    members = {"forward": staticmethod(forward), "backward": staticmethod(derivative)}
+    function: Any = type(operator.name().replace("::", "_"), (torch.autograd.Function,), members)
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        # In forward mode the function raises an error, where the plain call would drop the tangent.
+        tracked = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)  # type: ignore[attr-defined]
+        if tracked or forward_ad._current_level >= 0:
+            return function.apply(*arguments, keys)
+        return below(keys, arguments)
+
+    LIBRARY.impl(operator, kernel, "Autograd", with_keyset=True)
 
 
 def autocast(operator: Any) -> None:

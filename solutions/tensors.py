@@ -23,6 +23,8 @@ def check_alike(input: torch.Tensor, **others: torch.Tensor | None) -> None:
 
 
 def check_input(input: torch.Tensor, axes: int) -> None:
+    if input.dim() == axes + 2 and 0 not in input.shape:
+        return
     if input.dim() not in (axes + 1, axes + 2):
         raise ValueError(f"input must have {axes + 1} or {axes + 2} dimensions, but has shape {tuple(input.shape)}")
     if 0 in input.shape[-axes - 1 :]:
@@ -36,7 +38,7 @@ def is_autocast(argument: object) -> bool:
 
 def tf32_allowed() -> bool:
     # `allow_tf32` cannot be read once the newer per-operator setting has been used; this one always can.
-    return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
@@ -65,7 +67,7 @@ def volumes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def empty(layout: Layout, like: torch.Tensor) -> torch.Tensor:
-    return torch.empty_strided(layout.size, layout.stride, dtype=like.dtype, device=like.device)
+    return like.new_empty_strided(layout.size, layout.stride)
 
 
 def contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:
@@ -96,5 +98,5 @@ def alignment_of(tensor: torch.Tensor) -> int:
 
 
 def on_device(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
-    elsewhere = tensor.device.type == "cuda" and tensor.get_device() != torch._C._cuda_getDevice()
+    elsewhere = (index := tensor.get_device()) >= 0 and index != torch._C._cuda_getDevice()
     return torch.cuda.device(tensor.device) if elsewhere else _HERE

@@ -57,9 +57,9 @@ class Contender:
         self._loaded = False
         self._load_failure: Failure | None = None
 
-    def reset_limits(self) -> None:
-        # A baseline may compile and tune itself within a call.
-        self._limit = self._options.build_timeout if self.baseline else self._options.timeout
+    def reset_limits(self, seconds: float | None = None) -> None:
+        # A baseline may tune itself within a call.
+        self._limit = seconds or (self._options.build_timeout if self.baseline else self._options.timeout)
         self._seconds_left = {"running": self._limit, "building": self._options.build_timeout}
 
     def await_load(self) -> None:
@@ -82,10 +82,10 @@ class Contender:
         """Sends a request without waiting, to a runner that is asked nothing else."""
         self._worker.send(request)
 
-    def await_post(self) -> None:
+    def await_post(self) -> dict[str, Any]:
         self.await_load()
         self._worker.signal(signal.SIGCONT)
-        self._reply()
+        return self._reply()
 
     def ask(self, request: object) -> dict[str, Any]:
         self.await_load()

@@ -30,36 +30,40 @@ def scene_of(problem: Problem, run: Run, options: Options, device: torch.device)
 
 
 class Rehearsal:
-    """Helpers that call a model once for each run, on zeros. Nothing that they return or raise counts."""
+    """Helpers that call a model once for each run, on zeros. No answer or error of theirs counts."""
 
     def __init__(self, server: socket.socket, problem: Problem, options: Options, device: torch.device) -> None:
         self._server, self._problem, self._options, self._device = server, problem, options, device
-        self._helpers: list[Contender] = []
+        self._helpers: dict[Contender, list[Run]] = {}
+        self.late: set[Run] = set()  # Those that torch.compile did not finish in time.
 
     def start(self, path: Path, baseline: str | None, runs: Sequence[Run]) -> None:
+        scenes = {run: scene for run in runs if (scene := scene_of(self._problem, run, self._options, self._device))}
         # The two passes of a run share builds, so one helper takes both.
-        groups: dict[object, list[Scene]] = {}
-        for run in runs:
-            if scene := scene_of(self._problem, run, self._options, self._device):
-                groups.setdefault((run.case, run.dtype, run.layout), []).append(scene)
+        groups: dict[object, list[Run]] = {}
+        for run in scenes:
+            groups.setdefault((run.case, run.dtype, run.layout), []).append(run)
         count = min(len(os.sched_getaffinity(0)) - 1, len(groups))
         if count and self._device.type == "cuda":
-            inputs = (tree_leaves(group[0].arguments) for group in groups.values())
+            inputs = (tree_leaves(scene.arguments) for scene in scenes.values())
             largest = max(sum(t.nbytes for t in leaves if isinstance(t, torch.Tensor)) for leaves in inputs)
             count = min(count, torch.cuda.mem_get_info()[0] // 2 // (CONTEXT_BYTES + INPUT_COPIES * largest))
         tf32 = self._options.tf32 and self._problem.allows_tf32 is not False
         for index in range(count):
-            self._helpers.append(Contender(self._server, path, baseline, self._options))
-            scenes = [scene for group in list(groups.values())[index::count] for scene in group]
-            self._helpers[-1].post(Rehearse(scenes, tf32))
+            helper = Contender(self._server, path, baseline, self._options)
+            share = self._helpers[helper] = [run for group in list(groups.values())[index::count] for run in group]
+            helper.post(
+                Rehearse([scenes[run] for run in share], tf32, self._options.compile_timeout if baseline else 0)
+            )
 
     def finish(self) -> None:
         """Nothing may be timed until this has returned."""
         with contextlib.suppress(Failure, UsageError):
-            for helper in self._helpers:
-                helper.await_post()
+            for helper, runs in self._helpers.items():
+                late = helper.await_post().get("late", ())
+                self.late.update(run for index, run in enumerate(runs) if index in late)
         self.close()
 
     def close(self) -> None:
-        close_all(self._helpers)
-        self._helpers = []
+        close_all(list(self._helpers))
+        self._helpers = {}

@@ -180,7 +180,7 @@ class Session:
         baselines = {} if timed else self.venue.baselines
         with self.venue.turns.alone():
             self.venue.progress("timing")
-            samples = timing.measure(bout, baselines, notes)
+            samples = timing.measure(bout, baselines, notes, bout.trial.run not in self.venue.rehearsal.late)
             least = floor.of(bout.trial) if self.device.type == "cuda" else None
         for baseline in baselines.values():
             baseline.ask(Drop(bout.trial.number))

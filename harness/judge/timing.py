@@ -37,20 +37,27 @@ class CacheFlush:
             self._ballast.sum().item()
 
 
-def measure(bout: Bout, baselines: dict[str, Contender], notes: list[str]) -> Samples:
-    """A baseline that fails is closed, removed from `baselines` and named in `notes`."""
+def measure(bout: Bout, baselines: dict[str, Contender], notes: list[str], compiles: bool) -> Samples:
+    """A baseline that fails is closed, removed from `baselines` and named in `notes`.
+
+    `compiles` is false where torch.compile is known to take too long.
+    """
     trial, flush = bout.trial, CacheFlush(bout.trial.device)
-    samples = Samples(baselines={name: [] for name in baselines})
+    samples = Samples(baselines={name: [] for name in baselines if compiles or name != "compile"})
+    limit = trial.options.compile_timeout
+    too_slow = f"torch.compile took more than {limit:g} s (--compile-timeout), so it is not among the baselines"
+    notes += [too_slow] * (len(samples.baselines) < len(baselines))
 
     def baseline_ms(name: str, prepare: bool = False) -> float:
         contender = baselines[name]
         try:
             if prepare:
-                contender.reset_limits()
+                contender.reset_limits(limit if name == "compile" else None)
                 seat(trial, contender)
             time_ms = run(trial, contender, contender.names, flush, outputs=None, spin=True)["time_ms"]
         except Failure as failure:
-            notes.append(f"the {name} baseline failed: {failure.message.splitlines()[0][:200]}")
+            late = prepare and name == "compile" and failure.reason == "timeout"
+            notes.append(too_slow if late else f"the {name} baseline failed: {failure.message.splitlines()[0][:200]}")
             baselines.pop(name).close()
             del samples.baselines[name]
             time_ms = 0.0
@@ -59,9 +66,10 @@ def measure(bout: Bout, baselines: dict[str, Contender], notes: list[str]) -> Sa
         return max(time_ms, LEAST_MS)
 
     trial.draw()
-    for name in list(baselines):
+    for name in list(samples.baselines):
         baseline_ms(name, prepare=True)
         if name in baselines:
+            baselines[name].reset_limits()
             baseline_ms(name)
 
     order = random.Random(trial.options.seed)
@@ -74,7 +82,7 @@ def measure(bout: Bout, baselines: dict[str, Contender], notes: list[str]) -> Sa
             samples.host.append(checks.confirm(bout, bout.call()).reply["host_ms"])
         trial.draw()
         times, result = {}, None
-        for name in order.sample(["", *baselines], 1 + len(baselines)):
+        for name in order.sample(["", *samples.baselines], 1 + len(samples.baselines)):
             if name:
                 times[name] = baseline_ms(name)
             else:

@@ -62,7 +62,7 @@ class Runner:
             case Drop():
                 self._drop(request.model)
             case Rehearse():
-                rehearse(request, self.factory, self.baseline, self.device)
+                return {"late": rehearse(request, self.factory, self.baseline, self.device)}
             case Call():
                 return self._forward(request)
             case Backward():

@@ -1,6 +1,8 @@
 """Calls a model for the sake of the builds that this sets off."""
 
 import contextlib
+import signal
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -25,10 +27,33 @@ def _play(scene: Scene, factory: Any, baseline: str | None, device: torch.device
     models.gradients(outputs, [torch.zeros_like(output) for output in outputs], leaves)
 
 
-def rehearse(request: Rehearse, factory: Any, baseline: str | None, device: torch.device) -> None:
+class _Late(BaseException):
+    """No Exception, because a compiler would catch that and go on."""
+
+
+@contextlib.contextmanager
+def _limit(seconds: float) -> Iterator[None]:
+    def interrupt(*_: object) -> None:
+        raise _Late
+
+    signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def rehearse(request: Rehearse, factory: Any, baseline: str | None, device: torch.device) -> list[int]:
+    """Returns the indices of the scenes that ran out of time."""
     torch.backends.cudnn.allow_tf32 = request.tf32
     torch.backends.cudnn.benchmark = False  # Its choices die with this process.
-    for scene in request.scenes:
-        with contextlib.suppress(Exception):
-            _play(scene, factory, baseline, device)
+    late = []
+    for index, scene in enumerate(request.scenes):
+        try:
+            with contextlib.suppress(Exception), _limit(request.seconds):
+                _play(scene, factory, baseline, device)
+        except _Late:
+            late.append(index)
         torch.cuda.empty_cache()
+    return late

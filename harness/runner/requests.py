@@ -53,6 +53,7 @@ class Rehearse:
 
     scenes: list[Scene]
     tf32: bool
+    seconds: float = 0  # For each scene, or 0 for no limit. The reply lists those that ran out.
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,8 @@ class Evaluations:
         runs = [row.run for row in self._rows if row.solution == solution and (solution, row.run) not in self._found]
         job = Job(solution.parent.name, solution.with_name("reference.py"), (solution,), tuple(dict.fromkeys(runs)))
         self._solution, self._runs = solution, iter(job.runs)
-        self._stream = measured(job, Options(timing_seconds=self._config.getoption("timing_seconds")))
+        options = {name: self._config.getoption(name) for name in ("timing_seconds", "compile_timeout")}
+        self._stream = measured(job, Options(**options))
 
     def __call__(self, row):
         """The record, and its samples."""

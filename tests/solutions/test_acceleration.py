@@ -1,13 +1,16 @@
 import copy
 import io
 import itertools
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 from torch import nn
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import solutions
+from harness.locate import ROOT
 from solutions.kernel import Kernel
 from solutions.routing import race, rules
 
@@ -151,18 +154,33 @@ def test_wrong_input_and_function_transforms_go_to_pytorch(launches):
     torch.testing.assert_close(gradient, torch.autograd.grad(model(x).sum(), x)[0])
 
 
-def test_distributed_data_parallel(device, launches):
-    """One rank needs no transport, and gloo's threads can hang as they are torn down."""
-    model, x = network(device), sample(device)
-    expected = step(model, x)[2:]
-    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+def train_on_rank(rank, folder):
+    rules.DEVICES, rules.LEAST_ELEMENTS = ("cpu",), 1
+    torch.distributed.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    model, inputs = torch.load(folder / "given", weights_only=False)
+    wrapped = nn.parallel.DistributedDataParallel(solutions.accelerate(model))
+    wrapped(inputs[rank]).sin().sum().backward()
+    torch.save(([parameter.grad for parameter in model.parameters()], solutions.report(model)), folder / str(rank))
+    torch.distributed.barrier()
+    os._exit(0)  # gloo's threads can hang as they are torn down.
+
+
+def test_distributed_data_parallel(tmp_path):
+    model, inputs = nn.Sequential(network("cpu")[4], network("cpu")[5]), [sample("cpu") for _ in range(2)]
+    torch.save((model, inputs), tmp_path / "given")
+    code = f"import sys, pathlib, {__name__} as t; t.train_on_rank(int(sys.argv[1]), pathlib.Path(sys.argv[2]))"
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [subprocess.Popen([sys.executable, "-c", code, rank, tmp_path], cwd=ROOT, env=environment) for rank in "01"]
     try:
-        wrapped = nn.parallel.DistributedDataParallel(solutions.accelerate(model))
-        wrapped(x).sin().sum().backward()
+        for rank in ranks:
+            rank.wait(timeout=240)
     finally:
-        torch.distributed.destroy_process_group()
-    torch.testing.assert_close([parameter.grad for parameter in model.parameters()], list(expected))
-    assert launches
+        for rank in ranks:
+            rank.kill()
+    expected = [(a + b) / 2 for a, b in zip(*(step(model, x)[2:] for x in inputs), strict=True)]
+    for gradients, report in (torch.load(tmp_path / rank) for rank in "01"):
+        torch.testing.assert_close(gradients, expected)
+        assert report.startswith("2 of 2")
 
 
 @pytest.mark.gpu

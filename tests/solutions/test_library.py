@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import solutions
@@ -117,6 +119,22 @@ def test_out_may_be_the_input_and_may_be_compiled(device):
     compiled = torch.compile(lambda out, *a: ours(*a, out=out), fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(torch.zeros_like(expected), *operands), expected)
     torch.testing.assert_close(ours(*operands, out=operands[0]), expected)
+
+
+def test_forward_mode_is_refused_and_a_dispatch_mode_sees_the_operator():
+    ours, _, operands = prepare("pool", "cpu")
+    x, seen = operands[0].detach(), []
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        ours(forward_ad.make_dual(x, x))
+
+    class Listing(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args, kwargs=None):
+            seen.append(operator.name())
+            return operator(*args, **kwargs or {})
+
+    with Listing():
+        ours(*operands)
+    assert seen == ["kernelgauge::avg_pool3d"]
 
 
 def test_a_bad_out_is_named():

@@ -54,3 +54,9 @@ def test_work_on_another_stream_is_in_the_time(judge_forward):
     """
     record = judge_forward(body, timing=True, baselines=())
     assert record.status == "correct" and record.time_ms > 5 and record.floor_ms > 0
+
+
+def test_a_compiler_that_takes_too_long_is_left_out_and_named(judge):
+    record = judge(timing=True, baselines=["cudnn", "compile"], compile_timeout=1e-3, timing_seconds=0.1)
+    assert (record.status, list(record.baselines_ms)) == ("correct", ["cudnn"])
+    assert "torch.compile took more than 0.001 s" in record.message
