@@ -11,9 +11,9 @@ from harness.scores import geometric_mean
 # By layout and pass: the label, the colour, the marker, and the offset within a problem's band.
 _SERIES = {
     ("channels_first", "forward"): ("channels first, forward", "#0072b2", "o", -0.27),
-    ("channels_first", "backward"): ("backward", "#56b4e9", "s", -0.09),
+    ("channels_first", "backward"): ("first, backward", "#56b4e9", "s", -0.09),
     ("channels_last", "forward"): ("channels last, forward", "#d55e00", "o", 0.09),
-    ("channels_last", "backward"): ("backward", "#e69f00", "s", 0.27),
+    ("channels_last", "backward"): ("last, backward", "#e69f00", "s", 0.27),
 }
 Bands = Sequence[tuple[str, Sequence[Record]]]
 

@@ -1,5 +1,6 @@
 """The least time that a run could take, from ceilings measured on this GPU."""
 
+import contextlib
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ import torch
 
 from harness.build.cache import cache_root, digest, scratch_beside
 from harness.build.errors import ToolchainError
+from harness.errors import UsageError
+from harness.judge.referee import Referee
 from harness.judge.trial import Trial
 from harness.record import Record
 
@@ -85,6 +88,20 @@ class Floor:
             record.flags.append("under_floor")
 
 
+def moved_bytes(trial: Trial) -> int:
+    """A backward pass need not read an input that its gradients do not depend on, such as that of a pooling layer."""
+    reference, unread = trial.reference, 0
+    if reference.gradients and not reference.gradients.parameters:
+        usual, referee = reference.native(), Referee(trial)
+        for slot in (slot for slot in trial.inputs.slots if slot.dtype.is_floating_point):
+            trial.inputs.view(slot).zero_()
+            with contextlib.suppress(UsageError):
+                pairs = enumerate(zip(reference.native(), usual, strict=True))
+                unread += slot.nbytes * all(referee.within_least(index, *pair) for index, pair in pairs)
+            trial.redraw()
+    return trial.moved_bytes - unread
+
+
 def of(trial: Trial) -> Floor:
     """It may measure the ceilings, so it needs the GPU alone."""
     bandwidth, flops = ceiling("bandwidth"), trial.problem.flops(trial.run.case)
@@ -93,5 +110,5 @@ def of(trial: Trial) -> Floor:
     gradients = trial.reference.gradients
     passes = bool(gradients.inputs) + bool(gradients.parameters) if gradients else 1
     return Floor(
-        trial.moved_bytes / bandwidth * 1e3, passes * flops / peak * 1e3 if flops and peak else 0, bandwidth, peak
+        moved_bytes(trial) / bandwidth * 1e3, passes * flops / peak * 1e3 if flops and peak else 0, bandwidth, peak
     )
