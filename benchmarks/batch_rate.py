@@ -1,0 +1,84 @@
+"""Solutions a minute, with nothing cached: `harness.batch` against `harness.eval` on one after another.
+
+python -m benchmarks.batch_rate [--solutions 32] [--serial 32]
+
+The solutions are in the usual style, with `torch/extension.h` in both sources, and each needs its own build.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from harness import results
+
+REFERENCE = """
+import torch
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return torch.nn.functional.avg_pool1d(x, 2)
+
+def get_inputs():
+    return [torch.randn(64, 64, 4096 if torch.cuda.is_available() else 16)]
+
+def get_init_inputs():
+    return []
+"""
+KERNEL = """
+__global__ void pairs(const float* x, float* y, int count) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < count) y[i] = (x[2 * i] + x[2 * i + 1]) / 2;
+}
+
+torch::Tensor pool(torch::Tensor x) {
+  auto y = torch::empty({x.size(0), x.size(1), x.size(2) / 2}, x.options());
+  pairs<<<y.numel() / THREADS + 1, THREADS>>>(x.data_ptr<float>(), y.data_ptr<float>(), y.numel());
+  return y;
+}
+"""
+SOLUTION = """
+import torch
+from torch.utils.cpp_extension import load_inline
+
+extension = load_inline("pool", "torch::Tensor pool(torch::Tensor x);", {kernel!r}, functions=["pool"])
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        return extension.pool(x)
+"""
+
+
+def rate(count: int, cache: Path, *command: object) -> float:
+    environment, began = os.environ | {"KERNELGAUGE_CACHE": str(cache)}, time.monotonic()
+    subprocess.run([sys.executable, "-m", *map(str, command)], env=environment, stdout=subprocess.DEVNULL, check=True)
+    return count / (time.monotonic() - began) * 60
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--solutions", type=int, default=32, choices=range(1, 1001), metavar="N")
+    parser.add_argument("--serial", type=int, default=32, choices=range(1, 1001), metavar="N", help="for harness.eval")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        root = Path(folder)
+        (problem := root / "pool.py").write_text(REFERENCE)
+        (root / "run").mkdir()
+        files = [root / "run" / f"{index}.py" for index in range(arguments.solutions)]
+        for index, file in enumerate(files):
+            file.write_text(SOLUTION.format(kernel=KERNEL.replace("THREADS", str(1024 - index))))
+        out, some = root / "out.jsonl", files[: arguments.serial]
+        batch = rate(len(files), root / "a", "harness.batch", problem, "--solutions", root / "run", "--out", out)
+        records = results.read(out)
+        correct = sum(record.status == "correct" for record in records)
+        print(f"{records[0].device}, {len(os.sched_getaffinity(0))} cores")
+        print(f"harness.batch: {batch:.2f} a minute over {len(files)} solutions, {correct} correct", flush=True)
+        serial = rate(len(some), root / "b", "harness.eval", problem, *(f"--solution={file}" for file in some))
+        print(f"harness.eval: {serial:.2f} a minute over {len(some)} solutions\nratio: {batch / serial:.1f}x")
+
+
+if __name__ == "__main__":
+    main()
