@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import os
 import re
 import sys
 import types
@@ -19,7 +20,11 @@ def run_module(path: Path, name: str) -> types.ModuleType:
     module = types.ModuleType(name)
     module.__file__ = str(path)
     sys.modules[name] = module
-    sys.path.append(str(path.parent))
+    # But a problem's own reference.py must come before that of another problem.
+    others = [index for index, folder in enumerate(sys.path) if os.path.exists(os.path.join(folder, "reference.py"))]
+    sys.path.insert(
+        others[0] if others and path.with_name("reference.py").exists() else len(sys.path), str(path.parent)
+    )
     exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), module.__dict__)
     return module
 

@@ -10,6 +10,7 @@ from reference import Model  # type: ignore[import-not-found]
 from torch.utils.cpp_extension import load_inline
 
 C_TYPES = {torch.float32: "float", torch.float64: "double", torch.float16: "__half", torch.bfloat16: "__nv_bfloat16"}
+ALLOW_CASTS = ["-U__CUDA_NO_HALF_CONVERSIONS__", "-U__CUDA_NO_BFLOAT16_CONVERSIONS__"]  # torch defines both.
 
 
 @functools.cache
@@ -20,7 +21,7 @@ def launcher(dtype: torch.dtype) -> Callable[..., int]:
         "kernel",
         cpp_sources="",
         cuda_sources=source,
-        extra_cuda_cflags=["-O3", f"-DELEMENT={C_TYPES[dtype]}"],
+        extra_cuda_cflags=["-O3", f"-DELEMENT={C_TYPES[dtype]}", *ALLOW_CASTS],
         no_implicit_headers=True,
         is_python_module=False,
     )

@@ -19,7 +19,9 @@ def test_selecting_storing_and_comparing(tmp_path, write, reference):
         return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
 
     write("problems/p/reference.py", reference)
-    write("problems/p/solution.py", reference, "ModelNew = Model")
+    write("problems/p/solution.py", "from reference import Model as ModelNew")
+    for name in "az":
+        write(f"problems/{name}/reference.py", reference, "Model = nn.Identity")
     write("problems/p/solution_wrong.py", reference, "ModelNew = nn.Identity")
     done = run("--store", f"--benchmark-json={tmp_path / 'run.json'}", "--benchmark-save=first")
     assert "1 failed" in done.stdout and "incorrect (mismatch)" in done.stdout

@@ -1,6 +1,11 @@
+import re
+import subprocess
+
 import pytest
+from torch.utils.cpp_extension import COMMON_NVCC_FLAGS
 
 from harness import audit, evaluate, new
+from harness.build import ToolchainError, toolchain
 
 
 def test_a_new_problem_passes_its_audit_and_its_cuda_is_correct(tmp_path, device, capsys):
@@ -18,6 +23,18 @@ def test_from_a_kernelbench_file(tmp_path, write, reference, device):
     assert (tmp_path / "problems/conv/reference.py").read_bytes() == origin.read_bytes()
     (record,) = evaluate(tmp_path / "problems/conv", device=device, timing=False)
     assert (record.status, record.emulated) == ("correct", device == "cpu")
+
+
+@pytest.mark.parametrize("file", ["kernel.cu", "copy.cu"])
+def test_nvcc_takes_the_kernels_with_the_flags_of_torch(file, tmp_path):
+    try:
+        nvcc = toolchain.find_toolkit().nvcc
+    except ToolchainError:
+        pytest.skip("needs nvcc")
+    flags = [*COMMON_NVCC_FLAGS, *re.findall(r"-U\w+", (new.TEMPLATES / "solution.py").read_text())]
+    command = [nvcc, *flags, "-DELEMENT=__nv_bfloat16", "-ptx", new.TEMPLATES / file, "-o", tmp_path / "out.ptx"]
+    subprocess.run(command, check=True)
+    assert ".entry" in (tmp_path / "out.ptx").read_text()
 
 
 @pytest.mark.parametrize(
