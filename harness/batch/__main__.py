@@ -26,6 +26,7 @@ from harness.batch.summary import Summary
 from harness.batch.tasks import Task
 from harness.build.cache import digest
 from harness.errors import UsageError
+from harness.options import Options
 from harness.source import source_hash
 
 
@@ -94,7 +95,9 @@ def _run(argv: Sequence[str] | None, stack: contextlib.ExitStack) -> int:
     else:
         grader = Local(options, arguments.jobs, scratch)
 
-    settings, reference_hash = [asdict(options), grader.on_gpu], functools.cache(source_hash)
+    # Defaults are left out, so that a new option does not change old keys.
+    changed = {name: value for name, value in asdict(options).items() if value != getattr(Options, name)}
+    settings, reference_hash = [changed, grader.on_gpu], functools.cache(source_hash)
     keys = {t: digest(t.problem, t.name, reference_hash(t.reference), source_hash(t.solution), settings) for t in found}
     left, summary = {key: task for task, key in keys.items()}, Summary()
     for key, records in log.finished():

@@ -12,6 +12,7 @@ from harness.locate import Job
 from harness.options import Options
 from harness.record import Record, Times
 
+MOST_ERRORS = 3
 KEPT_PROBLEMS = 256  # Tasks come sorted by problem, so older baselines are not wanted again.
 
 
@@ -22,7 +23,7 @@ class Outcome:
     records: list[Record] = field(default_factory=list)
     baselines: dict[str, Times] = field(default_factory=dict)
     error: str | None = None
-    broken: bool = False  # Whether the error would be the same for the problem's other solutions.
+    broken: bool = False  # Whether the error names the problem, and not the solution.
 
 
 def job_of(task: Task, environment: Mapping[str, str]) -> Job:
@@ -48,19 +49,24 @@ class Shared:
 
     def __init__(self) -> None:
         self._baselines: dict[Path, dict[str, Times]] = {}
-        self._broken: dict[Path, Outcome] = {}
+        self._errors: dict[Path, list[Outcome]] = {}
+        self._working: set[Path] = set()
         self._lock = threading.Lock()
 
     def baselines(self, task: Task) -> dict[str, Times]:
         return self._baselines.get(task.reference, {})
 
     def broken(self, task: Task) -> Outcome | None:
-        return self._broken.get(task.reference)
+        """A solution can bring its judge down too, so a problem is given up only if it fails often and never works."""
+        errors = self._errors.get(task.reference, [])
+        return errors[0] if len(errors) >= MOST_ERRORS and task.reference not in self._working else None
 
     def learn(self, task: Task, outcome: Outcome) -> Outcome:
         with self._lock:
             if outcome.broken:
-                self._broken[task.reference] = outcome
+                self._errors.setdefault(task.reference, []).append(outcome)
+            elif outcome.records:
+                self._working.add(task.reference)
             self._baselines[task.reference] = outcome.baselines | self.baselines(task)
             if len(self._baselines) > KEPT_PROBLEMS:
                 del self._baselines[next(iter(self._baselines))]

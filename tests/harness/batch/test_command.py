@@ -60,6 +60,15 @@ def test_every_line_gets_a_verdict_or_an_error_and_baselines_are_timed_once(flag
     assert {record.reason for record in records} == {"ok", "missing_class", "syntax_error"}
 
 
+def test_a_broken_problem_is_named_once_and_nothing_is_stored(flags, write, tmp_path, capfd):
+    given = flags(*["ModelNew = Model"] * 5)
+    write("p.py", "1 / 0")
+    assert main(given) == 2
+    out, err = capfd.readouterr()
+    assert json.loads(out)["ungraded"] == 5 and err.count("ZeroDivisionError") == 1
+    assert not (tmp_path / "out.jsonl").read_text()
+
+
 def test_a_build_that_fails_is_tried_once(flags, tmp_path, write, monkeypatch):
     compiler = write("c++", f'#!/bin/sh\necho "$@" >> {tmp_path / "calls"}\nexec c++ "$@"\n')
     compiler.chmod(0o755)
