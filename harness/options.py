@@ -43,7 +43,7 @@ class Options:
     profile: bool = False
     timeout: float = 120.0
     build_timeout: float = 600.0
-    compile_timeout: float = 120.0  # For torch.compile on one run. Some pooling gradients take it many minutes.
+    compile_timeout: float = 120.0  # For torch.compile on one run. Some pooling gradients take it a minute or more.
 
     def __post_init__(self) -> None:
         for name in ("cases", "dtypes", "layouts", "baselines"):
