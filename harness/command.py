@@ -103,6 +103,16 @@ def report(error: object) -> None:
     tqdm.write(f"error: {error}", sys.stderr)
 
 
+class Errors(set[str]):
+    """Those after which a command goes on."""
+
+    def report(self, error: object) -> None:
+        """Each only once, though many runs may meet it."""
+        if str(error) not in self:
+            self.add(str(error))
+            report(error)
+
+
 def run(work: Callable[[], int]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -32,17 +32,15 @@ def _run(argv: Sequence[str] | None) -> int:
     arguments = _parser().parse_args(argv)
     options, jobs = command.options_of(arguments), [locate(each, arguments.solution) for each in arguments.problems]
     records: list[Record] = []
-    errors: set[str] = set()
-    progress = command.ProgressLine()
+    errors, progress = command.Errors(), command.ProgressLine()
     try:
         for item in (item for job in jobs for item in stream(job, options)):
             if isinstance(item, Record) and item.reason == "missing_class":
                 item = UsageError(f"the solution {item.message}")  # More likely the wrong file than a wrong solution.
             if isinstance(item, Progress):
                 progress.show(f"{item.done + 1}/{item.total} {item.doing}")
-            elif isinstance(item, UsageError) and str(item) not in errors:
-                errors.add(str(item))
-                command.report(item)
+            elif isinstance(item, UsageError):
+                errors.report(item)
             elif isinstance(item, Record):
                 records.append(item)
                 if arguments.json:

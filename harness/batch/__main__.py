@@ -74,18 +74,13 @@ def _find(arguments: argparse.Namespace, spool: Path, report: Callable[[object],
 
 def _run(argv: Sequence[str] | None, stack: contextlib.ExitStack) -> int:
     arguments = _parser().parse_args(argv)
-    options, errors = command.options_of(arguments), set[str]()
+    options, errors = command.options_of(arguments), command.Errors()
     if arguments.jobs < 1:
         raise UsageError(f"--jobs must be at least 1, but is {arguments.jobs}")
 
-    def report(error: object) -> None:
-        if str(error) not in errors:
-            errors.add(str(error))
-            command.report(error)
-
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kernelgauge-", ignore_cleanup_errors=True)))
     progress = stack.enter_context(contextlib.closing(command.ProgressLine()))
-    found = _find(arguments, scratch / "sources", report)
+    found = _find(arguments, scratch / "sources", errors.report)
     log = stack.enter_context(contextlib.closing(Log(arguments.out)))
     stdout = sys.stdout
     stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray prints its warnings.
@@ -111,7 +106,7 @@ def _run(argv: Sequence[str] | None, stack: contextlib.ExitStack) -> int:
         for task, outcome in grader.grade(list(left.values())):
             if outcome.error:
                 ungraded += 1
-                report(f"{task.problem}{'' if outcome.broken else f', {task.name}'}: {outcome.error}")
+                errors.report(f"{task.problem}{'' if outcome.broken else f', {task.name}'}: {outcome.error}")
                 continue
             log.append(keys[task], outcome.records)
             summary.add(task, outcome.records)

@@ -6,6 +6,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from harness import models
+from harness.device.clock import GpuClock
 from harness.device.memory import open_device
 from harness.errors import Failure, UsageError
 from harness.judge.problem import Problem
@@ -92,14 +93,13 @@ class _Audit:
 
 
 def _measured_ms(trial: Trial) -> float:
+    clock = GpuClock()
+
     def once() -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(2_000_000)  # Meanwhile the host queues the call.
-        start.record()
+        clock.start(spin=True)
         trial.reference.native()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end)
+        clock.stop()
+        return clock.finish()
 
     return min(once() for _ in range(5))
 

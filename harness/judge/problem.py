@@ -100,7 +100,9 @@ class Problem:
 
     def scored(self, on_gpu: bool) -> list[Run]:
         """The leaderboard's runs."""
-        return self.plan(Options(["all"], self.dtypes, self.layouts, self.has_backward), on_gpu)
+        return self.plan(
+            Options(cases="all", dtypes=self.dtypes, layouts=self.layouts, backward=self.has_backward), on_gpu
+        )
 
     def other_cases(self, case: str) -> list[str]:
         """The shapes on which a solution to `case` is also checked."""

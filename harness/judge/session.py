@@ -97,7 +97,7 @@ class Session:
             self._check(bout, others, record)
             self.venue.progress("building for later runs")
             self._rehearsal.finish()
-            self.venue.settle()
+            self.venue.rehearsal.finish()
             self._measure(bout, record)
         except Failure as failure:
             if failure.status == "incorrect" and solution.report.get("doubtful"):
@@ -175,8 +175,7 @@ class Session:
     def _time(self, bout: Bout, timed: Times | None, notes: list[str]) -> tuple[Samples, floor.Floor | None]:
         """`timed` holds the baselines' times, if they were taken beside another solution."""
         if not timed:
-            self.venue.start_baselines()
-            self.venue.settle()
+            self.venue.await_baselines()
         baselines = {} if timed else self.venue.baselines
         with self.venue.turns.alone():
             self.venue.progress("timing")

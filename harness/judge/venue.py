@@ -54,9 +54,9 @@ class Venue:
             if name not in self.baselines:
                 self.baselines[name] = Contender(self.server, self.problem.path, name, self.options)
 
-    def settle(self) -> None:
-        """Waits until none of the baselines' processes has work under way on the GPU."""
-        self.rehearsal.finish()
+    def await_baselines(self) -> None:
+        """A baseline that is still starting uses the GPU, and would disturb another evaluation's timing."""
+        self.start_baselines()
         for baseline in self.baselines.values():
             baseline.settle()
 

@@ -10,7 +10,8 @@ from tqdm import tqdm
 
 from solutions.kernel import Kernel
 from solutions.routing import modules, race, rules
-from solutions.routing.router import GENERAL, Choice, Timed, is_channels_last
+from solutions.routing.layer import is_channels_last
+from solutions.routing.router import GENERAL, Choice, Timed
 
 Call = tuple[race.Entry, tuple[bool, ...]]  # And which of the weights and the bias have gradients.
 

@@ -29,6 +29,10 @@ class Layer(NamedTuple):
     counting: tuple[Any, ...] = ()  # ceil_mode, count_include_pad and divisor_override.
 
 
+def is_channels_last(tensor: torch.Tensor) -> bool:
+    return tensors.is_channels_last(tensors.layout_of(tensor))
+
+
 def _triple(value: Any) -> tuple[int, ...]:
     values = (value,) if isinstance(value, int) else tuple(value)
     return values * 3 if len(values) == 1 else values
@@ -83,7 +87,7 @@ def gradients(
     if not any(wanted):
         return [None] * 3
     if layer.kind == "pool" and ours:
-        return [POOL_BACKWARD(dy, x.shape, tensors.is_channels_last(tensors.layout_of(x)), *_theirs(layer)), None, None]
+        return [POOL_BACKWARD(dy, x.shape, is_channels_last(x), *_theirs(layer)), None, None]
     if layer.kind == "pool":
         return [torch.ops.aten.avg_pool3d_backward(dy, x, *_theirs(layer)), None, None]
     if ours:
@@ -121,7 +125,7 @@ def operands(layer: Layer, given: Sequence[Any]) -> list[Any]:
     x, weight, bias = given
     if weight is None:
         return [x, None, None]
-    if tensors.is_channels_last(tensors.layout_of(weight)) and not tensors.is_channels_last(tensors.layout_of(x)):
+    if is_channels_last(weight) and not is_channels_last(x):
         x = x.contiguous(memory_format=tensors.last_format(x))
     dtype = dtype_of(layer, x)
     return [tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype) for tensor in (x, weight, bias)]

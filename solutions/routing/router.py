@@ -9,7 +9,7 @@ from harness.build import BuildError, ToolchainError
 from solutions import tensors
 from solutions.routing import layer as routes
 from solutions.routing import race, rules
-from solutions.routing.layer import Layer, Route
+from solutions.routing.layer import Layer, Route, is_channels_last
 
 MOST_SEEN = 256
 GENERAL = "only a general kernel takes it"
@@ -30,10 +30,6 @@ class Timed(NamedTuple):
 
 def staying(reason: str) -> Choice:
     return Choice((False,) * 3, (reason,) * 3)
-
-
-def is_channels_last(x: torch.Tensor) -> bool:
-    return tensors.is_channels_last(tensors.layout_of(x))
 
 
 class Router:
