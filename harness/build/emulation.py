@@ -53,7 +53,9 @@ def prepare(sources: Sources, scratch: Path) -> tuple[list[str], list[str], list
     defines = [flag for flag in sources.cflags + sources.cuda_cflags if flag.startswith(("-D", "-U"))]
     mirrors = [scratch / "mirror" / str(path)[1:] for path in sources.include_paths]
     folders = [scratch / "include", RUNTIME, *mirrors]
-    return write_files(scratch, units), _FLAGS + defines, [str(folder) for folder in folders]
+    # GCC can give two live arrays one place on the stack (its bug 90348), and a right kernel would then fail.
+    guard = [] if "clang" in toolchain.host_compiler_version() else ["-fstack-reuse=none"]
+    return write_files(scratch, units), _FLAGS + guard + defines, [str(folder) for folder in folders]
 
 
 def explain_failure(sources: Sources, scratch: Path, lines: str) -> Exception:
