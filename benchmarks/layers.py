@@ -1,4 +1,4 @@
-"""Times the stencils on layers that are not scored, against PyTorch with `cudnn.benchmark`. Needs a GPU.
+"""Times the operators on layers that are not scored, against PyTorch with `cudnn.benchmark`. Needs a GPU.
 
 python -m benchmarks.layers [LAYER...] [--dtype bfloat16]
 """
@@ -17,7 +17,7 @@ from benchmarks.stopwatch import milliseconds
 from harness.models import convert
 from harness.options import DTYPES
 
-# In the form of the problems' cases. A layer with no `groups` is a pooling layer.
+# In the form of the problems' cases. One with `out_channels` is dense, with `groups` depthwise, and else pooling.
 LAYERS: dict[str, dict[str, Any]] = {
     "convnext_s4": dict(input=(128, 768, 7, 7), groups=768, kernel_size=7, padding=3),
     "mobilenet_14": dict(input=(128, 480, 14, 14), groups=480, kernel_size=3, padding=1),
@@ -32,6 +32,13 @@ LAYERS: dict[str, dict[str, Any]] = {
     "pool_planes": dict(input=(8, 64, 16, 57, 57), kernel_size=(1, 3, 3), stride=(1, 2, 2), padding=(0, 1, 1)),
     "pool_by_4": dict(input=(4, 32, 64, 96, 96), kernel_size=4),
     "pool_5": dict(input=(8, 96, 14, 28, 28), kernel_size=5, stride=1, padding=2),
+    "inception_1x7": dict(input=(64, 160, 17, 17), out_channels=192, kernel_size=(1, 7), padding=(0, 3)),
+    "resnet_down": dict(input=(64, 128, 56, 56), out_channels=128, kernel_size=3, stride=2, padding=1),
+    "resnet_stem": dict(input=(64, 3, 224, 224), out_channels=64, kernel_size=7, stride=2, padding=3),
+    "context_21": dict(input=(8, 21, 256, 256), out_channels=21, kernel_size=3, padding=4, dilation=4),
+    "res2net_104": dict(input=(32, 104, 28, 28), out_channels=104, kernel_size=3, padding=2, dilation=2),
+    "unet_planar": dict(input=(2, 32, 20, 160, 160), out_channels=32, kernel_size=(1, 3, 3), padding=(0, 1, 1)),
+    "unet_down": dict(input=(2, 32, 64, 64, 64), out_channels=64, kernel_size=3, stride=2, padding=1),
 }
 
 
@@ -39,9 +46,12 @@ def modules(case: dict[str, Any]) -> list[nn.Module]:
     """Ours, and PyTorch's."""
     keywords = {name: value for name, value in case.items() if name != "input"}
     kinds: tuple[Any, ...] = solutions.AvgPool3d, nn.AvgPool3d
-    if "groups" in case:
+    flat = len(case["input"]) == 4
+    if "out_channels" in case:
+        keywords["in_channels"] = case["input"][1]
+        kinds = (solutions.Conv2d, nn.Conv2d) if flat else (solutions.Conv3d, nn.Conv3d)
+    elif "groups" in case:
         keywords = {"in_channels": case["groups"], "out_channels": case["groups"]} | keywords
-        flat = len(case["input"]) == 4
         kinds = (solutions.DepthwiseConv2d, nn.Conv2d) if flat else (solutions.DepthwiseConv3d, nn.Conv3d)
     return [kind(**keywords) for kind in kinds]
 

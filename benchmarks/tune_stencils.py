@@ -19,9 +19,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy
 import torch
 
+from benchmarks import fitting
 from benchmarks.layers import LAYERS
 from benchmarks.stopwatch import milliseconds
 from solutions import tensors, windows
@@ -33,10 +33,9 @@ from solutions.stencil import cost, search
 from solutions.stencil.geometry import Stencil
 from solutions.stencil.tiling import Tiling, Walk
 
-CASES = dict(LAYERS)
+CASES = {name: case for name, case in LAYERS.items() if "out_channels" not in case}
 for _problem in ("depthwise_conv3d", "depthwise_conv2d", "avg_pool3d"):
     CASES |= importlib.import_module(f"problems.{_problem}.reference").CASES
-CLOCKS_PER_MS, LAUNCH_MS = 1.85e6, 0.003
 
 
 def describe(name: str, dtype: str, channels_last: bool, role: Any, machine: Machine) -> Stencil:
@@ -106,31 +105,18 @@ def measure(names: list[str], count: int, path: Path) -> None:
 
 
 def fit(path: Path) -> None:
-    """Only the order within a row matters, and most among the variants that are fast or are thought to be."""
-    optimize = importlib.import_module("scipy.optimize")
-    groups = []
+    groups: list[fitting.Group] = []
     lines = map(json.loads, path.read_text().splitlines())
     for (row, machine), entries in itertools.groupby(lines, lambda line: line[:2]):
         name, dtype, channels_last, role = row
         stencil = describe(name, dtype, channels_last, role, Machine(tuple(machine.pop("capability")), **machine))
         tilings = {choices(tiling): tiling for tiling in search.tilings(stencil)}
         known = [(tilings[key], times) for _, _, key, times in entries if key in tilings]
-        groups += [[(Walk(t, *walk), cost.step_of(t), ms) for t, times in known for ms, *walk in times]] * bool(known)
-
-    def residuals(logs: numpy.ndarray) -> numpy.ndarray:
-        rates, parts = cost.Rates(*numpy.exp(logs).tolist()), [0.15 * (logs - start)]
-        for group in groups:
-            pairs = [(cost.clocks(walk, step, rates) / CLOCKS_PER_MS + LAUNCH_MS, ms) for walk, step, ms in group]
-            estimated, measured = numpy.log(pairs).T
-            weights = numpy.exp(-2.5 * numpy.minimum(measured - measured.min(), estimated - estimated.min()))
-            offset = numpy.average(estimated - measured, weights=weights)
-            parts += [3 * weights * (estimated - measured - offset), numpy.array([offset])]
-        return numpy.concatenate(parts)
-
-    start = numpy.log(cost.RATES)
-    best = optimize.least_squares(residuals, start, loss="soft_l1", f_scale=0.15, max_nfev=15).x
-    for name, value in zip(cost.Rates._fields, numpy.exp(best), strict=True):
-        print(f"{name}: float = {value:.3g}")
+        timed = [
+            (partial(cost.clocks, Walk(t, *walk), cost.step_of(t)), ms) for t, times in known for ms, *walk in times
+        ]
+        groups += [timed] * bool(timed)
+    fitting.print_fit(cost.RATES, groups)
 
 
 def main() -> None:

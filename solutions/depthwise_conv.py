@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from solutions import convolution, library, tensors
+from solutions.depthwise import box
 from solutions.depthwise.plans import STENCILS
 from solutions.kernel import Layout
 from solutions.windows import Padding, Sizes
@@ -36,7 +37,11 @@ def _gradients(
     dy = tensors.in_layout(dy, tensors.is_channels_last(tensors.layout_of(x)))
     dx, dweight, dbias = convolution.empty_gradients(dy, x, weight, wanted)
     if wanted[1] or wanted[2]:
-        STENCILS.kernel("weight", windows, x, dy, *wanted[1:])(x, dy, dweight, dbias)
+        kernel = STENCILS.kernel("weight", windows, x, dy, *wanted[1:], dx is not None and dx.stride() == x.stride())
+        if kernel.plan.file == box.GRADIENTS:
+            kernel(x, dy, dweight, dbias, weight.contiguous(), dx)
+            return [dx, dweight, dbias]
+        kernel(x, dy, dweight, dbias)
     if dx is not None:
         STENCILS.kernel("input", windows, dy, dx)(dy, weight.contiguous(), None, dx)
     return [dx, dweight, dbias]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch.cuda import jiterator
 
 from harness.build.cache import cache_root, digest, scratch_beside
 from harness.build.errors import ToolchainError
@@ -16,6 +17,13 @@ from harness.record import Record
 
 COPY_BYTES = 1 << 30
 PRODUCT_SIZE = 8192
+FMA_COUNT = 4096
+FMA_CHAINS = f"""template <typename T> T fma_chains(T x) {{
+  T a = x, b = x + 1, c = x + 2, d = x + 3;
+  #pragma unroll 32
+  for (int i = 0; i < {FMA_COUNT // 4}; ++i) {{ a = a * x + x; b = b * x + x; c = c * x + x; d = d * x + x; }}
+  return a + b + c + d;
+}}"""
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -34,7 +42,16 @@ def _bandwidth() -> float:
     return 2 * source.nbytes / _seconds(lambda: target.copy_(source))
 
 
+def _fma_peak() -> float:
+    """A matrix product reaches only two thirds of it. The jiterator builds with NVRTC, so it needs no toolkit."""
+    chains = jiterator._create_jit_fn(FMA_CHAINS)
+    x = torch.rand(1 << 24, device="cuda")
+    return 2 * FMA_COUNT * len(x) / _seconds(lambda: chains(x))
+
+
 def _peak(unit: str) -> float:
+    if unit == "float32":
+        return _fma_peak()
     # Random values, because zeros take less power and run faster than real data.
     a, b = torch.randn(
         2, PRODUCT_SIZE, PRODUCT_SIZE, device="cuda", dtype=getattr(torch, unit.replace("tf32", "float32"))

@@ -1,19 +1,25 @@
 """Plans the passes of a dense convolution, and the copy that brings a tensor into the GEMMs' form."""
 
+import functools
+import heapq
+import itertools
 import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from solutions.dense import gemm, transpose_gemm, weight_gemm
+from solutions.dense import gemm, staged_gemm, staged_weights, transpose_gemm, weight_gemm
 from solutions.dense.geometry import Dense, Side
+from solutions.dense.staged_weights import Bias
 from solutions.kernel import INT32_LIMIT, Layout, Plan
 from solutions.tensors import dense, is_channels_last
 from solutions.transpose_geometry import Axis, Transpose
 
 # From the big side to the small one, from the small side to the big one, and from both to the weights.
 Role = Literal["gather", "scatter", "weight"]
-Tiling = gemm.Tiling | transpose_gemm.Tiling | weight_gemm.Tiling
-COPIED_BYTES_PER_CLOCK = 7  # For each multiprocessor.
+Tiling = gemm.Tiling | staged_gemm.Tiling | staged_weights.Tiling | transpose_gemm.Tiling | weight_gemm.Tiling
+READ_BYTES_PER_CLOCK = 15  # For each multiprocessor.
+LAUNCH_CLOCKS = 4000
 
 
 def _has_strides(layout: Layout, wanted: Layout, first_axis: int = 0) -> bool:
@@ -85,27 +91,73 @@ def as_transpose(layer: Dense, role: Role, source: Side, target: Side) -> Transp
     )
 
 
-def tilings(layer: Dense, role: Role, source: Side, target: Side) -> list[Tiling]:
-    """For the weights, the source is the big side and the target the small one, and both must be packed."""
+def tilings(layer: Dense, role: Role, source: Side, target: Side, bias: Bias = "") -> list[Tiling]:
+    """That take the tensors as they are. For the weights, the source is the big side and the target the small one."""
     if role == "weight":
-        return list(weight_gemm.tilings(layer, source, target))
-    copy, tiled = packed(layer, source, role == "gather"), as_transpose(layer, role, source, target)
-    gathering = gemm.tilings(layer, role == "scatter", Side(copy) if copy else source, target)
-    return [*gathering, *(transpose_gemm.tilings(tiled) if tiled else ())]
+        ready = not (packed(layer, source, True) or packed(layer, target, False))
+        gathering = weight_gemm.tilings(layer, source, target) if ready else ()
+        return [*gathering, *staged_weights.tilings(layer, source, target, bias)]
+    found: list[Tiling] = list(staged_gemm.tilings(layer, role == "scatter", source, target))
+    if not found and (tiled := as_transpose(layer, role, source, target)):
+        found += transpose_gemm.tilings(tiled)
+    if not packed(layer, source, role == "gather"):
+        found += gemm.tilings(layer, role == "scatter", source, target)
+    return found
 
 
-def reads_copy(tiling: Tiling, source: Side) -> bool:
-    return isinstance(tiling, gemm.Tiling) and tiling.source != source
+class Choice(NamedTuple):
+    """A way to run a pass. Where its sides are not those that were given, it reads packed copies."""
+
+    clocks: float
+    tiling: Tiling | None  # None for the general kernel.
+    source: Side
+    target: Side
+
+    @property
+    def sums_bias(self) -> bool:
+        return isinstance(self.tiling, staged_weights.Tiling) and bool(self.tiling.bias)
 
 
-def clocks(tiling: Tiling, source: Side) -> float:
-    copied = math.prod(source.layout.size) * tiling.layer.dtype.itemsize * reads_copy(tiling, source)
-    return tiling.clocks() + copied / COPIED_BYTES_PER_CLOCK / tiling.layer.machine.multiprocessors
+def _reading_clocks(layer: Dense, side: Side) -> float:
+    nbytes = math.prod(side.layout.size) * layer.dtype.itemsize
+    return nbytes / READ_BYTES_PER_CLOCK / layer.machine.multiprocessors
 
 
-def choose(layer: Dense, role: Role, source: Side, target: Side) -> tuple[Plan, bool]:
-    """The plan, and whether it reads a packed copy of the source."""
-    if not layer.tensor_cores:
-        return general(layer, role), False
-    best = min(tilings(layer, role, source, target), key=lambda tiling: clocks(tiling, source))
-    return best.plan(), reads_copy(best, source)
+def forms(layer: Dense, side: Side, big: bool) -> list[tuple[Side, float]]:
+    """The tensor and its packed copy, if that differs, each with the clocks that it takes to make."""
+    if not (layer.tensor_cores and (copy := packed(layer, side, big))):
+        return [(side, 0)]
+    return [(side, 0), (Side(copy), _reading_clocks(layer, side) + _reading_clocks(layer, Side(copy)) + LAUNCH_CLOCKS)]
+
+
+def _direct(layer: Dense, role: Role, source: Side, target: Side, bias: Bias) -> Iterator[Choice]:
+    summing = _reading_clocks(layer, source if bias == "big" else target) + 2 * LAUNCH_CLOCKS
+    for tiling in tilings(layer, role, source, target, bias):
+        choice = Choice(tiling.clocks(), tiling, source, target)
+        yield choice._replace(clocks=choice.clocks + summing) if bias and not choice.sums_bias else choice
+
+
+@functools.lru_cache(maxsize=1024)
+def _best_direct(layer: Dense, role: Role, source: Side, target: Side, bias: Bias) -> list[Choice]:
+    return heapq.nsmallest(1, _direct(layer, role, source, target, bias), key=lambda choice: choice.clocks)
+
+
+def choices(
+    layer: Dense,
+    role: Role,
+    source: Side,
+    target: Side,
+    bias: Bias = "",
+    direct: Callable[..., Iterable[Choice]] = _direct,
+) -> Iterator[Choice]:
+    targets = forms(layer, target, False) if role == "weight" else [(target, 0)]
+    for (source_form, first), (target_form, second) in itertools.product(
+        forms(layer, source, role != "scatter"), targets
+    ):
+        for choice in direct(layer, role, source_form, target_form, bias) if layer.tensor_cores else ():
+            yield choice._replace(clocks=choice.clocks + first + second)
+
+
+def choose(layer: Dense, role: Role, source: Side, target: Side, bias: Bias = "") -> Choice:
+    found = choices(layer, role, source, target, bias, _best_direct)
+    return min(found, key=lambda choice: choice.clocks, default=Choice(0, None, source, target))

@@ -6,9 +6,8 @@
 //
 // A stage in shared memory is [position][row, then column], filled by cp.async. A lane reads adjacent channels as a
 // vector, and they become its rows (or columns) in successive fragments. It is bound by `mma.sync` and shared memory.
-#include "dense/taps.cuh"
+#include "dense/weight_totals.cuh"
 #include "primitives/mma.cuh"
-#include "primitives/parts.cuh"
 
 namespace {
 
@@ -163,7 +162,6 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) weight_gemm(const Para
     end_batch<kStages - 2>();
   }
 
-  // Parts are [part][group][column][row].
   const int lane = threadIdx.x % 32;
   float* own = p.parts + int64_t(part * p.groups.value + group) * Columns::kChannels * p.rows;
 #pragma unroll
@@ -178,24 +176,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) weight_gemm(const Para
   }
 }
 
-struct Totals {
-  Parts<float> parts;
-  T* gradient;
-  Extent stride;
-  Divisor size_w, size_h, size_d;
+struct AllParts {
+  __device__ int count(int parts, int, int, int) const { return parts; }
 };
-
-__global__ void __launch_bounds__(kGeneralThreads) weight_totals(const Totals p) {
-  __shared__ float shares[kGeneralThreads];
-  constexpr int kOwnRows = Rows::kChannels / kMerge, kOwnColumns = Columns::kChannels / kMerge;
-  const int sum = p.parts.own_sum(), channel = sum % Rows::kPitch;
-  int filter = sum / Rows::kPitch;
-  const int kw = p.size_w.peel(filter), kh = p.size_h.peel(filter), kd = p.size_d.peel(filter);
-  const bool wanted = sum < p.parts.sums && channel / kOwnRows == filter % Columns::kChannels / kOwnColumns;
-  const float total = p.parts.add(wanted, shares);
-  if (wanted && threadIdx.x < p.parts.block_sums)
-    p.gradient[offset_of({filter, channel % kOwnRows, kd, kh, kw}, p.stride)] = narrow<T>(total);
-}
 
 struct Settings {
   Filters filters;
@@ -204,7 +187,7 @@ struct Settings {
 
 }  // namespace
 
-KG_LAUNCHER launch(const Call* call, const Settings* s, const T* x, const T* dy, T* gradient, float* parts,
+KG_LAUNCHER launch(const Call* call, const Settings* s, const T* x, const T* dy, T* gradient, T*, float* parts,
                    cudaStream_t stream) {
   const Windows& k = s->filters.windows;
   const int rows = k.d.size * k.h.size * k.w.size * Rows::kPitch, groups = s->filters.groups;
@@ -221,16 +204,11 @@ KG_LAUNCHER launch(const Call* call, const Settings* s, const T* x, const T* dy,
                       column_blocks,
                       row_blocks,
                       Divisor(groups)};
-  const Totals totals{{parts, int(s->parts), groups * Columns::kChannels * rows},
-                      gradient,
-                      s->filters.stride,
-                      Divisor(k.w.size),
-                      Divisor(k.h.size),
-                      Divisor(k.d.size)};
   constexpr int kSharedBytes = kRowUnits * sizeof(Reach) + kStages * kPositions * kPitch * sizeof(T);
   const int blocks = s->parts * groups * row_blocks.value * column_blocks.value;
   allow_shared(weight_gemm, kSharedBytes);
   weight_gemm<<<blocks, kThreads, kSharedBytes, stream>>>(params);
-  launch_dependent<kHopper>(weight_totals, totals.parts.blocks(), kGeneralThreads, 0, stream, totals);
+  add_parts(s->filters, Parts<float>(parts, s->parts, groups * Columns::kChannels * rows), gradient, AllParts{},
+            {nullptr, 0, 0}, nullptr, stream);
   return launch_error();
 }

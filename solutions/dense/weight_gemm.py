@@ -17,6 +17,11 @@ LONGEST_SUM = 8192  # Positions. Tensor cores truncate as they accumulate, so a 
 SCRATCH_SHARE = 0.5  # Of the big side's bytes.
 
 
+def most_parts(layer: Dense, part_bytes: int) -> int:
+    elements = layer.batch * layer.groups * layer.weight.size[1] * math.prod(w.extent for w in layer.windows)
+    return int(SCRATCH_SHARE * elements * layer.dtype.itemsize) // part_bytes
+
+
 @dataclass(frozen=True)
 class Extent:
     """The rows or the columns of a block: `warps` side by side, each with `lane` for every one of 8 lanes."""
@@ -81,8 +86,7 @@ class Tiling:
     @cached_property
     def parts(self) -> int:
         layer = self.layer
-        elements = layer.batch * layer.groups * layer.weight.size[1] * math.prod(w.extent for w in layer.windows)
-        most = int(SCRATCH_SHARE * elements * layer.dtype.itemsize) // self.part_bytes
+        most = most_parts(layer, self.part_bytes)
         least = ceil_div(layer.batch * math.prod(w.out_extent for w in layer.windows), LONGEST_SUM)
         first = ceil_div(least * self.tiles, layer.machine.multiprocessors)
         filling = (waves * layer.machine.multiprocessors // self.tiles for waves in range(first, first + 12))

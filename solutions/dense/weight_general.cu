@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kGeneralThreads)
 
 }  // namespace
 
-KG_LAUNCHER launch(const Call* call, const Filters* f, const T* x, const T* dy, T* gradient, void*,
+KG_LAUNCHER launch(const Call* call, const Filters* f, const T* x, const T* dy, T* gradient, T*, void*,
                    cudaStream_t stream) {
   const Extent size{call->out.size.c, call->in.size.c / f->groups, f->windows.d.size, f->windows.h.size,
                     f->windows.w.size};

@@ -1,7 +1,10 @@
 """Plans the three passes of a depthwise convolution."""
 
+import math
+
+from solutions.depthwise import box
 from solutions.kernel import Plan
-from solutions.stencil import search
+from solutions.stencil import cost, search
 from solutions.stencil.geometry import Stencil
 from solutions.stencil.run import Family
 from solutions.stencil.tiling import Walk
@@ -27,8 +30,17 @@ def general(stencil: Stencil) -> Plan:
     return Plan("depthwise/general.cu", stencil.dtype, constants, window_settings(stencil.windows))
 
 
-def choose(stencil: Stencil, weights: bool = True, bias: bool = True) -> Plan:
+def _clocks(walk: Walk | None) -> float:
+    return cost.clocks(walk, cost.step_of(walk.tiling)) if walk else math.inf
+
+
+def choose(stencil: Stencil, weights: bool = True, bias: bool = True, dx_too: bool = False) -> Plan:
+    """With `dx_too`, the third pass may be one that also makes the input's gradient, with the input's strides."""
     walk = search.best(stencil)
+    boxes = box.best(stencil) if stencil.role != "weight" or (weights and dx_too) else None
+    # The input's gradient takes about as long as the weights'.
+    if boxes and boxes.clocks() < _clocks(walk) * (2 if stencil.role == "weight" else 1):
+        return boxes.plan(bias)
     return tuned(walk, weights, bias) if walk else general(stencil)
 
 

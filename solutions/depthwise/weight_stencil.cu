@@ -4,8 +4,8 @@
 // outnumber its registers, blocks share them out along d and h. Each block writes one part of every sum, and a second
 // kernel adds the parts in a fixed order. It is bound as the forward pass is.
 #include "depthwise/filters.cuh"
-#include "depthwise/weight_sums.cuh"
-#include "primitives/parts.cuh"
+#include "depthwise/weight_totals.cuh"
+#include "primitives/warp_sums.cuh"
 
 namespace {
 
@@ -13,7 +13,6 @@ constexpr int kOwnTaps = kWeights ? D::kSize * H::kSize * W::kSize : 0;
 constexpr int kValues = (kOwnTaps + kBias) * kFilters;
 constexpr int kSplitsD = ceil_div(D::kWhole, D::kSize), kSplitsH = ceil_div(H::kWhole, H::kSize);
 constexpr int kSplits = kWeights ? kSplitsD * kSplitsH : 1;
-constexpr int kFilterSums = D::kWhole * H::kWhole * W::kSize + 1;
 
 struct Params {
   const T *x, *dy;
@@ -67,26 +66,11 @@ __device__ __forceinline__ void add_spot(const Params& p, int group, int index, 
   });
 }
 
-// Adds up a block of one channel. Each exchange halves the values that a thread holds, until lane i has value i.
+// Adds up a block of one channel.
 template <class Write>
 __device__ __forceinline__ void reduce_one_lane(const Sum<T> (&values)[kValues], Write write) {
   __shared__ Sum<T> shares[ceil_div(kThreads, 32)][ceil_div(kValues, 32) * 32];
-#pragma unroll
-  for (int first = 0; first < kValues; first += 32) {
-    Sum<T> held[32];
-#pragma unroll
-    for (int i = 0; i < 32; ++i) held[i] = first + i < kValues ? values[(first + i) % kValues] : 0;
-#pragma unroll
-    for (int level = 4; level >= 0; --level)
-#pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        const int half = 1 << level;
-        if (i >= half) continue;
-        const bool upper = threadIdx.x & half;
-        held[i] = (upper ? held[i + half] : held[i]) + __shfl_xor_sync(~0u, upper ? held[i] : held[i + half], half);
-      }
-    shares[threadIdx.x / 32][first + threadIdx.x % 32] = held[0];
-  }
+  warp_sums(values, [&](int value, Sum<T> total) { shares[threadIdx.x / 32][value] = total; });
   __syncthreads();
   for (int value = threadIdx.x; value < kValues; value += kThreads) {
     Sum<T> total = 0;
@@ -146,25 +130,6 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) depthwise_weight_parts
   }
 }
 
-struct Totals {
-  WeightSums sums;
-  Parts<Sum<T>> parts;
-};
-
-__global__ void __launch_bounds__(kGeneralThreads) depthwise_weight_totals(const Totals p) {
-  __shared__ Sum<T> shares[kGeneralThreads];
-  const int sum = p.parts.own_sum(), filter = sum / kFilterSums;
-  const bool is_bias = sum % kFilterSums == kFilterSums - 1,
-             wanted = sum < p.parts.sums && (is_bias ? kBias : kWeights);
-  const Sum<T> total = p.parts.add(wanted, shares);
-  if (wanted && threadIdx.x < p.parts.block_sums)
-    (is_bias ? p.sums.bias_gradient[filter] : p.sums.weight_gradient[sum - filter]) = narrow<T>(total);
-  // The stencil multiplies by zeros where a tile overhangs, which would spread a NaN or an infinity to other taps.
-  if (__syncthreads_or(isnan(total)))
-    for (int i = 0; i < p.parts.block_sums; ++i)
-      if (isnan(shares[i])) p.sums.compute(blockIdx.x * p.parts.block_sums + i);
-}
-
 struct Settings {
   Walk walk;
   Windows windows;
@@ -178,7 +143,6 @@ KG_LAUNCHER launch(const Call* call, const Settings* settings, const T* x, const
   const WeightSums sums{{x, dy, call->in, call->out, settings->windows}, weight_gradient, bias_gradient};
   const int blocks = params.grid.channel_blocks.value * params.grid.parts * kSplits;
   depthwise_weight_parts<<<blocks, kThreads, 0, stream>>>(params);
-  const Totals totals{sums, {parts, params.grid.parts, int(sums.count())}};
-  launch_dependent<kHopper>(depthwise_weight_totals, totals.parts.blocks(), kGeneralThreads, 0, stream, totals);
+  add_parts(sums, parts, params.grid.parts, stream);
   return launch_error();
 }

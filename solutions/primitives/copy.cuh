@@ -19,6 +19,18 @@ __device__ __forceinline__ void copy_or_clear(void* shared, const void* global, 
                : "memory");
 }
 
+// As copy_or_clear, but 16 bytes go past L1, whose room would limit what can be under way.
+template <int kBytes>
+__device__ __forceinline__ void stream_or_clear(void* shared, const void* global, bool copy) {
+  if constexpr (kBytes < 16) {
+    copy_or_clear<kBytes>(shared, global, copy);
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+                 "r"(copy ? 16 : 0)
+                 : "memory");
+  }
+}
+
 // Waits for this thread's copies.
 __device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
@@ -68,6 +80,11 @@ static void copy_async(uint4* shared, const uint4* global) { twin::pending[kg_em
 template <int kBytes>
 static void copy_or_clear(void* shared, const void* global, bool copy) {
   twin::pending[kg_emu::running].start(shared, copy ? global : nullptr, kBytes);
+}
+
+template <int kBytes>
+static void stream_or_clear(void* shared, const void* global, bool copy) {
+  copy_or_clear<kBytes>(shared, global, copy);
 }
 
 static void await_copies() { twin::pending[kg_emu::running].land(0); }

@@ -39,6 +39,21 @@ __device__ __forceinline__ void mma(float* c, const uint32_t* a, const uint32_t*
 #undef KG_MMA
 }
 
+// The same over the first 16 bytes of depth, for 16-bit types.
+template <class T>
+__device__ __forceinline__ void mma_half(float* c, const uint32_t* a, uint32_t b) {
+#define KG_MMA(type)                                                                                            \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                          \
+      : "r"(a[0]), "r"(a[1]), "r"(b))
+  if constexpr (std::is_same_v<T, __half>) {
+    KG_MMA("f16");
+  } else {
+    KG_MMA("bf16");
+  }
+#undef KG_MMA
+}
+
 // Lanes 8i to 8i + 7 name the 16-byte rows of matrix i; each lane gets word t of row g of every matrix.
 __device__ __forceinline__ void load_matrices(uint32_t (&r)[4], const uint4* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
@@ -49,6 +64,21 @@ __device__ __forceinline__ void load_matrices(uint32_t (&r)[4], const uint4* row
 
 __device__ __forceinline__ void load_matrices(uint32_t (&r)[2], const uint4* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];"
+               : "=r"(r[0]), "=r"(r[1])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// As load_matrices, but each lane gets the 16-bit element g of rows 2t and 2t + 1.
+__device__ __forceinline__ void load_transposed(uint32_t (&r)[4], const uint4* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+__device__ __forceinline__ void load_transposed(uint32_t (&r)[2], const uint4* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0,%1}, [%2];"
                : "=r"(r[0]), "=r"(r[1])
                : "r"(shared_address(row))
                : "memory");
@@ -90,11 +120,15 @@ struct MatrixRow {
   const uint32_t* row;
 };
 
-template <int N>
+template <int N, bool kTransposed>
 void complete_load(void* const* lanes) {
   const auto of = [&](int lane) -> MatrixRow& { return *static_cast<MatrixRow*>(lanes[lane]); };
   for (int lane = 0; lane < 32; ++lane)
-    for (int i = 0; i < N; ++i) of(lane).r[i] = of(8 * i + lane / 4).row[lane % 4];
+    for (int i = 0; i < N; ++i) {
+      const auto element = [&](int row) { return of(8 * i + row).row[lane / 8] >> lane / 4 % 2 * 16 & 0xffff; };
+      of(lane).r[i] =
+          kTransposed ? element(lane % 4 * 2) | element(lane % 4 * 2 + 1) << 16 : of(8 * i + lane / 4).row[lane % 4];
+    }
 }
 
 }  // namespace twin
@@ -112,7 +146,19 @@ void mma(float* c, const uint32_t* a, const uint32_t* b) {
 template <int N>
 void load_matrices(uint32_t (&r)[N], const uint4* row) {
   twin::MatrixRow mine{r, &row->x};
-  kg_emu::warp_operation(~0u, &mine, twin::complete_load<N>);
+  kg_emu::warp_operation(~0u, &mine, twin::complete_load<N, false>);
+}
+
+template <int N>
+void load_transposed(uint32_t (&r)[N], const uint4* row) {
+  twin::MatrixRow mine{r, &row->x};
+  kg_emu::warp_operation(~0u, &mine, twin::complete_load<N, true>);
+}
+
+template <class T>
+void mma_half(float* c, const uint32_t* a, uint32_t b) {
+  const uint32_t rows[4] = {a[0], a[1]}, columns[2] = {b};
+  mma<T>(c, rows, columns);
 }
 
 #endif

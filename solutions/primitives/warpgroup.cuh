@@ -31,19 +31,22 @@ struct WarpProduct {
     load_matrices(rows, a.at(threadIdx.x / 32 % 4 * 16 + lane % 16, lane / 16));
     multiply_held(sums, rows, b);
   }
-  template <class B>
+  // With kAcross (16-bit types only), a vector of `b` holds 8 columns, and a run 8 steps of depth.
+  template <bool kAcross = false, class B>
   static __device__ __forceinline__ void multiply_held(float (&sums)[N / 2], const uint32_t (&rows)[4], B b) {
     const int lane = threadIdx.x % 32;
     uint32_t columns[N == 8 ? 2 : 4];
 #pragma unroll
     for (int j = 0; j < N / 8; ++j) {
-      if (j % 2 == 0) load_matrices(columns, b.at(8 * j + lane / 16 * 8 % N + lane % 8, lane / 8 % 2));
+      const uint4* own = b.at(8 * j + lane / 16 * 8 % N + lane % 8, lane / 8 % 2);
+      if (j % 2 == 0) kAcross ? load_transposed(columns, own) : load_matrices(columns, own);
       mma<T>(sums + 4 * j, rows, columns + j % 2 * 2);
     }
   }
   static __device__ __forceinline__ void publish() {}
   static __device__ __forceinline__ void begin() {}
   static __device__ __forceinline__ void commit() {}
+  template <int kPending = 0>
   static __device__ __forceinline__ void await() {}
   static __device__ __forceinline__ void pin(float (&)[N / 2]) {}
   static __device__ __forceinline__ void pin_held(uint32_t (&)[4]) {}
@@ -92,11 +95,15 @@ struct WarpgroupProduct {
   }
 
   // The registers of `a` must not change before await().
-  template <class B>
+  template <bool kAcross = false, class B>
   static __device__ __forceinline__ void multiply_held(float (&s)[N / 2], const uint32_t (&a)[4], B b) {
     const uint64_t db = b.descriptor();
-#define KG_HELD(n, count, operands) \
-  KG_WIDTH(n, count, operands, ", 0", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(db))
+#define KG_HELD(n, count, operands)                                                          \
+  if constexpr (kAcross) {                                                                   \
+    KG_WIDTH(n, count, operands, ", 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(db)) \
+  } else {                                                                                   \
+    KG_WIDTH(n, count, operands, ", 0", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(db)) \
+  }
     KG_HELD(8, 4, "{%4,%5,%6,%7}, %8")
     KG_HELD(16, 8, "{%8,%9,%10,%11}, %12")
     KG_HELD(32, 16, "{%16,%17,%18,%19}, %20")
@@ -108,7 +115,11 @@ struct WarpgroupProduct {
   static __device__ __forceinline__ void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
   static __device__ __forceinline__ void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
   static __device__ __forceinline__ void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-  static __device__ __forceinline__ void await() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+  // Waits for all but the last kPending commits.
+  template <int kPending = 0>
+  static __device__ __forceinline__ void await() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+  }
   // Keeps the compiler from moving a use of the sums across begin() or await().
   static __device__ __forceinline__ void pin(float (&sums)[N / 2]) {
 #pragma unroll

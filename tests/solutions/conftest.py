@@ -1,9 +1,12 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
 from solutions import library
+from solutions.dense import passes, plans
+from solutions.depthwise import box
 from solutions.stencil import run, search
 
 
@@ -23,8 +26,29 @@ def choose_walk(monkeypatch):
             return tiling and random.Random(0).choice(list(search.walks(tiling)))
 
         monkeypatch.setattr(search, "best", best)
+        monkeypatch.setattr(box, "best", lambda stencil: None)
         library.BOUND.clear()
         run._kernel.cache_clear()
 
     yield install
     run._kernel.cache_clear()
+
+
+@pytest.fixture
+def choose_tiling(monkeypatch):
+    """Replaces the dense planner's choice by `pick(tilings)`, planned for a GPU without wgmma if `older`."""
+
+    def install(pick, older=False):
+        def choose(layer, role, source, target, bias=""):
+            layer = replace(layer, machine=replace(layer.machine, capability=(8, 0))) if older else layer
+            found = list(plans.choices(layer, role, source, target, bias))
+            tiling = found and pick([choice.tiling for choice in found])
+            return next((c for c in found if c.tiling is tiling), plans.Choice(0, None, source, target))
+
+        monkeypatch.setattr(plans, "choose", choose)
+        monkeypatch.setattr(passes, "_shared_form", lambda layer, transposed, dy, *rest: dy)
+        library.BOUND.clear()
+        passes._pass.cache_clear()
+
+    yield install
+    passes._pass.cache_clear()

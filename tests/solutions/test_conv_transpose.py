@@ -46,6 +46,20 @@ def random_geometry(draw):
     return extents, dict(kernel_size=kernel, stride=stride, padding=padding, output_padding=extra, dilation=dilation)
 
 
+@pytest.mark.parametrize(("kernel", "padding"), [(2, 0), (3, 1), (4, 1)])
+def test_the_bias_gradient_rides_along(device, kernel, padding, choose_tiling):
+    summed = []
+
+    def pick(tilings):
+        summed.extend(riding := [t for t in tilings if getattr(t, "bias", "") == "big"])
+        return random.Random(0).choice(riding or tilings)
+
+    choose_tiling(pick)
+    options = {"device": device, "dtype": DTYPES[kernel % 3], "layout": LAYOUTS[kernel], "backward": True}
+    run((2, 16, 3, 4, 8), 24, kernel, 2, padding, kernel % 2, groups=2, **options)
+    assert summed
+
+
 @seeds(9, 28)
 def test_any_arguments(device, seed):
     draw = random.Random(seed)

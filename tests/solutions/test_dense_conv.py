@@ -1,5 +1,4 @@
 import random
-from dataclasses import replace
 
 import pytest
 import torch
@@ -7,30 +6,8 @@ import torch
 import solutions
 from problems.dilated_conv2d.reference import Model as Reference2d
 from problems.dilated_conv3d.reference import Model as Reference3d
-from solutions import library
-from solutions.dense import passes, plans
 from solutions.kernel import Kernel
 from tests.solutions.oracle import DTYPES, LAYOUTS, arrange, assert_close, check, seeds
-
-
-@pytest.fixture
-def choose_tiling(monkeypatch):
-    """Replaces the planner's choice by `pick(tilings)`, planned for a GPU without wgmma if `older`."""
-
-    def install(pick, older=False):
-        def choose(layer, role, *sides):
-            layer = replace(layer, machine=replace(layer.machine, capability=(8, 0))) if older else layer
-            if not layer.tensor_cores:
-                return plans.general(layer, role), False
-            tiling = pick(plans.tilings(layer, role, *sides))
-            return tiling.plan(), plans.reads_copy(tiling, sides[0])
-
-        monkeypatch.setattr(plans, "choose", choose)
-        library.BOUND.clear()
-        passes._kernel.cache_clear()
-
-    yield install
-    passes._kernel.cache_clear()
 
 
 def run(shape, *arguments, device="cpu", dtype=torch.float32, layout="first", **keywords):
@@ -71,8 +48,35 @@ def test_any_arguments_on_any_tiling(device, seed, choose_tiling):
     )
 
 
-def test_taps_on_padding_are_skipped_and_the_layout_is_kept(device, choose_tiling):
-    choose_tiling(lambda tilings: next(t for t in tilings if getattr(t, "skips", hasattr(t, "parts"))))
+@seeds(9, 42)
+def test_any_arguments_on_any_staged_tiling(device, seed, choose_tiling):
+    draw = random.Random(seed)
+    axes = draw.choice((2, 2, 3))
+    kernel, stride, dilation = (
+        [draw.choice(values) for _ in range(axes)]
+        for values in ((1, 2, 3, 3, 4, 5)[: 12 - 3 * axes + 1], (1, 2, 3)[: 1 + seed % 5 // 2], (1, 1, 2, 5))
+    )
+    padding = draw.choice(["same", "same", [(draw.randrange(7), draw.randrange(3)) for _ in kernel]])
+    extents = [(k - 1) * d + draw.randint(1, 30 // axes - 6) for k, d in zip(kernel, dilation, strict=True)]
+    extents[-1] += -extents[-1] % draw.choice((1, 2, 8))
+    groups = draw.choice((1, 1, 1, 2, 6))
+    widths = (2, 3, 4, 8, 21, 32, 88)[: 7 if groups == 1 else 5]
+    choose_tiling(lambda tilings: draw.choice([t for t in tilings if hasattr(t, "ring")] or tilings))
+    run(
+        (draw.randint(1, 3), groups * draw.choice(widths), *extents),
+        *(groups * draw.choice(widths), kernel, stride, padding, dilation, groups, draw.random() < 0.7),
+        device=device,
+        dtype=DTYPES[seed % 3],
+        layout=LAYOUTS[seed % 7],
+    )
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_taps_on_padding_are_skipped_and_the_layout_is_kept(device, staged, choose_tiling):
+    def skips(t):
+        return getattr(t, "skips", hasattr(t, "parts") or getattr(t, "reaching_share", 1) < 0.7)
+
+    choose_tiling(lambda tilings: next(t for t in tilings if hasattr(t, "ring") == staged and skips(t)))
     y, dx, *_ = run((2, 128, 9, 10), 128, 3, 1, 7, 7, bias=False, device=device, dtype=torch.bfloat16, layout="last")
     assert y.is_contiguous(memory_format=torch.channels_last) and dx.is_contiguous(memory_format=torch.channels_last)
 

@@ -6,6 +6,7 @@ import torch
 import solutions
 from problems.depthwise_conv2d.reference import Model as Reference2d
 from problems.depthwise_conv3d.reference import Model as Reference3d
+from solutions.depthwise import box
 from solutions.kernel import Kernel
 from tests.solutions.oracle import DTYPES, LAYOUTS, arrange, assert_close, check, seeds
 
@@ -39,6 +40,60 @@ def test_any_arguments_on_any_tiling(device, seed, choose_walk):
         layout=LAYOUTS[seed % 7],
         bias=draw.random() < 0.6,
     )
+
+
+@pytest.fixture
+def choose_boxes(choose_walk, monkeypatch):
+    """Runs every pass that boxes can take on `pick(tilings)`, and lists the roles."""
+
+    def install(pick):
+        def best(stencil):
+            roles.append(stencil.role)
+            return pick([each for tiling in box.tilings(stencil) for each in tiling.with_rounds()])
+
+        roles = []
+        choose_walk(lambda tilings: None)
+        monkeypatch.setattr(box, "best", best)
+        return roles
+
+    return install
+
+
+@seeds(9, 36)
+def test_any_arguments_on_any_boxes(device, seed, choose_boxes):
+    draw = random.Random(seed)
+    axes = draw.choice((2, 2, 3))
+    kernel = [*(draw.choice((1, 2, 3, 5)) for _ in range(axes - 1)), draw.choice((2, 3, 7, 11))]
+    dilation = [draw.choice((1, 1, 2, 3)) for _ in kernel]
+    spans = [(k - 1) * d for k, d in zip(kernel, dilation, strict=True)]
+    padding = [(draw.randint(0, span), draw.randint(0, span)) for span in spans]
+    extents = [span + draw.randint(2, 5 if axes == 3 else 30) for span in spans]
+    extents[-1] += draw.choice((0, 0, 130)) * (axes == 2)
+    extents[-1] += -extents[-1] % draw.choice((1, 2, 4, 8))
+    roles, layout = choose_boxes(draw.choice), draw.choice(("first", "first", "sliced", "unaligned"))
+    run(
+        (draw.randint(1, 9 - 2 * axes), 2, *extents),
+        *(kernel, 1, padding if seed % 2 else "same", dilation),
+        device=device,
+        dtype=DTYPES[seed % 3],
+        layout=layout,
+        bias=draw.random() < 0.6,
+    )
+    assert roles == ["forward", "input" if layout == "sliced" else "weight"]
+
+
+def test_warps_share_out_the_rows_of_a_large_filter(device, choose_boxes):
+    roles = choose_boxes(lambda tilings: next(t for t in tilings if t.run == 4))
+    run((2, 2, 20, 24), 31, 1, 15, device=device, dtype=torch.bfloat16)
+    assert roles == ["forward", "weight"]
+
+
+def test_float32_boxes_keep_non_finite_values_where_they_belong(device, choose_boxes):
+    choose_boxes(lambda tilings: tilings[0])
+    x = torch.randn(2, 2, 6, 7)
+    x[0, 0, 0, 0], x[1, 1, 5, 6] = torch.nan, torch.inf
+    dweight = run(x.shape, 3, 1, 1, device=device, x=x)[2]
+    assert dweight[0].isnan().sum() == dweight[1].isinf().sum() == 4
 
 
 @pytest.mark.parametrize("layout", ["first", "last"])

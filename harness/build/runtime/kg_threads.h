@@ -33,7 +33,7 @@ constexpr size_t kStackBytes = 256 << 10;
 // Completes a warp operation. It gets each lane's operands, or null for a lane that takes no part.
 using WarpOperation = void (*)(void* const* lanes);
 
-enum class State { kReady, kAtBarrier, kInWarpOperation, kDone };
+enum class State { kReady, kAtBarrier, kInWarpOperation, kWatching, kDone };
 
 struct Thread {
   Fiber fiber;
@@ -42,6 +42,7 @@ struct Thread {
   unsigned mask;
   void* operands;
   WarpOperation operation;
+  unsigned stale;  // While it watches the word at `operands`, the value that keeps it waiting.
 };
 
 alignas(1024) inline char dynamic_shared[kMaxSharedBytes];
@@ -72,7 +73,7 @@ inline bool complete_warp_operation(int t, bool force) {
     if (!(leader.mask >> lane & 1) && first + lane != t) continue;
     if (other.state == State::kInWarpOperation && other.operation == leader.operation) {
       lanes[lane] = other.operands;
-    } else if (other.state != State::kDone && !force) {
+    } else if (other.state == State::kWatching || (other.state != State::kDone && !force)) {
       return false;
     }
   }
@@ -99,6 +100,23 @@ inline void run_warp(int first) {
   }
 }
 
+// Wakes the threads whose word has changed, and says whether there were any.
+inline bool wake_watchers() {
+  int watching = 0, woken = 0;
+  for (int t = 0; t < thread_count; ++t) {
+    if (threads[t].state != State::kWatching) continue;
+    ++watching;
+    if (*static_cast<const unsigned*>(threads[t].operands) == threads[t].stale) continue;
+    threads[t].state = State::kReady;
+    ++woken;
+  }
+  if (watching && !woken) {
+    fputs("deadlock: threads wait for a change that no other can make\n", stderr);
+    abort();
+  }
+  return woken;
+}
+
 inline void run_block() {
   static char* const stacks = static_cast<char*>(mmap(nullptr, kMaxThreads * kStackBytes, PROT_READ | PROT_WRITE,
                                                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
@@ -109,7 +127,9 @@ inline void run_block() {
   }
   do {
     barrier_votes = 0;
-    for (int first = 0; first < thread_count; first += 32) run_warp(first);
+    do {
+      for (int first = 0; first < thread_count; first += 32) run_warp(first);
+    } while (wake_watchers());
     barrier_result = barrier_votes;
     barrier_arrivals = 0;
     for (int t = 0; t < thread_count; ++t) {
@@ -166,6 +186,13 @@ inline void warp_operation(unsigned mask, void* operands, WarpOperation operatio
   threads[running].operands = operands;
   threads[running].operation = operation;
   wait(State::kInWarpOperation);
+}
+
+// Lets the other threads run for as long as `word` holds `stale`.
+inline void watch(unsigned* word, unsigned stale) {
+  threads[running].operands = word;
+  threads[running].stale = stale;
+  while (*word == stale) wait(State::kWatching);
 }
 
 }  // namespace kg_emu

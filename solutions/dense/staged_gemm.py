@@ -1,0 +1,168 @@
+"""Plans staged_gemm.cu: lists the tilings that fit, and estimates their times."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from solutions.dense import staged_cuts
+from solutions.dense.geometry import Dense, Side
+from solutions.dense.staged_cuts import Cuts
+from solutions.dense.staged_ring import (
+    RATES,
+    RESERVED_REGISTERS,
+    Products,
+    Rates,
+    Ring,
+    chunk_choices,
+    column_choices,
+    norm,
+)
+from solutions.dense.staged_tile import Tile, views
+from solutions.kernel import INT32_LIMIT, Constants, Plan, ceil_div, widest_vector
+
+MOST_PRODUCTS = 240  # In the unrolled body of a stage, which bounds the build's time.
+MOST_SUMS = {2: 128, 3: 96}  # Registers a thread, for each number of consumers.
+LONG_ITEM = 40_000  # Clocks. Items this long and of unequal lengths get a block each, and the GPU balances them.
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """`source` and `target` are the tensors as they are given, and `sides` as the kernel sees them."""
+
+    layer: Dense
+    flipped: bool
+    source: Side
+    sides: tuple[Side, ...]
+    cuts: Cuts
+    run: int
+    columns: int
+    chunks: int
+    consumers: int
+    batch: int
+
+    @cached_property
+    def tile(self) -> Tile:
+        layer, side = self.layer, self.sides[0]
+        channels = layer.channels(not self.flipped), side.layout.size[1] // layer.merged_groups
+        return Tile(side, layer.dtype.itemsize, *channels, self.cuts, self.chunks, self.run)
+
+    @cached_property
+    def used_points(self) -> tuple[int, ...]:
+        w = self.cuts[2]
+        return tuple(sorted({i * w.cell_pitch + j * w.tap_pitch for i in range(self.run) for j in range(w.taps.count)}))
+
+    @cached_property
+    def products(self) -> Products:
+        d, h, w = (cut.taps.count for cut in self.cuts)
+        steps = ceil_div(d * h * self.chunks, 2)
+        return Products(steps * len(self.used_points), steps * w * self.run, self.columns, self.batch)
+
+    @cached_property
+    def ring(self) -> Ring:
+        registers = self.run * self.columns // 2 + 8 * self.batch + RESERVED_REGISTERS
+        weight_vectors = self.products.count // self.run * 2 * self.columns
+        return Ring(self.layer.machine, (self.tile,), weight_vectors, self.consumers, registers)
+
+    @property
+    def target_last(self) -> bool:
+        return self.sides[1].layout.stride[4] > 1 or self.sides[1].layout.size[4] == 1 == self.sides[1].layout.stride[1]
+
+    @cached_property
+    def store(self) -> int:
+        target, itemsize = self.sides[1], self.layer.dtype.itemsize
+        if self.target_last:
+            return target.vector(itemsize, math.gcd(self.layer.channels(self.flipped), self.columns // 4))
+        in_a_row = self.run if self.cuts[2].taps.lattice == 1 else 1
+        return widest_vector(itemsize, in_a_row, target.layout.size[4], target.alignment // itemsize)
+
+    @property
+    def passes(self) -> int:
+        return self.layer.merged_groups * ceil_div(self.layer.channels(self.flipped), self.columns)
+
+    @cached_property
+    def items(self) -> int:
+        return self.sides[0].layout.size[0] * math.prod(cut.tiles for cut in self.cuts) * self.passes
+
+    @cached_property
+    def stages(self) -> int:
+        """Of an item that skips none."""
+        return math.prod(cut.groups for cut in self.cuts) * self.tile.slabs
+
+    @cached_property
+    def reaching_share(self) -> float:
+        return math.prod(cut.reaching_share for cut in self.cuts)
+
+    def _store_clocks(self, r: Rates) -> float:
+        itemsize, w = self.layer.dtype.itemsize, self.cuts[2]
+        stores = self.consumers * 4 * self.run * self.columns / 2 / self.store
+        if self.target_last:
+            sectors, ragged = 8 * ceil_div(4 * self.store * itemsize, 32), self.store * itemsize < 8
+        else:
+            runs, gap = min(w.cells // self.run, 8), self.run * w.taps.lattice * itemsize
+            aligned = w.cells * itemsize % 32 == 0 and self.sides[1].layout.size[4] * itemsize % 32 == 0
+            sectors = 32 / runs * min(runs * gap / 32 + 0.75 * (not aligned), runs)
+            ragged = not aligned or self.store * itemsize < gap or runs * gap < 32
+        return stores * (r.output + sectors * (r.sector_written + r.ragged_written * ragged))
+
+    def clocks(self, r: Rates = RATES) -> float:
+        """A rough time, in clocks of the busiest multiprocessor."""
+        sms, stage = self.layer.machine.multiprocessors, self.ring.stage_clocks(self.products, r)
+        item = self.stages * self.reaching_share * stage + r.item + self._store_clocks(r)
+        turns = self.items / sms + 0.5 if self.reaching_share < 1 and self.items > sms else ceil_div(self.items, sms)
+        elements = sum(math.prod(side.layout.size) for side in self.sides)
+        return norm(turns * item + stage, self.ring.dram_clocks(elements, r)) + r.block
+
+    def plan(self) -> Plan:
+        layer = self.layer
+        constants: Constants = {
+            **{axis: cut.constants() for axis, cut in zip("DHW", self.cuts, strict=True)},
+            **self.ring.constants(self.products),
+            "Rows": self.tile.constants(self.ring.held(self.tile)),
+            "kFlipped": self.flipped,
+            "kMerge": layer.merge,
+            "kTargetChannels": layer.channels(self.flipped),
+            "kTargetLast": self.target_last,
+            "kStore": self.store,
+            "kRun": self.run,
+            "kUsedPoints": len(self.used_points),
+            "used_point": self.used_points,
+        }
+        uneven = self.reaching_share < 1 and self.stages * self.ring.stage_clocks(self.products, RATES) > LONG_ITEM
+        settings = {f"weight.{axis}": stride for axis, stride in enumerate(layer.weight.stride)}
+        settings |= {"groups": layer.merged_groups} | {
+            axis: cut.tiles for axis, cut in zip("dhw", self.cuts, strict=True)
+        }
+        settings["blocks"] = self.items if uneven else min(self.items, layer.machine.multiprocessors)
+        packed_bytes = 16 * self.passes * self.stages * self.ring.weight_vectors
+        layouts = self.sides[0].layout, self.sides[1].layout
+        return Plan("dense/staged_gemm.cu", layer.dtype, constants, settings, packed_bytes, layouts)
+
+
+def tilings(layer: Dense, flipped: bool, source: Side, target: Side) -> Iterator[Tiling]:
+    windows = layer.windows
+    if flipped:
+        if any(w.stride > 1 for w in windows):
+            return
+        windows = tuple(
+            replace(w, before=(w.size - 1) * w.dilation - w.before, extent=w.out_extent, out_extent=w.extent)
+            for w in windows
+        )
+    if not (view := views(layer, windows, source, target)):
+        return
+    windows, sides = view
+    slabs = chunk_choices(layer.channels(not flipped), layer.dtype.itemsize, 4)
+    for consumers, run, columns in itertools.product(MOST_SUMS, (1, 2, 4, 8), column_choices(layer.channels(flipped))):
+        if run * columns // 2 > MOST_SUMS[consumers] or (
+            run * columns < 64 and windows[2].out_extent >= 8 * run and run < 4
+        ):
+            continue
+        for cuts, chunks in itertools.product(staged_cuts.cuts(windows, run, 64 * consumers), slabs[len(slabs) > 1 :]):
+            tiling = Tiling(
+                layer, flipped, source, sides, cuts, run, columns, chunks, consumers, 2 if run * columns > 128 else 4
+            )
+            if tiling.products.count * tiling.products.pieces > MOST_PRODUCTS or not tiling.ring.fits:
+                continue
+            if max(2 * tiling.items, tiling.passes * tiling.stages * tiling.ring.weight_vectors) < INT32_LIMIT:
+                yield tiling

@@ -1,0 +1,164 @@
+"""The ring of staged_ring.cuh: how registers and shared memory are divided, and how long a stage takes."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from solutions.dense.staged_tile import Tile
+from solutions.kernel import ceil_div
+from solutions.machine import Machine
+
+L1_BYTES = 256 << 10  # With shared memory, which takes one of these sizes.
+CARVE_OUTS = tuple(kilobytes << 10 for kilobytes in (64, 100, 132, 164, 196, 228))
+RESERVED_REGISTERS = 26  # ptxas keeps the operands of `wgmma` out of these.
+LOADER_REGISTERS = 56  # For addresses alone.
+LEAST_HELD_WORDS = 16
+
+
+class Rates(NamedTuple):
+    """In clocks of one multiprocessor. benchmarks/tune_tiles.py measures and fits them."""
+
+    tensor: float = 1.1
+    least_product: float = 16
+    wavefront: float = 1.0
+    copied: float = 1.5  # For 128 bytes on their way into shared memory.
+    line: float = 1.0
+    sector_read: float = 0.8
+    task: float = 30  # Instructions, as are the next two.
+    load: float = 3
+    store: float = 8
+    issue: float = 2.0
+    latency: float = 1400
+    l1_room: float = 0.7
+    batch: float = 50
+    stage: float = 150
+    item: float = 500
+    output: float = 4  # For each of a warp's stores,
+    sector_written: float = 0.7  # and each sector of it.
+    ragged_written: float = 1.0
+    dram: float = 1.7
+    block: float = 7000
+    part: float = 2.0
+
+
+RATES = Rates()
+
+
+def norm(*limits: float) -> float:
+    """Limits that are close to each other overlap imperfectly."""
+    return sum(limit**4 for limit in limits) ** 0.25
+
+
+class Products(NamedTuple):
+    """Of one warpgroup in one stage."""
+
+    fragments: int
+    count: int
+    columns: int
+    batch: int
+
+    @property
+    def pieces(self) -> int:
+        return self.columns // min(self.columns & -self.columns, 128)
+
+
+@dataclass(frozen=True)
+class Ring:
+    machine: Machine
+    tiles: tuple[Tile, ...]
+    weight_vectors: int
+    consumers: int
+    needed_registers: int  # By a consumer.
+
+    @cached_property
+    def asynchronous(self) -> bool:
+        return all(tile.asynchronous for tile in self.tiles)
+
+    @cached_property
+    def stage_vectors(self) -> int:
+        return self.weight_vectors + sum(tile.size for tile in self.tiles)
+
+    @cached_property
+    def stages(self) -> int:
+        """Loads into registers need room in L1 while they are under way."""
+        fitting = [room // (16 * self.stage_vectors + 32) for room in (self.machine.shared_bytes, 163 << 10)]
+        return min(fitting[0], 8) if self.asynchronous else min(fitting[0], max(fitting[1], 2), 4)
+
+    @property
+    def teams(self) -> int:
+        return 4 - self.consumers if self.stages > 2 else 1
+
+    @property
+    def team_threads(self) -> int:
+        return 128 * (4 - self.consumers) // self.teams
+
+    @cached_property
+    def consumer_registers(self) -> int:
+        loader = LOADER_REGISTERS if self.asynchronous else 104
+        return max(ceil_div(self.needed_registers, 8), (512 - (4 - self.consumers) * loader) // self.consumers // 8) * 8
+
+    @cached_property
+    def loader_registers(self) -> int:
+        return (512 - self.consumers * self.consumer_registers) // (4 - self.consumers)
+
+    @property
+    def fits(self) -> bool:
+        least = LOADER_REGISTERS + LEAST_HELD_WORDS * (not self.asynchronous)
+        return self.loader_registers >= least and self.stages >= 2
+
+    def held(self, tile: Tile) -> int:
+        return tile.held(self.team_threads, self.loader_registers - 44)
+
+    def stage_clocks(self, products: Products, r: Rates) -> float:
+        pieces = products.pieces
+        tensor = products.count * pieces * max(products.columns / pieces / 2, r.least_product) * r.tensor
+        reads = (products.fragments * 16 + products.count * products.columns / 4) * r.wavefront
+        alone = max(tensor, ceil_div(products.fragments, products.batch) * r.batch) + r.stage
+        shared, sectors = self.consumers * reads + self.weight_vectors / 8, self.weight_vectors / 2
+        issue = trips = 0.0
+        for tile in self.tiles:
+            traffic = tile.traffic
+            sectors += traffic.sectors
+            shared += tile.size / 8 * r.copied + traffic.lines * r.line
+            issue += (
+                traffic.tasks * r.task * (2 - tile.asynchronous) + traffic.loads * r.load + traffic.stores * r.store
+            )
+            if not tile.asynchronous:
+                carved = next(
+                    size
+                    for size in CARVE_OUTS
+                    if size >= 16 * self.stages * self.stage_vectors or size == CARVE_OUTS[-1]
+                )
+                in_l1 = traffic.lines * 128 / ((L1_BYTES - carved) * r.l1_room)
+                trips += max(ceil_div(tile.tasks, self.team_threads * self.held(tile)) / self.teams, in_l1)
+        multiplying = norm(self.consumers * tensor, shared, alone)
+        loading = norm(sectors * r.sector_read, issue * r.issue / (4 * (4 - self.consumers)) + trips * r.latency)
+        return norm(multiplying, loading, (multiplying + loading + r.latency) / self.stages)
+
+    def dram_clocks(self, elements: float, r: Rates) -> float:
+        return elements * self.tiles[0].itemsize / 32 * r.dram / self.machine.multiprocessors
+
+    def constants(self, products: Products) -> dict[str, int]:
+        return {
+            "kHopper": True,
+            "kConsumers": self.consumers,
+            "kConsumerRegisters": self.consumer_registers,
+            "kTeams": self.teams,
+            "kStages": self.stages,
+            "kStageVectors": self.stage_vectors,
+            "kColumns": products.columns,
+            "kBatch": products.batch,
+        }
+
+
+def column_choices(channels: int) -> list[int]:
+    """Widths that `Sums` can make, and that cover the channels in even blocks."""
+    widths = (ceil_div(channels, ceil_div(channels, most)) for most in (32, 64, 128, 256))
+    found = sorted({next(n for n in (8, 16, 32, 64, 96, 128, 192, 256) if n >= width) for width in widths})
+    return [n for n in found if n >= min(found[-1] // 2, 64)]
+
+
+def chunk_choices(channels: int, itemsize: int, most: int) -> list[int]:
+    """Powers of two, up to the first that holds all the channels."""
+    return [1 << n for n in range(min(math.ceil(math.log2(max(channels * itemsize / 16, 1))), most) + 1)]

@@ -1,0 +1,214 @@
+"""A Tile of staged_tile.cuh: its layout in shared memory, the accesses that fill it, and what they cost."""
+
+import functools
+import itertools
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from solutions.dense.geometry import Dense, Side
+from solutions.dense.staged_cuts import Cut, Cuts
+from solutions.kernel import INT32_LIMIT, Layout, ceil_div
+from solutions.windows import Window
+
+MOST_HELD = 16  # Tasks, which are unrolled.
+
+
+class Traffic(NamedTuple):
+    """Of filling one tile."""
+
+    tasks: float  # Of whole warps, as are the accesses.
+    loads: float
+    stores: float
+    lines: float
+    sectors: float
+
+
+def _is_near(windows: tuple[Window, ...], layout: Layout, itemsize: int) -> bool:
+    """Offsets within a volume, the overhang of its tiles included, and the bytes between channels take 32 bits."""
+    axes = zip(layout.size[2:], layout.stride[2:], windows, strict=True)
+    reach = sum((n + abs(w.before) + w.size * w.dilation + w.stride) * step * (n > 1) for n, step, w in axes)
+    return max(2 * reach, layout.stride[1] * itemsize * (layout.size[1] > 1)) < INT32_LIMIT
+
+
+def _as_planes(side: Side) -> Side:
+    size, stride = side.layout.size, side.layout.stride
+    return replace(side, layout=Layout((1, size[1], size[0], *size[3:]), (0, stride[1], stride[0], *stride[3:])))
+
+
+def views(
+    layer: Dense, windows: tuple[Window, ...], *sides: Side
+) -> tuple[tuple[Window, ...], tuple[Side, ...]] | None:
+    """As the kernels see them, if they can. A batch of images becomes one volume, so that a tile can span several."""
+    found = [(windows, sides)]
+    if windows[0].is_identity and windows[0].extent == 1:
+        batch = Window(extent=layer.batch, out_extent=layer.batch)
+        found.insert(0, ((batch, *windows[1:]), tuple(map(_as_planes, sides))))
+    near = (view for view in found if all(_is_near(view[0], side.layout, layer.dtype.itemsize) for side in view[1]))
+    return next(near, None) if layer.machine.has_wgmma else None
+
+
+@functools.cache
+def _paddings(across: int, interleave: int, sub_pitch: int, pairs: bool) -> tuple[int, int]:
+    """The pitch of the interleaved parts of a row, and that of the chunks modulo 8, with the fewest bank conflicts."""
+
+    def conflicts(pitches: tuple[int, int]) -> int:
+        places = [(lane % across, lane // across * (1 + pairs)) for lane in range(8)]
+        banks = Counter((c * pitches[1] + w % interleave * pitches[0] + w // interleave) % 8 for c, w in places)
+        return max(banks.values())
+
+    residues = (8 // across % 8, *range(8))
+    return min(itertools.product(range(sub_pitch, sub_pitch + (4 if interleave > 1 else 1)), residues), key=conflicts)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Of the big side's points, or without `run` of the small side's cells."""
+
+    side: Side
+    itemsize: int
+    channels: int  # In a group.
+    pitch: int
+    cuts: Cuts
+    chunks: int
+    run: int = 0
+
+    @property
+    def chunk(self) -> int:
+        return 16 // self.itemsize
+
+    @property
+    def slabs(self) -> int:
+        return ceil_div(self.channels, self.chunks * self.chunk)
+
+    @cached_property
+    def extents(self) -> list[int]:
+        return [cut.points if self.run else cut.cells for cut in self.cuts]
+
+    @cached_property
+    def steps(self) -> list[int]:
+        return [cut.step if self.run else cut.taps.lattice for cut in self.cuts]
+
+    @cached_property
+    def vector(self) -> int:
+        """The channels in one load."""
+        vector = self.side.vector(self.itemsize, self.pitch)
+        return vector if vector * self.itemsize >= 4 else 1
+
+    @cached_property
+    def adjacent(self) -> bool:
+        """Whether adjacent threads take adjacent channels."""
+        layout = self.side.layout
+        return layout.stride[1] == 1 and layout.size[1] > 1 and self.vector * self.itemsize >= 4
+
+    @property
+    def by_position(self) -> bool:
+        """`wgmma` takes float32 only with the depth along its vectors."""
+        return not self.run and self.itemsize == 4
+
+    @property
+    def asynchronous(self) -> bool:
+        return self.adjacent and not self.by_position
+
+    @cached_property
+    def pairs(self) -> bool:
+        """Two 16-bit points make one load where every tile starts as far from a word's border."""
+        size, stride, w = self.side.layout.size, self.side.layout.stride, self.cuts[2]
+        moves = [w.cells * (w.window.stride if self.run else 1) * (w.tiles > 1), size[4], self.side.alignment // 2]
+        moves += [w.group_step * w.window.dilation * (w.groups > 1)] * bool(self.run)
+        moves += [step for n, step in zip(size[:4], stride, strict=False) if n > 1]
+        in_a_row = stride[4] == self.steps[2] == w.taps.lattice == 1
+        return self.itemsize == 2 and not self.adjacent and in_a_row and not any(move % 2 for move in moves)
+
+    @property
+    def skew(self) -> int:
+        return self.cuts[2].window.before % 2 if self.pairs and self.run else 0
+
+    @property
+    def across(self) -> int:
+        return math.gcd(self.chunks, 8) if self.adjacent else 1
+
+    @cached_property
+    def own_chunks(self) -> int:
+        most = 8 if self.asynchronous else 2 if self.itemsize == 2 else 4
+        return next(n for n in range(most, 0, -1) if self.chunks // self.across % n == 0)
+
+    @cached_property
+    def tasks(self) -> int:
+        planes, rows, points = self.extents
+        return self.chunks // self.own_chunks * planes * rows * ceil_div(points + self.skew, 1 + self.pairs)
+
+    @cached_property
+    def task_loads(self) -> int:
+        loaded = self.own_chunks * self.chunk
+        return loaded // self.vector if self.adjacent else min(loaded, self.channels)
+
+    def held(self, threads: int, registers: int) -> int:
+        """The tasks whose loads a thread has under way together."""
+        words = self.task_loads * ceil_div(self.vector * self.itemsize, 4)
+        turns = ceil_div(self.tasks, threads)
+        return ceil_div(turns, ceil_div(turns, max(min(registers // words, MOST_HELD), 1)))
+
+    @property
+    def interleave(self) -> int:
+        return self.run * self.cuts[2].cell_pitch or 1
+
+    @cached_property
+    def pitches(self) -> tuple[int, ...]:
+        """In vectors: of the parts of a row, the rows, the planes and the chunks."""
+        planes, rows, points = self.extents
+        if self.by_position:
+            return 0, points, rows * points, self.chunks * 4 + 1
+        sub, residue = _paddings(self.across, self.interleave, ceil_div(points, self.interleave), self.pairs)
+        row = self.interleave * sub if self.run else points
+        d, h, w = self.cuts
+        row = _continuing(row, h, w.cells // self.run) if self.run else row
+        plane = _continuing(rows * row, d, h.cells * w.cells // self.run) if self.run else rows * row
+        chunk = planes * plane if self.run else ceil_div(planes * plane, 16) * 16
+        return sub, row, plane, chunk + ((residue if self.adjacent else 8 // min(self.chunks, 8)) - chunk) % 8
+
+    @cached_property
+    def size(self) -> int:
+        count = ceil_div(math.prod(self.extents), 8) * 2 if self.by_position else self.chunks
+        return ceil_div(count * self.pitches[3], 8) * 8
+
+    @cached_property
+    def traffic(self) -> Traffic:
+        (planes, rows, points), tasks = self.extents, self.tasks / 32
+        channels, loads = min(self.chunks * self.chunk, self.channels), tasks * self.task_loads
+        gap = self.steps[2] * self.side.layout.stride[4] * self.itemsize
+        width, streams = (channels * self.itemsize, 1) if self.adjacent else (self.itemsize, channels)
+
+        def touched(unit: int) -> float:
+            ragged = 0.75 * (not self.adjacent or gap % unit != 0)
+            return planes * rows * streams * min(points * gap / unit + ragged, points * ceil_div(width, unit))
+
+        stores = tasks * self.own_chunks * (1 + self.pairs) * (not self.asynchronous)
+        return Traffic(tasks, loads, stores, max(touched(128), loads), touched(32))
+
+    def constants(self, held: int) -> dict[str, int]:
+        names = "kPlanes kRows kPoints kStepD kStepH kStepW kSubPitch kRowPitch kPlanePitch kChunkPitch"
+        return dict(zip(names.split(), (*self.extents, *self.steps, *self.pitches), strict=True)) | {
+            "kChannels": self.channels,
+            "kPitch": self.pitch,
+            "kChunks": self.chunks,
+            "kInterleave": self.interleave,
+            "kByPosition": self.by_position,
+            "kSize": self.size,
+            "kAdjacent": self.adjacent,
+            "kAsynchronous": self.asynchronous,
+            "kLoad": self.vector if self.adjacent else 1,
+            "kPairs": self.pairs,
+            "kSkew": self.skew,
+            "kAcross": self.across,
+            "kOwnChunks": self.own_chunks,
+            "kHeld": held,
+        }
+
+
+def _continuing(least: int, cut: Cut, vectors: int) -> int:
+    """A pitch at which the next cell's vectors go on through the banks where `vectors` of them left off."""
+    fitting = (pitch for pitch in range(least, least + 8) if (pitch * cut.cell_pitch - vectors) % 8 == 0)
+    return next(fitting, least) if vectors % 8 and cut.cells > 1 else least

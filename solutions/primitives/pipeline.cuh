@@ -1,0 +1,81 @@
+// Hopper's barriers in shared memory, its bulk copy and its trade of registers between warpgroups, with host twins.
+#pragma once
+
+#include "copy.cuh"
+
+#ifndef KG_EMULATED
+
+// A phase ends when `count` arrivals have come. Phases are told apart by their parity, from 0.
+struct alignas(16) Barrier {
+  uint64_t state;
+
+  __device__ __forceinline__ void reset(int count) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(count) : "memory");
+  }
+  __device__ __forceinline__ void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  // Arrives once this thread's asynchronous copies have landed.
+  __device__ __forceinline__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  // Starts a copy, and arrives once it has landed.
+  __device__ __forceinline__ void arrive_after_copy(uint4* to, const uint4* from, int vectors) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %3;"
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%0];" ::"r"(
+            shared_address(this)),
+        "r"(shared_address(to)), "l"(from), "r"(16 * vectors)
+        : "memory");
+  }
+  // Traps after millions of tries, where a fault would otherwise hang the GPU.
+  __device__ __forceinline__ void await(uint32_t parity) {
+    asm volatile(
+        "{ .reg .pred done, more; .reg .u32 tries; mov.u32 tries, 0;"
+        "AGAIN: mbarrier.try_wait.parity.shared.b64 done, [%0], %1, 2000; @done bra END;"
+        "add.u32 tries, tries, 1; setp.lt.u32 more, tries, 0x800000; @more bra AGAIN; trap;"
+        "END: }" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// Every warpgroup of a block that started with 128 registers a thread must call it, for 512 in all.
+template <int kRegisters>
+__device__ __forceinline__ void keep_registers() {
+  if constexpr (kRegisters < 128) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+  if constexpr (kRegisters > 128) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+#else
+
+struct alignas(16) Barrier {
+  unsigned parity, count, arrived;
+
+  void reset(int arrivals) { parity = arrived = 0, count = arrivals; }
+  void arrive() {
+    if (++arrived == count) arrived = 0, parity ^= 1;
+  }
+  void arrive_after_copies() {
+    await_copies();
+    arrive();
+  }
+  void arrive_after_copy(uint4* to, const uint4* from, int vectors) {
+    std::copy(from, from + vectors, to);
+    arrive();
+  }
+  void await(uint32_t phase) { kg_emu::watch(&parity, phase); }
+};
+
+template <int kRegisters>
+void keep_registers() {}
+
+#endif
+
+// Hides a value from the compiler, which would keep what follows from it in registers.
+__device__ __forceinline__ int forget_value(int value) {
+#ifndef KG_EMULATED
+  asm volatile("" : "+r"(value));
+#endif
+  return value;
+}
