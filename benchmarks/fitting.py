@@ -1,17 +1,17 @@
 """Fits the rates of a planner's estimate to measured times. It needs scipy."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
 
 CLOCKS_PER_MS, LAUNCH_MS = 1.85e6, 0.003
 # The variants of one pass: the estimate of each for some rates, and its milliseconds.
-Group = list[tuple[Callable[[Any], float], float]]
+Group = Sequence[tuple[Callable[[Any], float], float]]
 
 
-def print_fit(rates: Any, groups: list[Group]) -> None:
+def print_fit(rates: Any, groups: Sequence[Group]) -> None:
     """The order within a group matters more than its level, and most among variants that are or seem fast."""
 
     def residuals(logs: numpy.ndarray) -> numpy.ndarray:

@@ -71,9 +71,9 @@ def describe(name: str) -> tuple[tuple[windows.Window, ...], list[tuple[int, ...
 
 def _label(t: Any) -> str:
     """The free choices."""
-    numbers = {name: value for name, value in vars(t).items() if name in t.__dataclass_fields__ and type(value) is int}
+    numbers: dict[str, object] = {name: vars(t)[name] for name in t.__dataclass_fields__ if type(vars(t)[name]) is int}
     if hasattr(t, "cuts"):
-        numbers["taps"] = "x".join(f"{cut.taps.count}/{cut.taps.step}/{cut.taps.lattice}" for cut in t.cuts)
+        numbers["taps"] = "x".join(f"{cut.taps.size}/{cut.taps.step}/{cut.taps.lattice}" for cut in t.cuts)
         numbers["cells"] = "x".join(str(cut.cells) for cut in t.cuts)
     return " ".join([type(t).__module__.rpartition(".")[2], *(f"{name}={value}" for name, value in numbers.items())])
 
@@ -112,8 +112,8 @@ def answers(name: str) -> dict[str, torch.Tensor]:
     """Operands that every type holds exactly, and PyTorch's results for them in float32."""
     found, sizes, groups = describe(name)
     big, small, weight = (torch.randn(size, device="cuda").bfloat16().float().requires_grad_() for size in sizes)
-    geometry = ([getattr(w, field) for w in found] for field in ("stride", "before", "dilation"))
-    gathered = torch.conv3d(big, weight, None, *geometry, groups)
+    stride, padding, dilation = ([getattr(w, field) for w in found] for field in ("stride", "before", "dilation"))
+    gathered = torch.conv3d(big, weight, None, stride, padding, dilation, groups)
     results = gathered, *torch.autograd.grad(gathered, [big, weight], small)
     names = "big", "small", "filters", "gather", "scatter", "weight"
     return {name: tensor.detach() for name, tensor in zip(names, (big, small, weight, *results), strict=True)}
@@ -155,7 +155,7 @@ def tune(names: list[str], count: int, path: Path) -> None:
     machine = machine_of(torch.device("cuda", 0))
     jobs = [(row, variant) for row in rows(names) for variant in itertools.islice(variants(row, machine), count)]
     with ThreadPoolExecutor(os.cpu_count()) as builders:
-        kernels = list(builders.map(lambda job: Kernel(*job[1][1:], machine), jobs))
+        kernels = list(builders.map(lambda job: Kernel(job[1].plan, job[1].source, job[1].target, machine), jobs))
     for name, entries in itertools.groupby(zip(jobs, kernels, strict=True), lambda entry: entry[0][0].name):
         known = answers(name)
         for (row, variant), kernel in entries:

@@ -37,7 +37,8 @@ def _gradients(
     dy = tensors.in_layout(dy, tensors.is_channels_last(tensors.layout_of(x)))
     dx, dweight, dbias = convolution.empty_gradients(dy, x, weight, wanted)
     if wanted[1] or wanted[2]:
-        kernel = STENCILS.kernel("weight", windows, x, dy, *wanted[1:], dx is not None and dx.stride() == x.stride())
+        dx_too = dx is not None and x.is_contiguous() and dx.stride() == x.stride()
+        kernel = STENCILS.kernel("weight", windows, x, dy, *wanted[1:], dx_too)
         if kernel.plan.file == box.GRADIENTS:
             kernel(x, dy, dweight, dbias, weight.contiguous(), dx)
             return [dx, dweight, dbias]

@@ -16,9 +16,9 @@ MOST_POINTS = 4096  # In a tile.
 
 
 class Taps(NamedTuple):
-    """A group has `count` taps, `step` apart."""
+    """A group has `size` taps, `step` apart."""
 
-    count: int
+    size: int
     step: int
     lattice: int
 
@@ -31,16 +31,16 @@ class Cut:
 
     @cached_property
     def groups(self) -> int:
-        return self.taps.step if self.taps.step > 1 else ceil_div(self.window.size, self.taps.count)
+        return self.taps.step if self.taps.step > 1 else ceil_div(self.window.size, self.taps.size)
 
     @property
     def group_step(self) -> int:
-        return 1 if self.taps.step > 1 else self.taps.count
+        return 1 if self.taps.step > 1 else self.taps.size
 
     @cached_property
     def _gaps(self) -> tuple[int, int]:
         """On the big side, from cell to cell and from tap to tap."""
-        return self.window.stride * self.taps.lattice, self.taps.step * self.window.dilation * (self.taps.count > 1)
+        return self.window.stride * self.taps.lattice, self.taps.step * self.window.dilation * (self.taps.size > 1)
 
     @cached_property
     def step(self) -> int:
@@ -56,7 +56,7 @@ class Cut:
 
     @cached_property
     def points(self) -> int:
-        return (self.cells - 1) * self.cell_pitch + (self.taps.count - 1) * self.tap_pitch + 1
+        return (self.cells - 1) * self.cell_pitch + (self.taps.size - 1) * self.tap_pitch + 1
 
     @cached_property
     def tiles(self) -> int:
@@ -67,7 +67,7 @@ class Cut:
         """For each group, the cells [first, end) from which it reaches inside."""
         w = self.window
         lows = [group * self.group_step * w.dilation - w.before for group in range(self.groups)]
-        highs = [low + (self.taps.count - 1) * self._gaps[1] for low in lows]
+        highs = [low + (self.taps.size - 1) * self._gaps[1] for low in lows]
         firsts = [max(-(high // w.stride), 0) for high in highs]
         return list(zip(firsts, (min((w.extent - 1 - low) // w.stride + 1, w.out_extent) for low in lows), strict=True))
 
@@ -89,7 +89,7 @@ class Cut:
             "kStride": self.window.stride,
             "kDilation": self.window.dilation,
             "kBefore": self.window.before,
-            "kTaps": self.taps.count,
+            "kTaps": self.taps.size,
             "kTapStep": self.taps.step,
             "kGroups": self.groups,
             "kGroupStep": self.group_step,

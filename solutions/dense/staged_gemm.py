@@ -51,18 +51,18 @@ class Tiling:
     @cached_property
     def used_points(self) -> tuple[int, ...]:
         w = self.cuts[2]
-        return tuple(sorted({i * w.cell_pitch + j * w.tap_pitch for i in range(self.run) for j in range(w.taps.count)}))
+        return tuple(sorted({i * w.cell_pitch + j * w.tap_pitch for i in range(self.run) for j in range(w.taps.size)}))
 
     @cached_property
     def products(self) -> Products:
-        d, h, w = (cut.taps.count for cut in self.cuts)
+        d, h, w = (cut.taps.size for cut in self.cuts)
         steps = ceil_div(d * h * self.chunks, 2)
         return Products(steps * len(self.used_points), steps * w * self.run, self.columns, self.batch)
 
     @cached_property
     def ring(self) -> Ring:
         registers = self.run * self.columns // 2 + 8 * self.batch + RESERVED_REGISTERS
-        weight_vectors = self.products.count // self.run * 2 * self.columns
+        weight_vectors = self.products.total // self.run * 2 * self.columns
         return Ring(self.layer.machine, (self.tile,), weight_vectors, self.consumers, registers)
 
     @property
@@ -97,6 +97,7 @@ class Tiling:
     def _store_clocks(self, r: Rates) -> float:
         itemsize, w = self.layer.dtype.itemsize, self.cuts[2]
         stores = self.consumers * 4 * self.run * self.columns / 2 / self.store
+        sectors: float
         if self.target_last:
             sectors, ragged = 8 * ceil_div(4 * self.store * itemsize, 32), self.store * itemsize < 8
         else:
@@ -162,7 +163,7 @@ def tilings(layer: Dense, flipped: bool, source: Side, target: Side) -> Iterator
             tiling = Tiling(
                 layer, flipped, source, sides, cuts, run, columns, chunks, consumers, 2 if run * columns > 128 else 4
             )
-            if tiling.products.count * tiling.products.pieces > MOST_PRODUCTS or not tiling.ring.fits:
+            if tiling.products.total * tiling.products.pieces > MOST_PRODUCTS or not tiling.ring.fits:
                 continue
             if max(2 * tiling.items, tiling.passes * tiling.stages * tiling.ring.weight_vectors) < INT32_LIMIT:
                 yield tiling

@@ -54,7 +54,7 @@ class Products(NamedTuple):
     """Of one warpgroup in one stage."""
 
     fragments: int
-    count: int
+    total: int
     columns: int
     batch: int
 
@@ -112,8 +112,8 @@ class Ring:
 
     def stage_clocks(self, products: Products, r: Rates) -> float:
         pieces = products.pieces
-        tensor = products.count * pieces * max(products.columns / pieces / 2, r.least_product) * r.tensor
-        reads = (products.fragments * 16 + products.count * products.columns / 4) * r.wavefront
+        tensor = products.total * pieces * max(products.columns / pieces / 2, r.least_product) * r.tensor
+        reads = (products.fragments * 16 + products.total * products.columns / 4) * r.wavefront
         alone = max(tensor, ceil_div(products.fragments, products.batch) * r.batch) + r.stage
         shared, sectors = self.consumers * reads + self.weight_vectors / 8, self.weight_vectors / 2
         issue = trips = 0.0

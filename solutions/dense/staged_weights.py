@@ -53,7 +53,7 @@ class Tiling:
 
     @cached_property
     def rows(self) -> int:
-        return math.prod(cut.taps.count for cut in self.cuts) * self.chunks * 16 // self.layer.dtype.itemsize
+        return math.prod(cut.taps.size for cut in self.cuts) * self.chunks * 16 // self.layer.dtype.itemsize
 
     @cached_property
     def tiles(self) -> int:

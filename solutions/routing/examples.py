@@ -61,14 +61,21 @@ def _observe(model: nn.Module, layers: Sequence[nn.Module], inputs: Any) -> dict
     return found
 
 
-def _time(call: Call, tuned: list[bool]) -> Choice:
+def _time(call: Call, kernels: list[list[Kernel] | None]) -> Choice:
     entry, wanted = call
+    *runs, together = race.passes(entry.layer, entry.operands(), (True, *wanted))
     verdicts: list[tuple[bool, str]] = []
-    for index, run in enumerate(race.passes(entry.layer, entry.operands(), (True, *wanted))):
+    for index, run in enumerate(runs):
         if index == 2 and not any(wanted):
             verdicts.append((verdicts[1][0], "it has no gradient of its own to time"))
         else:
-            verdicts.append(race.wins(run, entry.device) if tuned[index] else (False, GENERAL))
+            verdicts.append((False, GENERAL) if kernels[index] is None else race.wins(run, entry.device))
+    route, apart = [ours for ours, _ in verdicts], [kernel.plan for each in kernels[1:3] for kernel in each or ()]
+    if not all(route[1:]) and any(kernel.plan not in apart for kernel in kernels[3] or ()):
+        verdict = race.wins(
+            lambda ours: together(True) if ours else (runs[1](route[1]), runs[2](route[2])), entry.device
+        )
+        verdicts[1:] = [verdict] * 2 if verdict[0] else verdicts[1:]
     return Choice(*zip(*verdicts, strict=True))
 
 
@@ -80,8 +87,5 @@ def measure(model: nn.Module, layers: Sequence[nn.Module], inputs: Any) -> list[
         entry, wanted = call
         plans[call] = list(map(race.kernels_of, race.passes(entry.layer, entry.operands(), (True, *wanted))))
     race.build((kernel for passes in plans.values() for kernels in passes for kernel in kernels or ()), progress=True)
-    choices = {
-        call: _time(call, [kernels is not None for kernels in passes])
-        for call, passes in tqdm(plans.items(), "timing layers", disable=not found)
-    }
+    choices = {call: _time(call, passes) for call, passes in tqdm(plans.items(), "timing layers", disable=not found)}
     return [(module, timed._replace(choice=choices[call])) for (module, call), timed in found.items()]

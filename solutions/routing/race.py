@@ -44,7 +44,10 @@ class Entry:
 
 
 def passes(layer: Layer, operands: Sequence[Any], wanted: tuple[bool, ...]) -> list[Callable[[bool], object]]:
-    """Each takes whether to go by our route. `wanted` says which operands have gradients."""
+    """The three passes, and then the last two in one call, which may have kernels of its own.
+
+    Each takes whether to go by our route. `wanted` says which operands have gradients.
+    """
     x, weight, bias = operands
     with planning():
         dy = routes.forward(layer, True, x, weight, bias)
@@ -53,6 +56,7 @@ def passes(layer: Layer, operands: Sequence[Any], wanted: tuple[bool, ...]) -> l
         lambda ours: routes.forward(layer, ours, x, weight, bias),
         lambda ours: routes.gradients(layer, ours, dy, x, weight, (wanted[0], False, False)),
         lambda ours: routes.gradients(layer, ours, dy, x, weight, (False, *wanted[1:])),
+        lambda ours: routes.gradients(layer, ours, dy, x, weight, wanted),
     ]
 
 

@@ -74,7 +74,9 @@ class Router:
 def _built(choice: Choice, layer: Layer, given: tuple[Any, ...], wanted: tuple[bool, ...]) -> Choice:
     """The choice, less what turns out to have no tuned kernel. The backward pass is built now too, side by side."""
     try:
-        calls = race.passes(layer, routes.operands(layer, given), wanted)
+        *calls, together = race.passes(layer, routes.operands(layer, given), wanted)
+        if all(choice.route[1:]) and race.kernels_of(together) is not None:
+            calls[1:] = together, together
         found = [race.kernels_of(call) if ours else [] for ours, call in zip(choice.route, calls, strict=True)]
         race.build((kernel for kernels in found for kernel in kernels or ()), progress=False)
     except ValueError as error:

@@ -11,8 +11,10 @@ from torch import nn
 
 import solutions
 from harness.locate import ROOT
+from solutions.depthwise import box
 from solutions.kernel import Kernel
 from solutions.routing import race, rules
+from solutions.stencil import run
 
 
 class Named(nn.Conv3d):
@@ -100,6 +102,22 @@ def test_each_pass_goes_the_way_that_won(route, device, launches, winners):
     launches.clear()
     torch.testing.assert_close(step(model, x), expected)
     assert launches == ["depthwise/weight_stencil.cu" if route[2] else "depthwise/stencil.cu"]
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_one_kernel_for_both_gradients_is_built_ahead_and_can_win_by_itself(
+    device, timed, launches, winners, monkeypatch
+):
+    model = nn.Conv2d(2, 2, 7, padding=3, groups=2, device=device, dtype=torch.bfloat16)
+    x = torch.randn(8, 2, 16, 16, device=device, dtype=torch.bfloat16, requires_grad=True)
+    monkeypatch.setattr(box.Tiling, "clocks", lambda self: 0)
+    run._kernel.cache_clear()
+    winners(False, False, False, True)
+    y = solutions.accelerate(model, x if timed else None)(x)
+    launches.clear()
+    monkeypatch.delattr(Kernel, "build")
+    y.backward(torch.ones_like(y))
+    assert launches == [box.GRADIENTS] and (model.bias.grad == 8 * 16 * 16).all()
 
 
 def test_examples_leave_statistics_and_random_states_alone(device, launches, winners):
