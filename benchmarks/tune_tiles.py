@@ -71,8 +71,11 @@ def describe(name: str) -> tuple[tuple[windows.Window, ...], list[tuple[int, ...
 
 def _label(t: Any) -> str:
     """The free choices."""
-    numbers: dict[str, object] = {name: vars(t)[name] for name in t.__dataclass_fields__ if type(vars(t)[name]) is int}
+    numbers: dict[str, object] = {
+        name: vars(t)[name] for name in t.__dataclass_fields__ if isinstance(vars(t)[name], int)
+    }
     if hasattr(t, "cuts"):
+        numbers["merge"] = t.layer.merge
         numbers["taps"] = "x".join(f"{cut.taps.size}/{cut.taps.step}/{cut.taps.lattice}" for cut in t.cuts)
         numbers["cells"] = "x".join(str(cut.cells) for cut in t.cuts)
     return " ".join([type(t).__module__.rpartition(".")[2], *(f"{name}={value}" for name, value in numbers.items())])

@@ -14,7 +14,6 @@ from solutions.machine import Machine
 from solutions.windows import Window, window_settings
 
 MOST_TAPS = 2048  # A block keeps a table of them in shared memory.
-MERGED_BYTES = 64  # What four lanes load together. Groups narrower than this are merged.
 MOST_MERGED_CHANNELS = 64
 
 
@@ -42,6 +41,7 @@ class Dense:
     dtype: torch.dtype
     machine: Machine
     allow_tf32: bool = True
+    merged_bytes: int = 64  # What four lanes load together. Groups narrower than this are merged.
 
     @property
     def taps(self) -> int:
@@ -52,7 +52,7 @@ class Dense:
         """How many groups the tensor cores treat as one."""
         own = self.weight.size[0] // self.groups, self.weight.size[1]
         fitting = [n for n in range(2, MOST_MERGED_CHANNELS // max(own) + 1) if self.groups % n == 0]
-        wide = (n for n in (1, *fitting) if n * min(own) * self.dtype.itemsize >= MERGED_BYTES)
+        wide = (n for n in (1, *fitting) if n * min(own) * self.dtype.itemsize >= self.merged_bytes)
         return next(wide, max(fitting, default=1))
 
     @property

@@ -134,22 +134,24 @@ def _even_cuts(window: Window, taps: Taps, unit: int, most: int) -> list[Cut]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _shapes(windows: tuple[Window, ...], grouping: tuple[Taps, ...], unit: int, units: int) -> list[Cuts]:
+def _shapes(windows: tuple[Window, ...], grouping: tuple[Taps, ...], run: tuple[int, int], runs: int) -> list[Cuts]:
     """For each power of two of the width, the tile that best combines few tiles with little halo."""
-    depths, heights = (_even_cuts(windows[axis], grouping[axis], 1, units) for axis in (0, 1))
+    depths, heights, widths = map(_even_cuts, windows, grouping, (1, *run), (runs,) * 3)
     found: dict[int, tuple[float, Cuts]] = {}
-    for w in _even_cuts(windows[2], grouping[2], unit, units):
-        for h in itertools.takewhile(lambda h: h.cells * w.cells <= unit * units, heights):  # noqa: B023
-            d = next(d for d in reversed(depths) if d.cells * h.cells * w.cells <= unit * units)
-            points, tiles = d.points * h.points * w.points, d.tiles * h.tiles * w.tiles
-            price = tiles * (unit * units + points / 8) * d.reaching_share * h.reaching_share * w.reaching_share
-            if points <= MOST_POINTS and price < found.get((w.cells - 1).bit_length(), (math.inf,))[0]:
-                found[(w.cells - 1).bit_length()] = price, (d, h, w)
+    room = runs * math.prod(run)
+    for w, h in itertools.product(widths, heights):
+        if h.cells * w.cells > room:
+            continue
+        d = next(d for d in reversed(depths) if d.cells * h.cells * w.cells <= room)
+        points, tiles = d.points * h.points * w.points, d.tiles * h.tiles * w.tiles
+        price = tiles * (room + points / 8) * d.reaching_share * h.reaching_share * w.reaching_share
+        if points <= MOST_POINTS and price < found.get((w.cells - 1).bit_length(), (math.inf,))[0]:
+            found[(w.cells - 1).bit_length()] = price, (d, h, w)
     least = min((price for price, _ in found.values()), default=0)
     return [cuts for price, cuts in found.values() if price <= 1.35 * least]
 
 
-def cuts(windows: tuple[Window, ...], unit: int, units: int) -> Iterator[Cuts]:
-    """Tiles of up to `units` runs of `unit` cells along w."""
+def cuts(windows: tuple[Window, ...], run: tuple[int, int], runs: int) -> Iterator[Cuts]:
+    """Tiles of up to `runs` runs, each of `run` cells along h and w."""
     for grouping in _groupings(windows):
-        yield from _shapes(windows, grouping, unit, units)
+        yield from _shapes(windows, grouping, run, runs)

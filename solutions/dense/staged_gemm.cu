@@ -4,8 +4,10 @@
 // A block loops over items (a tile of cells, kColumns channels). A stage holds one slab of the source's channels at the
 // points that one group of taps reaches, and those taps' weights. Groups that reach only padding are skipped.
 //
-// A row of the product is a run of kRun adjacent cells along w, each with sums of its own. Rows come into registers
-// with `ldmatrix`, once for all the cells and taps along w that meet at a point.
+// A row of the product is a run of kRun adjacent cells, each with sums of its own. It lies along w, so that a thread
+// can store vectors in channels first, or with kRunsDown along h. Rows come into registers with `ldmatrix`, once for
+// all the cells and taps of that axis which meet at a point. A `wgmma` takes as long for 8 columns as for 32, so with
+// kNarrow the products are `mma.sync`.
 //
 // Wide layers are bound by the tensor cores, and narrow ones by memory or by shared memory.
 #include "dense/staged_tile.cuh"
@@ -13,19 +15,22 @@
 namespace {
 
 using Points = Tile<Rows>;
+using Along = std::conditional_t<kRunsDown, H, W>;
+using Beside = std::conditional_t<kRunsDown, W, H>;
+constexpr int kRunH = kRunsDown ? kRun : 1, kRunW = kRunsDown ? 1 : kRun;
 
-// Depth runs over lines: a row of taps in one chunk of channels. A product takes two.
-constexpr int kLines = D::kTaps * H::kTaps * Rows::kChunks, kSteps = ceil_div(kLines, 2);
+// Depth runs over lines: a row of taps along the runs, in one chunk of channels. A product takes two.
+constexpr int kLines = D::kTaps * Beside::kTaps * Rows::kChunks, kSteps = ceil_div(kLines, 2);
 constexpr int kSlabs = ceil_div(Rows::kChannels, Rows::kChunks* kChunk),
               kColumnBlocks = ceil_div(kTargetChannels, kColumns);
-constexpr int kWeightVectors = kSteps * W::kTaps * 2 * kColumns;
-constexpr int kRowRuns = W::kCells / kRun, kRuns = D::kCells * H::kCells * kRowRuns;
+constexpr int kWeightVectors = kSteps * Along::kTaps * 2 * kColumns;
+constexpr int kRunsH = H::kCells / kRunH, kRunsW = W::kCells / kRunW, kRuns = D::kCells * kRunsH * kRunsW;
 static_assert(kWeightVectors + Rows::kSize <= kStageVectors && kRuns <= 64 * kConsumers);
-static_assert(Rows::kInterleave == kRun * W::kCellPitch);
+static_assert(Rows::kInterleave == kRunW * W::kCellPitch);
 
 constexpr int kTapRows = 2 * kSteps / Rows::kChunks;
 
-// Lays the weights out as the stages hold them: [group][column block][tap group][slab][step][kw][line][column].
+// Lays the weights out as the stages hold them: [group][column block][tap group][slab][step][tap][line][column].
 // Adjacent threads take adjacent taps, as they lie in the weights.
 __global__ void __launch_bounds__(128) pack_stages(const T* weight, Extent stride, uint4* packed, int vectors) {
   release_dependents();
@@ -36,13 +41,14 @@ __global__ void __launch_bounds__(128) pack_stages(const T* weight, Extent strid
     rest /= size;
     return part;
   };
-  const int jw = peel(W::kTaps), row = peel(kTapRows), tap_group = peel(kTapGroups), column = peel(kColumns);
+  const int j = peel(Along::kTaps), row = peel(kTapRows), tap_group = peel(kTapGroups), column = peel(kColumns);
   const int chunk = peel(Rows::kChunks), slab = peel(kSlabs), pass = rest;
   const int target = peel(kColumnBlocks) * kColumns + channel_of<kTargetLast ? kStore : 1>(column), group = rest;
   const Place taps = Place::of_tap_group(tap_group);
-  const int kd = tap_of<D>(taps.d, row / H::kTaps), kh = tap_of<H>(taps.h, row % H::kTaps), kw = tap_of<W>(taps.w, jw);
+  const int kd = tap_of<D>(taps.d, row / Beside::kTaps), beside = row % Beside::kTaps;
+  const int kh = tap_of<H>(taps.h, kRunsDown ? j : beside), kw = tap_of<W>(taps.w, kRunsDown ? beside : j);
   const bool exists =
-      row < D::kTaps * H::kTaps && kd < D::kSize && kh < H::kSize && kw < W::kSize && target < kTargetChannels;
+      row < D::kTaps * Beside::kTaps && kd < D::kSize && kh < H::kSize && kw < W::kSize && target < kTargetChannels;
   const Extent tap =
       kFlipped ? Extent{0, 0, D::kSize - 1 - kd, H::kSize - 1 - kh, W::kSize - 1 - kw} : Extent{0, 0, kd, kh, kw};
   constexpr int kOwnSources = Rows::kChannels / kMerge, kOwnTargets = kTargetChannels / kMerge;
@@ -59,7 +65,7 @@ __global__ void __launch_bounds__(128) pack_stages(const T* weight, Extent strid
     });
   const int line = row * Rows::kChunks + chunk, stage = (pass * kTapGroups + tap_group) * kSlabs + slab;
   vector.store(reinterpret_cast<T*>(packed + stage * kWeightVectors +
-                                    ((line / 2 * W::kTaps + jw) * 2 + line % 2) * kColumns + column));
+                                    ((line / 2 * Along::kTaps + j) * 2 + line % 2) * kColumns + column));
 }
 
 struct Params {
@@ -124,12 +130,69 @@ __device__ __forceinline__ void load(const Params& p, Ring& ring) {
 
 // In cells of the tile.
 __device__ Place place_of(unsigned run) {
-  return {int(run / (kRowRuns * H::kCells)), int(run / kRowRuns % H::kCells), int(run % kRowRuns * kRun)};
+  return {int(run / (kRunsW * kRunsH)), int(run / kRunsW % kRunsH * kRunH), int(run % kRunsW * kRunW)};
 }
 
-__device__ constexpr int line_offset(int line) {
-  const int real = line < kLines ? line : kLines - 1, row = real / Rows::kChunks;  // An odd line out meets zeros.
-  return Points::at(real % Rows::kChunks, row / H::kTaps * D::kTapPitch, row % H::kTaps * H::kTapPitch, 0);
+__device__ constexpr int point_offset(int chunk, int plane, int beside, int along) {
+  return kRunsDown ? Points::at(chunk, plane, along, beside) : Points::at(chunk, plane, beside, along);
+}
+
+__device__ constexpr int line_offset(unsigned line) {
+  const unsigned real = line < kLines ? line : kLines - 1, row = real / Rows::kChunks;  // An odd line out meets zeros.
+  return point_offset(real % Rows::kChunks, row / Beside::kTaps * D::kTapPitch, row % Beside::kTaps * Beside::kTapPitch,
+                      0);
+}
+
+// The tap through which cell `i` of a run meets the `f`th of the points that are used, or -1.
+__device__ constexpr int tap_between(int i, int f) {
+  const int reach = used_point(f) - i * Along::kCellPitch;
+  return reach >= 0 && reach % Along::kTapPitch == 0 && reach / Along::kTapPitch < Along::kTaps
+             ? reach / Along::kTapPitch
+             : -1;
+}
+
+// Adds one stage. `own_row` is where the lane's run starts in it.
+template <int kColumns>
+__device__ __forceinline__ void add(const uint4* stage, int own_row, Sums<kRun>& sums) {
+  const int lane = threadIdx.x % 32;
+  const auto load_rows = [&](int step, int f, uint32_t (&rows)[4]) KG_INLINE {
+    const int first = line_offset(2 * step), line = first + lane / 16 * (line_offset(2 * step + 1) - first);
+    load_matrices(rows, Points::find(stage, own_row + line + point_offset(0, 0, 0, used_point(f))));
+  };
+  const auto weights = [&](int step, int j) {
+    return Operand<8, kColumns>{stage + (step * Along::kTaps + j) * 2 * kColumns};
+  };
+  if constexpr (kNarrow) {
+#pragma unroll 1
+    for (int turn = 0; turn < kSteps; ++turn) {
+      const int step = forget_value(turn);
+      uint32_t columns[Along::kTaps][kColumns / 4], rows[kUsedPoints][4];
+#pragma unroll
+      for (int j = 0; j < Along::kTaps; ++j)
+        load_matrices(columns[j], weights(step, j).at(lane / 16 * 8 % kColumns + lane % 8, lane / 8 % 2));
+#pragma unroll
+      for (int f = 0; f < kUsedPoints; ++f) load_rows(step, f, rows[f]);
+#pragma unroll
+      for (int f = 0; f < kUsedPoints; ++f) {
+        round_fragment(rows[f]);
+#pragma unroll
+        for (int i = 0; i < kRun; ++i)
+#pragma unroll
+          for (int piece = 0; piece < kColumns / 8; ++piece)
+            if (const int j = tap_between(i, f); j >= 0)
+              mma<T>(sums.of[i][0] + 4 * piece, rows[f], columns[j] + 2 * piece);
+      }
+    }
+  } else {
+    sums.template each_fragment<kSteps * kUsedPoints>(
+        [&](int f, uint32_t (&rows)[4]) KG_INLINE { load_rows(f / kUsedPoints, f % kUsedPoints, rows); },
+        [&](int f, const uint32_t (&rows)[4]) KG_INLINE {
+#pragma unroll
+          for (int i = 0; i < kRun; ++i)
+            if (const int j = tap_between(i, f % kUsedPoints); j >= 0)
+              sums.template add<false>(i, rows, weights(f / kUsedPoints, j));
+        });
+  }
 }
 
 __device__ __forceinline__ void store(const Params& p, const Item& item, Sums<kRun>& sums) {
@@ -141,12 +204,13 @@ __device__ __forceinline__ void store(const Params& p, const Item& item, Sums<kR
     const Place own = place_of(run);
     const Reach at = p.out.reach(item.cell.d + own.d * D::kLattice, item.cell.h + own.h * H::kLattice,
                                  item.cell.w + own.w * W::kLattice);
-    if (run >= kRuns || at.d >= p.out.d || at.h >= p.out.h) continue;
+    if (run >= kRuns || at.d >= p.out.d) continue;
     // A vector lies along the channels, or along w.
 #pragma unroll
     for (int i = 0; i < kRun; i += kTargetLast ? 1 : kStore) {
-      if (at.w + i * W::kLattice >= p.out.w) continue;
-      T* to = image + (at.offset + i * W::kLattice * (kTargetLast ? p.out.stride_w : 1));
+      const int down = kRunsDown * i * H::kLattice, right = !kRunsDown * i * W::kLattice;
+      if (at.h + down >= p.out.h || at.w + right >= p.out.w) continue;
+      T* to = image + (at.offset + down * p.out.stride_h + right * (kTargetLast ? p.out.stride_w : 1));
 #pragma unroll
       for (int j = 0; j < kColumns / 4; j += kTargetLast ? kStore : 1) {
         float values[kStore];
@@ -164,7 +228,6 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring) {
   const Place own = place_of(min(int(threadIdx.x / 32 * 16 + threadIdx.x % 16), kRuns - 1));
   const int own_row =
       kWeightVectors + Points::at(0, own.d * D::kCellPitch, own.h * H::kCellPitch, own.w * W::kCellPitch);
-  const int second = threadIdx.x % 32 / 16;
   for (int index = blockIdx.x; index < p.items; index += gridDim.x) {
     const Item item(p, index);
     Sums<kRun> sums;
@@ -178,21 +241,7 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring) {
     }
     item.each_stage(p.source.image, [&](int, int, Place) {
       ring.await_full();
-      const uint4* stage = ring.stage();
-      const auto load_rows = [&](int f, uint32_t (&rows)[4]) KG_INLINE {
-        const int line = f / kUsedPoints * 2,
-                  offset = line_offset(line) + Points::at(0, 0, 0, used_point(f % kUsedPoints));
-        load_matrices(rows, stage + own_row + second * (line_offset(line + 1) - line_offset(line)) + offset);
-      };
-      sums.template each_fragment<kSteps * kUsedPoints>(load_rows, [&](int f, const uint32_t (&rows)[4]) KG_INLINE {
-#pragma unroll
-        for (int i = 0; i < kRun; ++i) {
-          const int reach = used_point(f % kUsedPoints) - i * W::kCellPitch, jw = reach / W::kTapPitch;
-          if (reach >= 0 && reach % W::kTapPitch == 0 && jw < W::kTaps)
-            sums.template add<false>(i, rows,
-                                     Operand<8, kColumns>{stage + (f / kUsedPoints * W::kTaps + jw) * 2 * kColumns});
-        }
-      });
+      add<kColumns>(ring.stage(), own_row, sums);
       ring.release();
       ring.advance();
     });
@@ -201,7 +250,7 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring) {
 }
 
 __global__ void __launch_bounds__(kThreads, 1) staged_gemm(const Params p) {
-  extern __shared__ uint4 shared[];
+  extern __shared__ __align__(1024) uint4 shared[];
   Ring ring(shared, 1 + (Rows::kAsynchronous ? kTeamThreads : kTeamThreads / 32));
   if (Ring::warpgroup() >= kConsumers) {
     keep_registers<kLoaderRegisters>();

@@ -24,44 +24,60 @@ from solutions.kernel import INT32_LIMIT, Constants, Plan, ceil_div, widest_vect
 
 MOST_PRODUCTS = 240  # In the unrolled body of a stage, which bounds the build's time.
 MOST_SUMS = {2: 128, 3: 96}  # Registers a thread, for each number of consumers.
+RUNS = (1, False), *itertools.product((2, 4, 8), (False, True)), (3, True)  # Lengths, and whether they lie along h.
 LONG_ITEM = 40_000  # Clocks. Items this long and of unequal lengths get a block each, and the GPU balances them.
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """`source` and `target` are the tensors as they are given, and `sides` as the kernel sees them."""
+    """`sides` are the source and the target, as the kernel sees them."""
 
     layer: Dense
     flipped: bool
-    source: Side
     sides: tuple[Side, ...]
     cuts: Cuts
     run: int
     columns: int
     chunks: int
     consumers: int
-    batch: int
+    down: bool
+    direct: bool
 
     @cached_property
     def tile(self) -> Tile:
         layer, side = self.layer, self.sides[0]
         channels = layer.channels(not self.flipped), side.layout.size[1] // layer.merged_groups
-        return Tile(side, layer.dtype.itemsize, *channels, self.cuts, self.chunks, self.run)
+        return Tile(
+            side,
+            layer.dtype.itemsize,
+            *channels,
+            self.cuts,
+            self.chunks,
+            self.direct,
+            (self.run, 1) if self.down else (1, self.run),
+        )
 
     @cached_property
     def used_points(self) -> tuple[int, ...]:
-        w = self.cuts[2]
-        return tuple(sorted({i * w.cell_pitch + j * w.tap_pitch for i in range(self.run) for j in range(w.taps.size)}))
+        cut = self.cuts[2 - self.down]
+        pairs = itertools.product(range(self.run), range(cut.taps.size))
+        return tuple(sorted({i * cut.cell_pitch + j * cut.tap_pitch for i, j in pairs}))
 
     @cached_property
     def products(self) -> Products:
-        d, h, w = (cut.taps.size for cut in self.cuts)
-        steps = ceil_div(d * h * self.chunks, 2)
-        return Products(steps * len(self.used_points), steps * w * self.run, self.columns, self.batch)
+        along = self.cuts[2 - self.down].taps.size
+        steps = ceil_div(math.prod(cut.taps.size for cut in self.cuts) // along * self.chunks, 2)
+        batch = 2 if self.run * self.columns > 128 else 4
+        return Products(
+            steps * len(self.used_points), steps * along * self.run, self.columns, batch, self.columns <= 16
+        )
 
     @cached_property
     def ring(self) -> Ring:
-        registers = self.run * self.columns // 2 + 8 * self.batch + RESERVED_REGISTERS
+        held = 8 * self.products.batch
+        if self.products.narrow:
+            held = 4 * len(self.used_points) + self.cuts[2 - self.down].taps.size * self.columns // 4
+        registers = self.run * self.columns // 2 + held + RESERVED_REGISTERS
         weight_vectors = self.products.total // self.run * 2 * self.columns
         return Ring(self.layer.machine, (self.tile,), weight_vectors, self.consumers, registers)
 
@@ -74,7 +90,7 @@ class Tiling:
         target, itemsize = self.sides[1], self.layer.dtype.itemsize
         if self.target_last:
             return target.vector(itemsize, math.gcd(self.layer.channels(self.flipped), self.columns // 4))
-        in_a_row = self.run if self.cuts[2].taps.lattice == 1 else 1
+        in_a_row = self.run if self.cuts[2].taps.lattice == 1 and not self.down else 1
         return widest_vector(itemsize, in_a_row, target.layout.size[4], target.alignment // itemsize)
 
     @property
@@ -101,7 +117,7 @@ class Tiling:
         if self.target_last:
             sectors, ragged = 8 * ceil_div(4 * self.store * itemsize, 32), self.store * itemsize < 8
         else:
-            runs, gap = min(w.cells // self.run, 8), self.run * w.taps.lattice * itemsize
+            runs, gap = min(w.cells // self.tile.run[1], 8), self.tile.run[1] * w.taps.lattice * itemsize
             aligned = w.cells * itemsize % 32 == 0 and self.sides[1].layout.size[4] * itemsize % 32 == 0
             sectors = 32 / runs * min(runs * gap / 32 + 0.75 * (not aligned), runs)
             ragged = not aligned or self.store * itemsize < gap or runs * gap < 32
@@ -127,6 +143,8 @@ class Tiling:
             "kTargetLast": self.target_last,
             "kStore": self.store,
             "kRun": self.run,
+            "kRunsDown": self.down,
+            "kNarrow": self.products.narrow,
             "kUsedPoints": len(self.used_points),
             "used_point": self.used_points,
         }
@@ -153,17 +171,29 @@ def tilings(layer: Dense, flipped: bool, source: Side, target: Side) -> Iterator
     if not (view := views(layer, windows, source, target)):
         return
     windows, sides = view
-    slabs = chunk_choices(layer.channels(not flipped), layer.dtype.itemsize, 4)
-    for consumers, run, columns in itertools.product(MOST_SUMS, (1, 2, 4, 8), column_choices(layer.channels(flipped))):
-        if run * columns // 2 > MOST_SUMS[consumers] or (
-            run * columns < 64 and windows[2].out_extent >= 8 * run and run < 4
+    layers = [layer]
+    # Groups need merging only up to a sector, unless the tensor has padding between them.
+    finer = replace(layer, merged_bytes=32)
+    if finer.merge < layer.merge and source.layout.size[1] == layer.merged_groups * layer.channels(not flipped):
+        layers.append(finer)
+    for each in layers:
+        slabs = chunk_choices(each.channels(not flipped), layer.dtype.itemsize, 4)
+        for consumers, (run, down), columns in itertools.product(
+            MOST_SUMS, RUNS, column_choices(each.channels(flipped))
         ):
-            continue
-        for cuts, chunks in itertools.product(staged_cuts.cuts(windows, run, 64 * consumers), slabs[len(slabs) > 1 :]):
-            tiling = Tiling(
-                layer, flipped, source, sides, cuts, run, columns, chunks, consumers, 2 if run * columns > 128 else 4
-            )
-            if tiling.products.total * tiling.products.pieces > MOST_PRODUCTS or not tiling.ring.fits:
+            if run * columns // 2 > MOST_SUMS[consumers] or (
+                run * columns < 64 and run < min(4, windows[2 - down].out_extent // 8)
+            ):
                 continue
-            if max(2 * tiling.items, tiling.passes * tiling.stages * tiling.ring.weight_vectors) < INT32_LIMIT:
-                yield tiling
+            shapes = staged_cuts.cuts(windows, (run, 1) if down else (1, run), 64 * consumers)
+            for cuts, chunks, direct in itertools.product(shapes, slabs[len(slabs) > 1 :], (True, False)):
+                tiling = Tiling(each, flipped, sides, cuts, run, columns, chunks, consumers, down, direct)
+                if tiling.tile.asynchronous == direct and _fits(tiling):
+                    yield tiling
+
+
+def _fits(tiling: Tiling) -> bool:
+    products = tiling.products
+    if (products.total * products.pieces > MOST_PRODUCTS and not products.narrow) or not tiling.ring.fits:
+        return False
+    return max(2 * tiling.items, tiling.passes * tiling.stages * tiling.ring.weight_vectors) < INT32_LIMIT

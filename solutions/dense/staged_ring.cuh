@@ -62,6 +62,11 @@ class Ring {
 #define KG_INLINE __attribute__((always_inline))
 #endif
 
+__device__ __forceinline__ void round_fragment(uint32_t (&rows)[4]) {
+#pragma unroll
+  for (int i = 0; i < (sizeof(T) == 4 ? 4 : 0); ++i) rows[i] = round_to_tf32(rows[i]);
+}
+
 // The sums of 64 rows by kColumns columns, kCount times over, for one warpgroup.
 template <int kCount>
 struct Sums {
@@ -75,11 +80,11 @@ struct Sums {
   }
   static __device__ int column(int j) { return j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2; }
 
-  template <bool kAcross, int kNextRun, int kNextDepth>
-  __device__ __forceinline__ void add(int i, const uint32_t (&rows)[4], Operand<kNextRun, kNextDepth> b) {
+  template <bool kAcross, class B>
+  __device__ __forceinline__ void add(int i, const uint32_t (&rows)[4], B b) {
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece)
-      Product::template multiply_held<kAcross>(of[i][piece], rows, decltype(b){b.at(piece * kPiece, 0)});
+      Product::template multiply_held<kAcross>(of[i][piece], rows, B{b.at(piece * kPiece, 0)});
   }
 
   // Calls `load(f, rows)` and then `multiply(f, rows)` for each fragment. One batch is loaded while another runs.
@@ -105,8 +110,7 @@ struct Sums {
       for (int f = 0; f < kSize; ++f) load(kFirst + f, rows[f]);
 #pragma unroll
       for (int f = 0; f < kSize; ++f) {
-#pragma unroll
-        for (int i = 0; i < (sizeof(T) == 4 ? 4 : 0); ++i) rows[f][i] = round_to_tf32(rows[f][i]);
+        round_fragment(rows[f]);
         Product::pin_held(rows[f]);
       }
       Product::begin();

@@ -21,9 +21,15 @@ class Rates(NamedTuple):
 
     tensor: float = 1.1
     least_product: float = 16
+    narrow_product: float = 7
+    rounding: float = 5  # Of a fragment to TF32.
+    swizzling: float = 3
     wavefront: float = 1.0
     copied: float = 1.5  # For 128 bytes on their way into shared memory.
     line: float = 1.0
+    direct_copied: float = 1.0
+    direct_line: float = 1.0
+    request: float = 1.0  # To L2, for a line.
     sector_read: float = 0.8
     task: float = 30  # Instructions, as are the next two.
     load: float = 3
@@ -57,6 +63,7 @@ class Products(NamedTuple):
     total: int
     columns: int
     batch: int
+    narrow: bool = False
 
     @property
     def pieces(self) -> int:
@@ -113,14 +120,23 @@ class Ring:
     def stage_clocks(self, products: Products, r: Rates) -> float:
         pieces = products.pieces
         tensor = products.total * pieces * max(products.columns / pieces / 2, r.least_product) * r.tensor
-        reads = (products.fragments * 16 + products.total * products.columns / 4) * r.wavefront
-        alone = max(tensor, ceil_div(products.fragments, products.batch) * r.batch) + r.stage
+        reads = (
+            products.fragments * 16 * self.tiles[0].conflicts + products.total * products.columns / 4
+        ) * r.wavefront
+        if products.narrow:
+            tensor = products.total * products.columns / 8 * r.narrow_product
+        preparing = r.rounding * (self.tiles[0].itemsize == 4) + r.swizzling * (self.tiles[0].width > 1)
+        alone = (
+            max(tensor, ceil_div(products.fragments, products.batch) * r.batch + products.fragments * preparing)
+            + r.stage
+        )
         shared, sectors = self.consumers * reads + self.weight_vectors / 8, self.weight_vectors / 2
         issue = trips = 0.0
         for tile in self.tiles:
             traffic = tile.traffic
-            sectors += traffic.sectors
-            shared += tile.size / 8 * r.copied + traffic.lines * r.line
+            sectors += traffic.sectors + traffic.lines * r.request
+            copied, line = (r.direct_copied, r.direct_line) if tile.asynchronous else (r.copied, r.line)
+            shared += tile.size / 8 * copied + traffic.lines * line
             issue += (
                 traffic.tasks * r.task * (2 - tile.asynchronous) + traffic.loads * r.load + traffic.stores * r.store
             )

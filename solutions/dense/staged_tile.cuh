@@ -59,8 +59,9 @@ struct Source {
   }
 };
 
-// A tile is [chunk of channels][plane][row][point % kInterleave][point / kInterleave], in vectors.
-// With kByPosition (float32) it is [four points][column] instead, where channel c is column(c).
+// A tile is [chunk of channels][plane][row][point % kInterleave][point / kInterleave], in vectors. Asynchronous copies
+// are slow unless adjacent chunks stay together, so there kAcross chunks lie side by side at each point, swizzled.
+// With kByPosition (float32) a tile is [four points][column] instead, where a column is one channel.
 //
 // A task is one point (with kPairs, two along w) in kOwnChunks chunks. Adjacent threads take kAcross adjacent chunks.
 template <class Shape>
@@ -71,9 +72,16 @@ struct Tile {
   static constexpr int kTurns = ceil_div(kTasks, kTeamThreads), kPieces = kChunk / Shape::kLoad;
   using Piece = Packed<T, Shape::kLoad * kPerTask>;
 
-  static __device__ constexpr int at(int chunk, int plane, int row, unsigned point) {
-    return chunk * Shape::kChunkPitch + plane * Shape::kPlanePitch + row * Shape::kRowPitch +
-           point % Shape::kInterleave * Shape::kSubPitch + point / Shape::kInterleave;
+  static constexpr int kWidth = Shape::kAsynchronous ? Shape::kAcross : 1;
+
+  // In vectors, before the swizzle.
+  static __device__ constexpr int at(unsigned chunk, int plane, int row, unsigned point) {
+    const int place = plane * Shape::kPlanePitch + row * Shape::kRowPitch +
+                      point % Shape::kInterleave * Shape::kSubPitch + point / Shape::kInterleave;
+    return chunk / kWidth * Shape::kChunkPitch + chunk % kWidth + place * kWidth;
+  }
+  static __device__ __forceinline__ uint4* find(const uint4* tile, int vector) {
+    return swizzled<kWidth>(shared_address(tile) + 16 * vector);
   }
   static __device__ constexpr int channel(int column) {
     return Shape::kByPosition ? column % Shape::kChunks * 4 + column / Shape::kChunks : column;
@@ -157,8 +165,8 @@ struct Tile {
       await_room();
 #pragma unroll 2
       for (int turn = 0; turn < kTurns; ++turn) {
-        const Task task(turn);
-        T* to = reinterpret_cast<T*>(tile + at(task.chunk, task.plane, task.row, task.point));
+        const Task task(forget_value(turn));
+        T* to = reinterpret_cast<T*>(find(tile, at(task.chunk, task.plane, task.row, task.point)));
         if (kTasks % kTeamThreads && !task.exists) break;
         visit(task, [&](int own, int piece, const T* from, bool inside) {
           stream_or_clear<Piece::kBytes>(to + at(own * Shape::kAcross, 0, 0, 0) * kChunk + piece * Shape::kLoad, from,

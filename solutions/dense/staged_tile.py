@@ -3,13 +3,14 @@
 import functools
 import itertools
 import math
+import statistics
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from solutions.dense.geometry import Dense, Side
-from solutions.dense.staged_cuts import Cut, Cuts
+from solutions.dense.staged_cuts import Cuts
 from solutions.kernel import INT32_LIMIT, Layout, ceil_div
 from solutions.windows import Window
 
@@ -73,7 +74,8 @@ class Tile:
     pitch: int
     cuts: Cuts
     chunks: int
-    run: int = 0
+    direct: bool  # Whether whole vectors of channels skip the registers.
+    run: tuple[int, ...] = ()  # Its cells along h and w.
 
     @property
     def chunk(self) -> int:
@@ -110,7 +112,7 @@ class Tile:
 
     @property
     def asynchronous(self) -> bool:
-        return self.adjacent and not self.by_position
+        return self.direct and self.adjacent and self.vector == self.chunk and not self.by_position
 
     @cached_property
     def pairs(self) -> bool:
@@ -130,9 +132,14 @@ class Tile:
     def across(self) -> int:
         return math.gcd(self.chunks, 8) if self.adjacent else 1
 
+    @property
+    def width(self) -> int:
+        """The chunks that lie side by side."""
+        return self.across if self.asynchronous else 1
+
     @cached_property
     def own_chunks(self) -> int:
-        most = 8 if self.asynchronous else 2 if self.itemsize == 2 else 4
+        most = 8 if self.asynchronous else 2 if self.itemsize == 2 and not self.adjacent else 4
         return next(n for n in range(most, 0, -1) if self.chunks // self.across % n == 0)
 
     @cached_property
@@ -143,7 +150,7 @@ class Tile:
     @cached_property
     def task_loads(self) -> int:
         loaded = self.own_chunks * self.chunk
-        return loaded // self.vector if self.adjacent else min(loaded, self.channels)
+        return ceil_div(min(loaded, self.channels), self.vector if self.adjacent else 1)
 
     def held(self, threads: int, registers: int) -> int:
         """The tasks whose loads a thread has under way together."""
@@ -153,7 +160,7 @@ class Tile:
 
     @property
     def interleave(self) -> int:
-        return self.run * self.cuts[2].cell_pitch or 1
+        return self.run[1] * self.cuts[2].cell_pitch if self.run else 1
 
     @cached_property
     def pitches(self) -> tuple[int, ...]:
@@ -161,18 +168,31 @@ class Tile:
         planes, rows, points = self.extents
         if self.by_position:
             return 0, points, rows * points, self.chunks * 4 + 1
-        sub, residue = _paddings(self.across, self.interleave, ceil_div(points, self.interleave), self.pairs)
-        row = self.interleave * sub if self.run else points
-        d, h, w = self.cuts
-        row = _continuing(row, h, w.cells // self.run) if self.run else row
-        plane = _continuing(rows * row, d, h.cells * w.cells // self.run) if self.run else rows * row
-        chunk = planes * plane if self.run else ceil_div(planes * plane, 16) * 16
+        parts = ceil_div(points, self.interleave)
+        sub, residue = _paddings(self.across, self.interleave, parts, self.pairs)
+        sub = parts | (self.interleave > 1 and self.width < 8) if self.width > 1 else sub
+        row, plane, chunk = points, rows * points, ceil_div(planes * rows * points, 16) * 16
+        if self.run:
+            d, h, w = self.cuts
+            across = w.cells // self.run[1]
+            row = _continuing(self.interleave * sub, h.cell_pitch * self.run[0], across * (h.cells > self.run[0]))
+            plane = _continuing(rows * row, d.cell_pitch, across * h.cells // self.run[0] * (d.cells > 1))
+            chunk = planes * plane
+        if self.width > 1:
+            return sub, row, plane, ceil_div(chunk, 8) * 8 * self.width
         return sub, row, plane, chunk + ((residue if self.adjacent else 8 // min(self.chunks, 8)) - chunk) % 8
 
     @cached_property
     def size(self) -> int:
-        count = ceil_div(math.prod(self.extents), 8) * 2 if self.by_position else self.chunks
-        return ceil_div(count * self.pitches[3], 8) * 8
+        count = ceil_div(math.prod(self.extents), 8) * 2 if self.by_position else self.chunks // self.width
+        return ceil_div(count * self.pitches[3], 64) * 64
+
+    @cached_property
+    def conflicts(self) -> float:
+        """Turns that the banks take for eight adjacent runs, which may lie in several rows of the tile."""
+        (d, h, w), (_, row, plane, _) = self.cuts, self.pitches
+        across, down = w.cells // self.run[1], h.cells // self.run[0]
+        return _conflicts((d.cells, down, across), (plane * d.cell_pitch % 8, row * h.cell_pitch * self.run[0] % 8))
 
     @cached_property
     def traffic(self) -> Traffic:
@@ -208,7 +228,13 @@ class Tile:
         }
 
 
-def _continuing(least: int, cut: Cut, vectors: int) -> int:
-    """A pitch at which the next cell's vectors go on through the banks where `vectors` of them left off."""
-    fitting = (pitch for pitch in range(least, least + 8) if (pitch * cut.cell_pitch - vectors) % 8 == 0)
-    return next(fitting, least) if vectors % 8 and cut.cells > 1 else least
+def _continuing(least: int, step: int, runs: int) -> int:
+    """A pitch of which `step` lead on through the banks where `runs` adjacent ones left off."""
+    fitting = (pitch for pitch in range(least, least + 8) if (pitch * step - runs) % 8 == 0)
+    return next(fitting, least) if runs % 8 else least
+
+
+@functools.lru_cache(maxsize=4096)
+def _conflicts(counts: tuple[int, ...], pitches: tuple[int, ...]) -> float:
+    banks = [(d * pitches[0] + h * pitches[1] + w) % 8 for d, h, w in itertools.product(*map(range, counts))]
+    return statistics.fmean(max(Counter(banks[first : first + 8]).values()) for first in range(0, len(banks), 8))

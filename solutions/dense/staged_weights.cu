@@ -25,6 +25,7 @@ constexpr int kFilterRows = D::kSize * H::kSize * W::kSize * Rows::kPitch;
 constexpr int kCovering = kBigBias ? D::kStride * H::kStride * W::kStride : kSmallBias;
 constexpr int kBiasChannels = kBigBias ? Rows::kChannels : Columns::kChannels;
 static_assert(Rows::kSize + Columns::kSize <= kStageVectors && kSteps % kUnroll == 0);
+static_assert(!Columns::kAsynchronous || Rows::kSize % 64 + kStageVectors % 64 == 0);
 static_assert(kUnits + kSmallBias <= kConsumers * kTiles * kTileUnits && Rows::kInterleave == W::kCellPitch);
 
 // Along one axis, the tiles that a group of taps needs.
@@ -132,8 +133,8 @@ __device__ __forceinline__ int cell_offset(int step, unsigned own) {
   constexpr bool kInOneRow = W::kCells % kDepth == 0;
   const unsigned cell = kInOneRow ? step * kDepth : min(step * kDepth + own, unsigned(kCells - 1)),
                  row = cell / W::kCells;
-  return Tile<Rows>::at(0, row / H::kCells * D::kCellPitch, row % H::kCells * H::kCellPitch, 0) + cell % W::kCells +
-         own * kInOneRow;
+  return Tile<Rows>::at(0, row / H::kCells * D::kCellPitch, row % H::kCells * H::kCellPitch, 0) +
+         (cell % W::kCells + own * kInOneRow) * Tile<Rows>::kWidth;
 }
 
 struct Gradients {
@@ -154,18 +155,20 @@ struct Gradients {
     const int lane = threadIdx.x % 32;
     const uint32_t ones = kWords ? __float_as_uint(1.f) : narrow_pair<T>(1.f, 1.f);
 #pragma unroll 1
-    for (int first = 0; first < kSteps; first += kUnroll) {
+    for (int turn = 0; turn < kSteps; turn += kUnroll) {
+      // Where it knows the counter's step, nvcc 13.0 drops a division of the counter from some addresses.
+      const int first = kUnroll < kSteps ? forget_value(turn) : 0;
       const auto load_rows = [&](int f, uint32_t (&rows)[4]) KG_INLINE {
         const int step = first + f / kTiles, tile = f % kTiles;
         if constexpr (kWords) {
 #pragma unroll
           for (int i = 0; i < 2; ++i) {
-            const uint4* point = stage + offsets[tile] + cell_offset(step, lane % 4 + 4 * i);
+            const uint4* point = Tile<Rows>::find(stage, offsets[tile] + cell_offset(step, lane % 4 + 4 * i));
             const uint2 pair = reinterpret_cast<const uint2*>(point)[lane / 4 % 2];
             rows[2 * i] = pair.x, rows[2 * i + 1] = pair.y;
           }
         } else {
-          load_transposed(rows, stage + offsets[tile] + cell_offset(step, lane / 16 * 8 + lane % 8));
+          load_transposed(rows, Tile<Rows>::find(stage, offsets[tile] + cell_offset(step, lane / 16 * 8 + lane % 8)));
         }
         if (kBigBias) add_rows(tile, rows);
 #pragma unroll
@@ -175,14 +178,16 @@ struct Gradients {
             rows[i] = ones;
       };
       sums.template each_fragment<kUnroll * kTiles>(load_rows, [&](int f, const uint32_t (&rows)[4]) KG_INLINE {
-        const uint4* columns = stage + Rows::kSize + (first + f / kTiles) * (kWords ? 2 * Columns::kChunkPitch : 16);
-        sums.template add<!kWords>(
-            f % kTiles, rows, Operand<kWords ? 8 : Columns::kChunkPitch, kWords ? Columns::kChunkPitch : 8>{columns});
+        constexpr int kWidth = Tile<Columns>::kWidth, kPitch = Columns::kChunkPitch;
+        using B = std::conditional_t<kWords, Operand<8, kPitch>, OperandAcross<kWidth, kPitch>>;
+        sums.template add<!kWords>(f % kTiles, rows,
+                                   B{stage + Rows::kSize + (first + f / kTiles) * (kWords ? 2 * kPitch : 16 * kWidth)});
       });
     }
   }
 
   __device__ __forceinline__ void store(const Params& p, const Block& block) {
+    constexpr bool kInPairs = kWords && Rows::kChannels % 2 + Rows::kPitch % 2 == 0;
     const int g = threadIdx.x % 32 / 4, groups = p.groups.value;
     float* own = p.parts + int64_t(block.part * groups + block.group) * Columns::kChannels * kFilterRows;
     const auto bias_part = [&](int tap) {
@@ -203,8 +208,11 @@ struct Gradients {
 #pragma unroll
       for (int j = 0; j < kColumns / 4; ++j) {
         const int column = block.column_block * kColumns + Tile<Columns>::channel(sums.column(j));
-        if ((real || is_bias) && (Columns::kChannels % kColumns == 0 || column < Columns::kChannels))
-          to[column * (is_bias ? 1 : kFilterRows)] = sums.at(tile, half, j);
+        if (Columns::kChannels % kColumns && column >= Columns::kChannels) continue;
+        if (is_bias) to[column] = sums.at(tile, half, j);
+        if (real && !kInPairs) to[column * kFilterRows] = sums.at(tile, half, j);
+        if (real && kInPairs && half == 0)
+          *reinterpret_cast<float2*>(to + column * kFilterRows) = make_float2(sums.at(tile, 0, j), sums.at(tile, 1, j));
       }
       if (!kBigBias) continue;
       float total = row_sums[tile][half];
@@ -233,7 +241,7 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring, int tiles)
 }
 
 __global__ void __launch_bounds__(kThreads, 1) staged_weights(const Params p) {
-  extern __shared__ uint4 shared[];
+  extern __shared__ __align__(1024) uint4 shared[];
   release_dependents();
   const Block block(p);
   const Cover::Spans spans = p.cover.of(block.taps);

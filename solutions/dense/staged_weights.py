@@ -35,21 +35,21 @@ LEAST_SKIPPED_SHARE = 0.05
 
 @dataclass(frozen=True)
 class Tiling:
-    """`given` are the big and the small tensor, and `sides` the same as the kernel sees them."""
+    """`sides` are the big and the small tensor, as the kernel sees them."""
 
     layer: Dense
-    given: tuple[Side, ...]
     sides: tuple[Side, ...]
     wanted_bias: Bias
     cuts: Cuts
     columns: int
     chunks: int
     consumers: int
+    direct: bool
 
     def _tile(self, big: bool, chunks: int) -> Tile:
         layer, side = self.layer, self.sides[not big]
         channels = layer.channels(big), side.layout.size[1] // layer.merged_groups
-        return Tile(side, layer.dtype.itemsize, *channels, self.cuts, chunks, run=int(big))
+        return Tile(side, layer.dtype.itemsize, *channels, self.cuts, chunks, self.direct, (1, 1) * big)
 
     @cached_property
     def rows(self) -> int:
@@ -187,11 +187,14 @@ def tilings(layer: Dense, big: Side, small: Side, bias: Bias) -> Iterator[Tiling
     itemsize = layer.dtype.itemsize
     unit = 2 if itemsize == 2 and any(side.layout.stride[4] == 1 for side in sides) else 1
     shapes = dict.fromkeys(
-        itertools.chain(*(staged_cuts.cuts(windows, unit, n // itemsize // unit) for n in (128, 256, 512, 1024)))
+        itertools.chain(*(staged_cuts.cuts(windows, (1, unit), n // itemsize // unit) for n in (128, 256, 512, 1024)))
     )
     slabs = chunk_choices(layer.channels(True), itemsize, 6)
-    for cuts, columns, consumers in itertools.product(shapes, column_choices(layer.channels(False)), MOST_SUMS):
-        options = (Tiling(layer, (big, small), sides, bias, cuts, columns, chunks, consumers) for chunks in slabs)
+    for cuts, columns, consumers, direct in itertools.product(
+        shapes, column_choices(layer.channels(False)), MOST_SUMS, (True, False)
+    ):
+        options = (Tiling(layer, sides, bias, cuts, columns, chunks, consumers, direct) for chunks in slabs)
         for tiling in [each for each in options if each.tiles * columns // 2 <= MOST_SUMS[consumers]][-2:]:
-            if tiling.ring.fits and 2 * max(tiling.tile_counts) < INT32_LIMIT:
+            distinct = direct == any(tile.asynchronous for tile in tiling.ring.tiles)
+            if distinct and tiling.ring.fits and 2 * max(tiling.tile_counts) < INT32_LIMIT:
                 yield tiling

@@ -19,7 +19,7 @@ MOST_REGISTERS, MOST_WARPS = 200, 16
 MOST_UNROLLED = 1800  # Products in one phase. More would overflow the instruction cache.
 MOST_BAND_SUMS = 100  # Registers for the weight gradient.
 MOST_WIDTH = 128
-MOST_BOX_BYTES = 24 << 10  # Several blocks must share a multiprocessor.
+MOST_BOX_BYTES = 26 << 10  # Several blocks must share a multiprocessor.
 LONGEST_SUM = 4096  # Products into one sum. Tensor cores truncate as they accumulate.
 
 

@@ -7,6 +7,10 @@
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+__device__ __forceinline__ uint4* shared_vector(uint32_t address) {
+  return static_cast<uint4*>(__cvta_shared_to_generic(address));
+}
+
 __device__ __forceinline__ void copy_async(uint4* shared, const uint4* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
 }
@@ -74,6 +78,8 @@ static PendingCopies pending[kg_emu::kMaxThreads];
 }  // namespace twin
 
 inline uint32_t shared_address(const void* pointer) { return (const char*)pointer - kg_emu::dynamic_shared; }
+
+inline uint4* shared_vector(uint32_t address) { return reinterpret_cast<uint4*>(kg_emu::dynamic_shared + address); }
 
 static void copy_async(uint4* shared, const uint4* global) { twin::pending[kg_emu::running].start(shared, global, 16); }
 

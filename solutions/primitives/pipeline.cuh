@@ -32,8 +32,8 @@ struct alignas(16) Barrier {
   __device__ __forceinline__ void await(uint32_t parity) {
     asm volatile(
         "{ .reg .pred done, more; .reg .u32 tries; mov.u32 tries, 0;"
-        "AGAIN: mbarrier.try_wait.parity.shared.b64 done, [%0], %1, 2000; @done bra END;"
-        "add.u32 tries, tries, 1; setp.lt.u32 more, tries, 0x800000; @more bra AGAIN; trap;"
+        "AGAIN: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @done bra END;"
+        "add.u32 tries, tries, 1; setp.lt.u32 more, tries, 0x400000; @more bra AGAIN; trap;"
         "END: }" ::"r"(shared_address(this)),
         "r"(parity)
         : "memory");

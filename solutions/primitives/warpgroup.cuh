@@ -22,6 +22,29 @@ struct Operand {
   }
 };
 
+// Permutes the vectors of each 128 bytes by their address, so that eight rows of kWidth vectors share no bank.
+template <int kWidth>
+__device__ __forceinline__ uint4* swizzled(uint32_t address) {
+  return shared_vector(address ^ (address >> 3 & (kWidth - 1) << 4));
+}
+
+// Columns for `multiply_held<true>`. Each step of depth holds kWidth vectors of them side by side, swizzled, and the
+// next kWidth lie kNextSet further on. It must start at a multiple of 8 * kWidth vectors.
+template <int kWidth, int kNextSet>
+struct OperandAcross {
+  const uint4* start;
+
+  __device__ __forceinline__ const uint4* at(int row, int depth) const {
+    const int vector = row / 8 / kWidth * kNextSet + row / 8 % kWidth + (depth * 8 + row % 8) * kWidth;
+    return row % 8 + depth ? swizzled<kWidth>(shared_address(start + vector)) : start + vector;
+  }
+  __device__ __forceinline__ uint64_t descriptor() const {
+    if (kWidth == 1) return Operand<kNextSet, 8>{start}.descriptor();
+    constexpr uint64_t kMode = kWidth == 8 ? 1 : kWidth == 4 ? 2 : 3;
+    return kMode << 62 | uint64_t(8 * kWidth) << 32 | (shared_address(start) / 16 + (kNextSet << 16));
+  }
+};
+
 template <class T, int N>
 struct WarpProduct {
   template <class A, class B>
@@ -31,7 +54,7 @@ struct WarpProduct {
     load_matrices(rows, a.at(threadIdx.x / 32 % 4 * 16 + lane % 16, lane / 16));
     multiply_held(sums, rows, b);
   }
-  // With kAcross (16-bit types only), a vector of `b` holds 8 columns, and a run 8 steps of depth.
+  // With kAcross (16-bit types only), a vector of `b` holds 8 columns at one step of depth.
   template <bool kAcross = false, class B>
   static __device__ __forceinline__ void multiply_held(float (&sums)[N / 2], const uint32_t (&rows)[4], B b) {
     const int lane = threadIdx.x % 32;
