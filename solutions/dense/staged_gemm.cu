@@ -25,7 +25,7 @@ constexpr int kSlabs = ceil_div(Rows::kChannels, Rows::kChunks* kChunk),
               kColumnBlocks = ceil_div(kTargetChannels, kColumns);
 constexpr int kWeightVectors = kSteps * Along::kTaps * 2 * kColumns;
 constexpr int kRunsH = H::kCells / kRunH, kRunsW = W::kCells / kRunW, kRuns = D::kCells * kRunsH * kRunsW;
-static_assert(kWeightVectors + Rows::kSize <= kStageVectors && kRuns <= 64 * kConsumers);
+static_assert(kWeightVectors + Rows::kSize <= kStageVectors && kRuns <= 64 * kConsumers && kTapGroups <= 32);
 static_assert(Rows::kInterleave == kRunW * W::kCellPitch);
 
 constexpr int kTapRows = 2 * kSteps / Rows::kChunks;
@@ -91,27 +91,41 @@ struct Item {
     cell.d = first_cell<D>(p.tiles_d.peel(n));
   }
 
-  // Calls `visit(tap group, slab, first point)` for each of its stages.
+  // A bit for each group of taps along one axis that reaches inside.
+  template <class Axis>
+  static __device__ __forceinline__ uint32_t reaching(int cell, int span, int extent) {
+    uint32_t bits = Axis::kGroups == 1;
+#pragma unroll
+    for (int group = 0; group < (Axis::kGroups > 1 ? Axis::kGroups : 0); ++group)
+      bits |= uint32_t(within(first_point<Axis>(cell, group) + span, extent + span)) << group;
+    return bits;
+  }
+
+  // Calls `visit(tap group, slab)` for each of its stages. Taps come last, so that they meet each other's slab in L2.
   template <class Visit>
   __device__ __forceinline__ void each_stage(const Image& image, Visit visit) const {
-#pragma unroll 1
+    const uint32_t d = reaching<D>(cell.d, (Rows::kPlanes - 1) * Rows::kStepD, image.d),
+                   h = reaching<H>(cell.h, (Rows::kRows - 1) * Rows::kStepH, image.h),
+                   w = reaching<W>(cell.w, (Rows::kPoints - 1) * Rows::kStepW, image.w);
+    uint32_t groups = 0;
+#pragma unroll
     for (int taps = 0; taps < kTapGroups; ++taps) {
-      const Place at = first_point(cell, Place::of_tap_group(taps));
-      const bool reaches = at.d < image.d && at.d + (Rows::kPlanes - 1) * Rows::kStepD >= 0 && at.h < image.h &&
-                           at.h + (Rows::kRows - 1) * Rows::kStepH >= 0 && at.w < image.w &&
-                           at.w + (Rows::kPoints - 1) * Rows::kStepW >= 0;
-      if (kTapGroups > 1 && !reaches) continue;
-#pragma unroll 1
-      for (int slab = 0; slab < kSlabs; ++slab) visit(taps, slab, at);
+      const Place own = Place::of_tap_group(taps);
+      groups |= (d >> own.d & h >> own.h & w >> own.w & 1) << taps;
     }
+#pragma unroll 1
+    for (int slab = 0; slab < kSlabs; ++slab)
+#pragma unroll 1
+      for (uint32_t left = groups; left; left &= left - 1) visit(__ffs(left) - 1, slab);
   }
 };
 
 __device__ __forceinline__ void load(const Params& p, Ring& ring) {
   for (int index = blockIdx.x; index < p.items; index += gridDim.x) {
     const Item item(p, index);
-    item.each_stage(p.source.image, [&](int taps, int slab, Place at) {
+    item.each_stage(p.source.image, [&](int taps, int slab) {
       if (ring.is_own_turn()) {
+        const Place at = first_point(item.cell, Place::of_tap_group(taps));
         Points(p.source, item.n, item.group, slab, at).load(ring.stage() + kWeightVectors, [&] {
           ring.await_empty();
           if (Ring::team_thread() > 0) return;
@@ -224,7 +238,43 @@ __device__ __forceinline__ void store(const Params& p, const Item& item, Sums<kR
   }
 }
 
-__device__ __forceinline__ void multiply(const Params& p, Ring& ring) {
+// Where rows are not made of aligned vectors, L2 is slow to piece sectors together. So a warp turns its sums over in
+// shared memory, eight channels at a time, and its lanes store adjacent cells.
+__device__ __forceinline__ void relay(const Params& p, const Item& item, Sums<kRun>& sums, float* buffer) {
+  constexpr int kCells = 16 * kRun, kPitch = kRelayWords / 8, kTurns = ceil_div(kCells, 32),
+                kTogether = kRun == 1 ? 2 : 1;
+  const int lane = threadIdx.x % 32, own_channel = lane / kCells, first = item.column_block * kColumns + own_channel;
+  T* image = p.target + item.n * p.out.stride_n + (item.group * kTargetChannels + first) * p.out_stride_c;
+  int offsets[kTurns];
+#pragma unroll
+  for (int turn = 0; turn < kTurns; ++turn) {
+    const int cell = turn * 32 + lane % kCells, run = threadIdx.x / 32 * 16 + cell / kRun;
+    const Place own = place_of(run);
+    const Reach at = p.out.reach(item.cell.d + own.d * D::kLattice, item.cell.h + own.h * H::kLattice,
+                                 item.cell.w + (own.w + cell % kRun) * W::kLattice);
+    offsets[turn] = run < kRuns && p.out.holds(at, {}) ? at.offset : -1;
+  }
+#pragma unroll
+  for (int block = 0; block < kColumns / 8; ++block) {
+    __syncwarp();
+#pragma unroll
+    for (int k = 0; k < 4 * kRun; ++k) {
+      const int i = k % kRun, half = k / kRun % 2, j = k / kRun / 2;
+      buffer[sums.column(j) * kPitch + (half * 8 + lane / 4) * kRun + i] = sums.at(i, half, 2 * block + j);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int c = 0; c < 8; c += kTogether)
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        const T value = narrow<T>(buffer[(c + own_channel) * kPitch + turn * 32 + lane % kCells]);
+        if (offsets[turn] >= 0 && (kTargetChannels % kColumns == 0 || first + 8 * block + c < kTargetChannels))
+          (image + (8 * block + c) * p.out_stride_c)[offsets[turn]] = value;
+      }
+  }
+}
+
+__device__ __forceinline__ void multiply(const Params& p, Ring& ring, float* buffer) {
   const Place own = place_of(min(int(threadIdx.x / 32 * 16 + threadIdx.x % 16), kRuns - 1));
   const int own_row =
       kWeightVectors + Points::at(0, own.d * D::kCellPitch, own.h * H::kCellPitch, own.w * W::kCellPitch);
@@ -239,13 +289,13 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring) {
 #pragma unroll
       for (int i = 0; i < 2 * kRun; ++i) sums.at(i / 2, i % 2, j) = bias;
     }
-    item.each_stage(p.source.image, [&](int, int, Place) {
+    item.each_stage(p.source.image, [&](int, int) {
       ring.await_full();
       add<kColumns>(ring.stage(), own_row, sums);
       ring.release();
       ring.advance();
     });
-    store(p, item, sums);
+    kRelayWords ? relay(p, item, sums, buffer) : store(p, item, sums);
   }
 }
 
@@ -257,7 +307,7 @@ __global__ void __launch_bounds__(kThreads, 1) staged_gemm(const Params p) {
     load(p, ring);
   } else {
     keep_registers<kConsumerRegisters>();
-    multiply(p, ring);
+    multiply(p, ring, reinterpret_cast<float*>(shared + kSharedBytes / 16) + threadIdx.x / 32 * kRelayWords);
   }
 }
 
@@ -282,8 +332,9 @@ KG_LAUNCHER launch(const Call* call, const Settings* s, const T* source, const T
                       Divisor(s->tiles_d),
                       Divisor(s->tiles_h),
                       Divisor(s->tiles_w)};
-  allow_shared(staged_gemm, kSharedBytes);
+  constexpr int kBytes = kSharedBytes + 4 * kConsumers * kRelayWords * sizeof(float);
+  allow_shared(staged_gemm, kBytes);
   pack_stages<<<ceil_div(vectors, 128), 128, 0, stream>>>(weight, s->weight_stride, packed, vectors);
-  launch_dependent<true>(staged_gemm, s->blocks, kThreads, kSharedBytes, stream, params);
+  launch_dependent<true>(staged_gemm, s->blocks, kThreads, kBytes, stream, params);
   return launch_error();
 }

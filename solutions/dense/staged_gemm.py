@@ -25,6 +25,7 @@ from solutions.kernel import INT32_LIMIT, Constants, Plan, ceil_div, widest_vect
 MOST_PRODUCTS = 240  # In the unrolled body of a stage, which bounds the build's time.
 MOST_SUMS = {2: 128, 3: 96}  # Registers a thread, for each number of consumers.
 RUNS = (1, False), *itertools.product((2, 4, 8), (False, True)), (3, True)  # Lengths, and whether they lie along h.
+MOST_TAP_GROUPS = 32
 LONG_ITEM = 40_000  # Clocks. Items this long and of unequal lengths get a block each, and the GPU balances them.
 
 
@@ -79,7 +80,14 @@ class Tiling:
             held = 4 * len(self.used_points) + self.cuts[2 - self.down].taps.size * self.columns // 4
         registers = self.run * self.columns // 2 + held + RESERVED_REGISTERS
         weight_vectors = self.products.total // self.run * 2 * self.columns
-        return Ring(self.layer.machine, (self.tile,), weight_vectors, self.consumers, registers)
+        return Ring(
+            self.layer.machine,
+            (self.tile,),
+            weight_vectors,
+            self.consumers,
+            registers,
+            16 * self.consumers * self.relay_words,
+        )
 
     @property
     def target_last(self) -> bool:
@@ -92,6 +100,12 @@ class Tiling:
             return target.vector(itemsize, math.gcd(self.layer.channels(self.flipped), self.columns // 4))
         in_a_row = self.run if self.cuts[2].taps.lattice == 1 and not self.down else 1
         return widest_vector(itemsize, in_a_row, target.layout.size[4], target.alignment // itemsize)
+
+    @cached_property
+    def relay_words(self) -> int:
+        """Of a warp's buffer, if its sums pass through one."""
+        relays = not (self.target_last or self.down) and self.store == 1 and self.sides[1].layout.size[4] % 2
+        return 8 * (16 * self.run + 4) if relays else 0
 
     @property
     def passes(self) -> int:
@@ -116,6 +130,10 @@ class Tiling:
         sectors: float
         if self.target_last:
             sectors, ragged = 8 * ceil_div(4 * self.store * itemsize, 32), self.store * itemsize < 8
+        elif self.relay_words:
+            cells = min(16 * self.run, 32)
+            pieces = 32 / cells * (1 + cells / w.cells)
+            return stores * (r.relayed + itemsize * w.taps.lattice * r.sector_written + 2 * pieces * r.ragged_written)
         else:
             runs, gap = min(w.cells // self.tile.run[1], 8), self.tile.run[1] * w.taps.lattice * itemsize
             aligned = w.cells * itemsize % 32 == 0 and self.sides[1].layout.size[4] * itemsize % 32 == 0
@@ -142,6 +160,7 @@ class Tiling:
             "kTargetChannels": layer.channels(self.flipped),
             "kTargetLast": self.target_last,
             "kStore": self.store,
+            "kRelayWords": self.relay_words,
             "kRun": self.run,
             "kRunsDown": self.down,
             "kNarrow": self.products.narrow,
@@ -195,5 +214,7 @@ def tilings(layer: Dense, flipped: bool, source: Side, target: Side) -> Iterator
 def _fits(tiling: Tiling) -> bool:
     products = tiling.products
     if (products.total * products.pieces > MOST_PRODUCTS and not products.narrow) or not tiling.ring.fits:
+        return False
+    if math.prod(cut.groups for cut in tiling.cuts) > MOST_TAP_GROUPS:
         return False
     return max(2 * tiling.items, tiling.passes * tiling.stages * tiling.ring.weight_vectors) < INT32_LIMIT

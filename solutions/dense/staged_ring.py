@@ -19,33 +19,35 @@ LEAST_HELD_WORDS = 16
 class Rates(NamedTuple):
     """In clocks of one multiprocessor. benchmarks/tune_tiles.py measures and fits them."""
 
-    tensor: float = 1.1
-    least_product: float = 16
-    narrow_product: float = 7
+    tensor: float = 1.25
+    least_product: float = 17
+    narrow_product: float = 8
     rounding: float = 5  # Of a fragment to TF32.
-    swizzling: float = 3
-    wavefront: float = 1.0
-    copied: float = 1.5  # For 128 bytes on their way into shared memory.
+    swizzling: float = 6
+    wavefront: float = 0.9
+    copied: float = 3  # For 128 bytes on their way into shared memory.
     line: float = 1.0
     direct_copied: float = 1.0
     direct_line: float = 1.0
-    request: float = 1.0  # To L2, for a line.
-    sector_read: float = 0.8
-    task: float = 30  # Instructions, as are the next two.
+    request: float = 0.8  # To L2, for a line.
+    sector_read: float = 0.45
+    task: float = 24  # Instructions, as are the next three.
+    direct_task: float = 30
     load: float = 3
     store: float = 8
-    issue: float = 2.0
-    latency: float = 1400
+    issue: float = 1.2
+    latency: float = 700
     l1_room: float = 0.7
     batch: float = 50
     stage: float = 150
     item: float = 500
-    output: float = 4  # For each of a warp's stores,
-    sector_written: float = 0.7  # and each sector of it.
-    ragged_written: float = 1.0
-    dram: float = 1.7
-    block: float = 7000
-    part: float = 2.0
+    output: float = 4  # For each of a warp's stores, as is the next.
+    relayed: float = 6
+    sector_written: float = 0.7
+    ragged_written: float = 4
+    dram: float = 2.5
+    block: float = 5500
+    part: float = 8
 
 
 RATES = Rates()
@@ -77,6 +79,7 @@ class Ring:
     weight_vectors: int
     consumers: int
     needed_registers: int  # By a consumer.
+    other_bytes: int = 0  # Of shared memory.
 
     @cached_property
     def asynchronous(self) -> bool:
@@ -89,7 +92,10 @@ class Ring:
     @cached_property
     def stages(self) -> int:
         """Loads into registers need room in L1 while they are under way."""
-        fitting = [room // (16 * self.stage_vectors + 32) for room in (self.machine.shared_bytes, 163 << 10)]
+        fitting = [
+            (room - self.other_bytes) // (16 * self.stage_vectors + 32)
+            for room in (self.machine.shared_bytes, 163 << 10)
+        ]
         return min(fitting[0], 8) if self.asynchronous else min(fitting[0], max(fitting[1], 2), 4)
 
     @property
@@ -115,7 +121,7 @@ class Ring:
         return self.loader_registers >= least and self.stages >= 2
 
     def held(self, tile: Tile) -> int:
-        return tile.held(self.team_threads, self.loader_registers - 44)
+        return tile.held(self.team_threads, self.loader_registers - 38 - 6 * len(self.tiles))
 
     def stage_clocks(self, products: Products, r: Rates) -> float:
         pieces = products.pieces
@@ -138,7 +144,9 @@ class Ring:
             copied, line = (r.direct_copied, r.direct_line) if tile.asynchronous else (r.copied, r.line)
             shared += tile.size / 8 * copied + traffic.lines * line
             issue += (
-                traffic.tasks * r.task * (2 - tile.asynchronous) + traffic.loads * r.load + traffic.stores * r.store
+                traffic.tasks * (r.direct_task if tile.asynchronous else 2 * r.task)
+                + traffic.loads * r.load
+                + traffic.stores * r.store
             )
             if not tile.asynchronous:
                 carved = next(

@@ -40,6 +40,16 @@ __device__ Place first_point(Place cell, Place group) {
   return {first_point<D>(cell.d, group.d), first_point<H>(cell.h, group.h), first_point<W>(cell.w, group.w)};
 }
 
+__host__ __device__ constexpr int bits_of(unsigned number) { return number ? 1 + bits_of(number / 2) : 0; }
+
+// Of a number under 2^15, in two quick instructions.
+template <unsigned kDivisor>
+__device__ __forceinline__ unsigned quotient(unsigned number) {
+  constexpr int kShift = 15 + bits_of(kDivisor - 1);
+  return kDivisor & (kDivisor - 1) ? number * unsigned(ceil_div(1ull << kShift, kDivisor)) >> kShift
+                                   : number / kDivisor;
+}
+
 struct Source {
   const T* data;
   Image image;
@@ -71,6 +81,7 @@ struct Tile {
   static constexpr int kTasks = kSets * Shape::kPlanes * Shape::kRows * kSlots * Shape::kAcross;
   static constexpr int kTurns = ceil_div(kTasks, kTeamThreads), kPieces = kChunk / Shape::kLoad;
   using Piece = Packed<T, Shape::kLoad * kPerTask>;
+  static_assert(kTasks / Shape::kAcross < 1 << 14);
 
   static constexpr int kWidth = Shape::kAsynchronous ? Shape::kAcross : 1;
 
@@ -92,12 +103,13 @@ struct Tile {
     bool exists;
 
     __device__ __forceinline__ explicit Task(int turn) {
-      const unsigned index = turn * kTeamThreads + Ring::team_thread(), line = index / (Shape::kAcross * kSlots);
-      const unsigned set = kSets > 1 ? line / (Shape::kRows * Shape::kPlanes) : 0;
-      chunk = index % Shape::kAcross + set * Shape::kAcross * Shape::kOwnChunks;
-      point = index / Shape::kAcross % kSlots * kPerTask - Shape::kSkew;
-      row = line % Shape::kRows;
-      plane = line / Shape::kRows - set * Shape::kPlanes;
+      const unsigned index = turn * kTeamThreads + Ring::team_thread(), slot = index / Shape::kAcross;
+      const unsigned line = quotient<kSlots>(slot), planes = quotient<Shape::kRows>(line);
+      const unsigned set = kSets > 1 ? quotient<Shape::kPlanes>(planes) : 0;
+      chunk = Ring::team_thread() % Shape::kAcross + set * Shape::kAcross * Shape::kOwnChunks;
+      point = (slot - line * kSlots) * kPerTask - Shape::kSkew;
+      row = line - planes * Shape::kRows;
+      plane = planes - set * Shape::kPlanes;
       exists = index < kTasks;
     }
   };
@@ -163,15 +175,19 @@ struct Tile {
   __device__ __forceinline__ void load(uint4* tile, Await await_room) const {
     if constexpr (Shape::kAsynchronous) {
       await_room();
-#pragma unroll 2
-      for (int turn = 0; turn < kTurns; ++turn) {
-        const Task task(forget_value(turn));
-        T* to = reinterpret_cast<T*>(find(tile, at(task.chunk, task.plane, task.row, task.point)));
-        if (kTasks % kTeamThreads && !task.exists) break;
-        visit(task, [&](int own, int piece, const T* from, bool inside) {
-          stream_or_clear<Piece::kBytes>(to + at(own * Shape::kAcross, 0, 0, 0) * kChunk + piece * Shape::kLoad, from,
-                                         inside);
-        });
+      // A loader has a scheduler almost to itself, so only unrolling hides the latency of its arithmetic.
+      constexpr int kTogether = ceil_div(kTurns, ceil_div(kTurns, 5));
+#pragma unroll 1
+      for (int first = 0; first < kTurns; first += kTogether) {
+        const int once = forget_value(first);
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+          const Task task(once + i);
+          T* to = reinterpret_cast<T*>(find(tile, at(task.chunk, task.plane, task.row, task.point)));
+          visit(task, [&](int own, int, const T* from, bool inside) {
+            stream_or_clear(to + at(own * Shape::kAcross, 0, 0, 0) * kChunk, from, inside, task.exists);
+          });
+        }
       }
     } else {
 #pragma unroll 1

@@ -94,12 +94,13 @@ struct Block {
 __device__ __forceinline__ void load(const Params& p, Ring& ring) {
   const Block block(p);
   const Cover::Spans spans = p.cover.of(block.taps);
-  for (unsigned tile = block.part; tile < spans.tiles; tile += spans.parts, ring.advance()) {
+  const Divisor tiles_d(spans.d.tiles), tiles_h(spans.h.tiles), tiles_w(spans.w.tiles);
+  for (int tile = block.part; tile < spans.tiles; tile += spans.parts, ring.advance()) {
     if (!ring.is_own_turn()) continue;
-    const unsigned line = tile / spans.w.tiles, plane = line / spans.h.tiles, n = plane / spans.d.tiles;
-    const Place cell{spans.d.first + first_cell<D>(plane - n * spans.d.tiles),
-                     spans.h.first + first_cell<H>(line - plane * spans.h.tiles),
-                     spans.w.first + first_cell<W>(tile - line * spans.w.tiles)};
+    int n = tile;
+    const int w = tiles_w.peel(n), h = tiles_h.peel(n), d = tiles_d.peel(n);
+    const Place cell{spans.d.first + first_cell<D>(d), spans.h.first + first_cell<H>(h),
+                     spans.w.first + first_cell<W>(w)};
     Tile<Rows>(p.big, n, block.group, block.slab, first_point(cell, block.taps)).load(ring.stage(), [&] {
       ring.await_empty();
     });

@@ -26,19 +26,20 @@ LONGEST_SUM = 4096  # Products into one sum. Tensor cores truncate as they accum
 class Rates(NamedTuple):
     """In clocks of one multiprocessor. benchmarks/tune_tiles.py measures and fits them."""
 
-    issue: float = 1.15
-    piece: float = 5  # Instructions, as are the next two.
-    slot: float = 16
-    once: float = 150
-    product: float = 1.7
-    wavefront: float = 1.1
-    copied: float = 3
-    sector_read: float = 0.6
-    dram: float = 1.75
-    latency: float = 2000
+    issue: float = 1.0
+    piece: float = 14  # Instructions, as are the next two.
+    slot: float = 28
+    once: float = 157
+    product: float = 2.37
+    wavefront: float = 1.18
+    copied: float = 3.13
+    sector_read: float = 0.83
+    dram: float = 2.4
+    drift: float = 0.04  # For each doubling of the rounds, which scatter the blocks over memory.
+    latency: float = 990
     unaligned: float = 100
-    alone: float = 2
-    block: float = 1000
+    alone: float = 2.14
+    block: float = 2500
 
 
 RATES = Rates()
@@ -249,7 +250,7 @@ class Tiling:
             boxes * products * r.product,
             boxes * (wavefronts * r.wavefront + r.copied * (pieces + stored / 8) / 2),
             boxes * stored / 2 * r.sector_read,
-            r.dram * nbytes / 32 / sms,
+            r.dram * nbytes / 32 / sms * (1 + r.drift * math.log2(self.rounds)),
             alone * (blocks / self.blocks_per_sm + 0.5),
         )
         return sum(limit**3 for limit in limits) ** (1 / 3)

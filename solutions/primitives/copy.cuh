@@ -23,16 +23,12 @@ __device__ __forceinline__ void copy_or_clear(void* shared, const void* global, 
                : "memory");
 }
 
-// As copy_or_clear, but 16 bytes go past L1, whose room would limit what can be under way.
-template <int kBytes>
-__device__ __forceinline__ void stream_or_clear(void* shared, const void* global, bool copy) {
-  if constexpr (kBytes < 16) {
-    copy_or_clear<kBytes>(shared, global, copy);
-  } else {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
-                 "r"(copy ? 16 : 0)
-                 : "memory");
-  }
+// As copy_or_clear of 16 bytes, if it is `wanted`. They go past L1, whose room would limit what can be under way.
+__device__ __forceinline__ void stream_or_clear(void* shared, const void* global, bool copy, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(
+                   shared_address(shared)),
+               "l"(global), "r"(copy ? 16 : 0), "r"(int(wanted))
+               : "memory");
 }
 
 // Waits for this thread's copies.
@@ -88,9 +84,8 @@ static void copy_or_clear(void* shared, const void* global, bool copy) {
   twin::pending[kg_emu::running].start(shared, copy ? global : nullptr, kBytes);
 }
 
-template <int kBytes>
-static void stream_or_clear(void* shared, const void* global, bool copy) {
-  copy_or_clear<kBytes>(shared, global, copy);
+static void stream_or_clear(void* shared, const void* global, bool copy, bool wanted) {
+  if (wanted) copy_or_clear<16>(shared, global, copy);
 }
 
 static void await_copies() { twin::pending[kg_emu::running].land(0); }
