@@ -4,7 +4,7 @@ Its big side is the one that the windows lie over: a convolution's input, or a t
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -54,6 +54,14 @@ class Dense:
         fitting = [n for n in range(2, MOST_MERGED_CHANNELS // max(own) + 1) if self.groups % n == 0]
         wide = (n for n in (1, *fitting) if n * min(own) * self.dtype.itemsize >= self.merged_bytes)
         return next(wide, max(fitting, default=1))
+
+    def mergings(self, big: Side | None, small: Side | None) -> list["Dense"]:
+        """Itself, and with groups merged only up to a sector, unless a side that is read has padding between them."""
+        finer, sides = replace(self, merged_bytes=32), ((big, True), (small, False))
+        padded = any(
+            side and side.layout.size[1] != self.merged_groups * self.channels(is_big) for side, is_big in sides
+        )
+        return [self] if padded or finer.merge == self.merge else [self, finer]
 
     @property
     def merged_groups(self) -> int:

@@ -18,8 +18,9 @@ from solutions.dense.staged_ring import (
     chunk_choices,
     column_choices,
     norm,
+    promising,
 )
-from solutions.dense.staged_tile import Tile, views
+from solutions.dense.staged_tile import Tile, row_overhead, views
 from solutions.kernel import INT32_LIMIT, Constants, Plan, ceil_div, widest_vector
 
 MOST_PRODUCTS = 240  # In the unrolled body of a stage, which bounds the build's time.
@@ -79,11 +80,10 @@ class Tiling:
         if self.products.narrow:
             held = 4 * len(self.used_points) + self.cuts[2 - self.down].taps.size * self.columns // 4
         registers = self.run * self.columns // 2 + held + RESERVED_REGISTERS
-        weight_vectors = self.products.total // self.run * 2 * self.columns
         return Ring(
             self.layer.machine,
             (self.tile,),
-            weight_vectors,
+            self.weight_vectors,
             self.consumers,
             registers,
             16 * self.consumers * self.relay_words,
@@ -118,11 +118,41 @@ class Tiling:
     @cached_property
     def stages(self) -> int:
         """Of an item that skips none."""
-        return math.prod(cut.groups for cut in self.cuts) * self.tile.slabs
+        depth = self.layer.channels(not self.flipped) * self.layer.dtype.itemsize
+        return math.prod(cut.groups for cut in self.cuts) * ceil_div(depth, 16 * self.chunks)
 
     @cached_property
     def reaching_share(self) -> float:
         return math.prod(cut.reaching_share for cut in self.cuts)
+
+    @property
+    def points(self) -> int:
+        return math.prod(cut.points for cut in self.cuts)
+
+    @property
+    def weight_vectors(self) -> int:
+        return self.products.total // self.run * 2 * self.columns
+
+    def fits(self) -> bool:
+        products = self.products
+        unrolled = products.total * products.pieces * (not products.narrow)
+        if unrolled > MOST_PRODUCTS or math.prod(cut.groups for cut in self.cuts) > MOST_TAP_GROUPS:
+            return False
+        if 32 * (self.points * self.chunks + self.weight_vectors) > self.layer.machine.shared_bytes:
+            return False
+        counts = 2 * self.items, self.passes * self.stages * self.weight_vectors
+        return self.tile.asynchronous == self.direct and self.ring.fits and max(counts) < INT32_LIMIT
+
+    def rough_clocks(self) -> float:
+        # The target counts only where an item is short.
+        loaded = self.points * self.chunks * row_overhead(self.cuts, self.sides[:1] if self.stages > 16 else self.sides)
+        stage = self.products.rough_stage_clocks(self.consumers, loaded)
+        return self._turns() * self.stages * self.reaching_share * stage
+
+    def _turns(self) -> float:
+        """Items of the busiest multiprocessor."""
+        sms = self.layer.machine.multiprocessors
+        return self.items / sms + 0.5 if self.reaching_share < 1 and self.items > sms else ceil_div(self.items, sms)
 
     def _store_clocks(self, r: Rates) -> float:
         itemsize, w = self.layer.dtype.itemsize, self.cuts[2]
@@ -143,11 +173,10 @@ class Tiling:
 
     def clocks(self, r: Rates = RATES) -> float:
         """A rough time, in clocks of the busiest multiprocessor."""
-        sms, stage = self.layer.machine.multiprocessors, self.ring.stage_clocks(self.products, r)
+        stage = self.ring.stage_clocks(self.products, r)
         item = self.stages * self.reaching_share * stage + r.item + self._store_clocks(r)
-        turns = self.items / sms + 0.5 if self.reaching_share < 1 and self.items > sms else ceil_div(self.items, sms)
         elements = sum(math.prod(side.layout.size) for side in self.sides)
-        return norm(turns * item + stage, self.ring.dram_clocks(elements, r)) + r.block
+        return norm(self._turns() * item + stage, self.ring.dram_clocks(elements, r)) + r.block
 
     def plan(self) -> Plan:
         layer = self.layer
@@ -173,7 +202,7 @@ class Tiling:
             axis: cut.tiles for axis, cut in zip("dhw", self.cuts, strict=True)
         }
         settings["blocks"] = self.items if uneven else min(self.items, layer.machine.multiprocessors)
-        packed_bytes = 16 * self.passes * self.stages * self.ring.weight_vectors
+        packed_bytes = 16 * self.passes * self.stages * self.weight_vectors
         layouts = self.sides[0].layout, self.sides[1].layout
         return Plan("dense/staged_gemm.cu", layer.dtype, constants, settings, packed_bytes, layouts)
 
@@ -190,31 +219,18 @@ def tilings(layer: Dense, flipped: bool, source: Side, target: Side) -> Iterator
     if not (view := views(layer, windows, source, target)):
         return
     windows, sides = view
-    layers = [layer]
-    # Groups need merging only up to a sector, unless the tensor has padding between them.
-    finer = replace(layer, merged_bytes=32)
-    if finer.merge < layer.merge and source.layout.size[1] == layer.merged_groups * layer.channels(not flipped):
-        layers.append(finer)
-    for each in layers:
+    may_copy = (False, True) if sides[0].layout.stride[1] == 1 else (False,)
+    for each in layer.mergings(*((None, source) if flipped else (source, None))):
         slabs = chunk_choices(each.channels(not flipped), layer.dtype.itemsize, 4)
-        for consumers, (run, down), columns in itertools.product(
-            MOST_SUMS, RUNS, column_choices(each.channels(flipped))
-        ):
-            if run * columns // 2 > MOST_SUMS[consumers] or (
-                run * columns < 64 and run < min(4, windows[2 - down].out_extent // 8)
-            ):
+        kinds = itertools.product(MOST_SUMS, RUNS, column_choices(each.channels(flipped)), may_copy)
+        for consumers, (run, down), columns, direct in kinds:
+            too_short = run * columns < 64 and run < min(4, windows[2 - down].out_extent // 8)
+            if run * columns // 2 > MOST_SUMS[consumers] or too_short:
                 continue
             shapes = staged_cuts.cuts(windows, (run, 1) if down else (1, run), 64 * consumers)
-            for cuts, chunks, direct in itertools.product(shapes, slabs[len(slabs) > 1 :], (True, False)):
-                tiling = Tiling(each, flipped, sides, cuts, run, columns, chunks, consumers, down, direct)
-                if tiling.tile.asynchronous == direct and _fits(tiling):
-                    yield tiling
-
-
-def _fits(tiling: Tiling) -> bool:
-    products = tiling.products
-    if (products.total * products.pieces > MOST_PRODUCTS and not products.narrow) or not tiling.ring.fits:
-        return False
-    if math.prod(cut.groups for cut in tiling.cuts) > MOST_TAP_GROUPS:
-        return False
-    return max(2 * tiling.items, tiling.passes * tiling.stages * tiling.ring.weight_vectors) < INT32_LIMIT
+            choices = itertools.product(shapes, slabs[len(slabs) > 1 :])
+            alike = (
+                Tiling(each, flipped, sides, cuts, run, columns, chunks, consumers, down, direct)
+                for cuts, chunks in choices
+            )
+            yield from promising(alike, Tiling.rough_clocks, Tiling.fits)

@@ -62,9 +62,10 @@ class Ring {
 #define KG_INLINE __attribute__((always_inline))
 #endif
 
+// What passed through the loaders' registers was rounded there.
 __device__ __forceinline__ void round_fragment(uint32_t (&rows)[4]) {
 #pragma unroll
-  for (int i = 0; i < (sizeof(T) == 4 ? 4 : 0); ++i) rows[i] = round_to_tf32(rows[i]);
+  for (int i = 0; i < (sizeof(T) == 4 && Rows::kAsynchronous ? 4 : 0); ++i) rows[i] = round_to_tf32(rows[i]);
 }
 
 // The sums of 64 rows by kColumns columns, kCount times over, for one warpgroup.

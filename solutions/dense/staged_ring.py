@@ -1,9 +1,11 @@
 """The ring of staged_ring.cuh: how registers and shared memory are divided, and how long a stage takes."""
 
+import itertools
 import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from solutions.dense.staged_tile import Tile
 from solutions.kernel import ceil_div
@@ -14,40 +16,44 @@ CARVE_OUTS = tuple(kilobytes << 10 for kilobytes in (64, 100, 132, 164, 196, 228
 RESERVED_REGISTERS = 26  # ptxas keeps the operands of `wgmma` out of these.
 LOADER_REGISTERS = 56  # For addresses alone.
 LEAST_HELD_WORDS = 16
+MOST_ALIKE = 16  # Tilings of one kind that get a full estimate.
+
+Tiling = TypeVar("Tiling")
 
 
 class Rates(NamedTuple):
     """In clocks of one multiprocessor. benchmarks/tune_tiles.py measures and fits them."""
 
-    tensor: float = 1.25
-    least_product: float = 17
-    narrow_product: float = 8
-    rounding: float = 5  # Of a fragment to TF32.
-    swizzling: float = 6
-    wavefront: float = 0.9
-    copied: float = 3  # For 128 bytes on their way into shared memory.
-    line: float = 1.0
-    direct_copied: float = 1.0
-    direct_line: float = 1.0
-    request: float = 0.8  # To L2, for a line.
-    sector_read: float = 0.45
-    task: float = 24  # Instructions, as are the next three.
-    direct_task: float = 30
-    load: float = 3
-    store: float = 8
-    issue: float = 1.2
-    latency: float = 700
-    l1_room: float = 0.7
-    batch: float = 50
-    stage: float = 150
-    item: float = 500
-    output: float = 4  # For each of a warp's stores, as is the next.
-    relayed: float = 6
-    sector_written: float = 0.7
-    ragged_written: float = 4
-    dram: float = 2.5
-    block: float = 5500
-    part: float = 8
+    tensor: float = 1.03
+    least_product: float = 24.3
+    narrow_product: float = 5.91
+    rounding: float = 8.11  # Of a fragment to TF32.
+    swizzling: float = 6.66
+    wavefront: float = 0.971
+    copied: float = 0.328  # For 128 bytes on their way into shared memory.
+    line: float = 1.52
+    direct_copied: float = 2.23
+    direct_line: float = 0.328
+    request: float = 0.724  # To L2, for a line.
+    sector_read: float = 0.157
+    task: float = 27.6  # Instructions, as are the next three.
+    direct_task: float = 63.5
+    load: float = 2.93
+    store: float = 6.67
+    issue: float = 2.34
+    latency: float = 958
+    l1_room: float = 1.15
+    batch: float = 183
+    stage: float = 543
+    scattered_step: float = 3
+    item: float = 161
+    output: float = 1.68  # For each of a warp's stores, as is the next.
+    relayed: float = 0.602
+    sector_written: float = 1.13
+    ragged_written: float = 0.933
+    dram: float = 1.83
+    block: float = 4170
+    part: float = 2.68
 
 
 RATES = Rates()
@@ -70,6 +76,18 @@ class Products(NamedTuple):
     @property
     def pieces(self) -> int:
         return self.columns // min(self.columns & -self.columns, 128)
+
+    def tensor_clocks(self, r: Rates) -> float:
+        if self.narrow:
+            return self.total * self.columns / 8 * r.narrow_product
+        return self.total * max(self.columns / 2, self.pieces * r.least_product) * r.tensor
+
+    def rough_stage_clocks(self, consumers: int, loaded_vectors: float) -> float:
+        """Without working a tile out."""
+        reading = self.fragments * 16 + self.total * self.columns / 4
+        return (
+            norm(consumers * max(self.tensor_clocks(RATES), reading), loaded_vectors) + loaded_vectors / 4 + RATES.stage
+        )
 
 
 @dataclass(frozen=True)
@@ -124,14 +142,13 @@ class Ring:
         return tile.held(self.team_threads, self.loader_registers - 38 - 6 * len(self.tiles))
 
     def stage_clocks(self, products: Products, r: Rates) -> float:
-        pieces = products.pieces
-        tensor = products.total * pieces * max(products.columns / pieces / 2, r.least_product) * r.tensor
+        tensor = products.tensor_clocks(r)
         reads = (
             products.fragments * 16 * self.tiles[0].conflicts + products.total * products.columns / 4
         ) * r.wavefront
-        if products.narrow:
-            tensor = products.total * products.columns / 8 * r.narrow_product
-        preparing = r.rounding * (self.tiles[0].itemsize == 4) + r.swizzling * (self.tiles[0].width > 1)
+        preparing = r.rounding * (self.tiles[0].itemsize == 4 and self.tiles[0].asynchronous) + r.swizzling * (
+            self.tiles[0].width > 1
+        )
         alone = (
             max(tensor, ceil_div(products.fragments, products.batch) * r.batch + products.fragments * preparing)
             + r.stage
@@ -186,3 +203,10 @@ def column_choices(channels: int) -> list[int]:
 def chunk_choices(channels: int, itemsize: int, most: int) -> list[int]:
     """Powers of two, up to the first that holds all the channels."""
     return [1 << n for n in range(min(math.ceil(math.log2(max(channels * itemsize / 16, 1))), most) + 1)]
+
+
+def promising(
+    tilings: Iterable[Tiling], rough_clocks: Callable[[Tiling], float], fits: Callable[[Tiling], bool]
+) -> Iterator[Tiling]:
+    """Of tilings that are alike in all that a rough estimate leaves out. A full one for each would take seconds."""
+    return itertools.islice(filter(fits, sorted(tilings, key=rough_clocks)), MOST_ALIKE)

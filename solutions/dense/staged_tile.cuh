@@ -156,6 +156,7 @@ struct Tile {
           words[e] = __byte_perm(pieces[2 * e].word[0], pieces[2 * e + 1].word[0], half ? 0x7632 : 0x5410);
         } else {
           words[e] = pieces[e / Piece::kWords].word[e % Piece::kWords];
+          if (sizeof(T) == 4) words[e] = round_to_tf32(words[e]);
         }
       }
       if (!task.exists || (Shape::kPairs && !within(point, Shape::kPoints))) continue;
@@ -163,7 +164,7 @@ struct Tile {
         const unsigned place = at(0, task.plane, task.row, point);
         uint32_t* to = reinterpret_cast<uint32_t*>(tile + place / 4 * Shape::kChunkPitch + chunk) + place % 4;
 #pragma unroll
-        for (int e = 0; e < 4; ++e) to[4 * Shape::kChunks * e] = round_to_tf32(words[e]);
+        for (int e = 0; e < 4; ++e) to[4 * Shape::kChunks * e] = words[e];
       } else {
         tile[at(chunk, task.plane, task.row, point)] = make_uint4(words[0], words[1], words[2], words[3]);
       }

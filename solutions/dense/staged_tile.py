@@ -51,6 +51,13 @@ def views(
     return next(near, None) if layer.machine.has_wgmma else None
 
 
+def row_overhead(cuts: Cuts, sides: tuple[Side, ...]) -> float:
+    """In channels first, short rows and rows with gaps waste most of each line."""
+    w = cuts[2]
+    share = statistics.fmean(side.layout.stride[4] == 1 for side in sides)
+    return ((1 + 32 / w.points) * w.step**0.5 / 1.5) ** share
+
+
 @functools.cache
 def _paddings(across: int, interleave: int, sub_pitch: int, pairs: bool) -> tuple[int, int]:
     """The pitch of the interleaved parts of a row, and that of the chunks modulo 8, with the fewest bank conflicts."""

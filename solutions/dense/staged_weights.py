@@ -20,14 +20,16 @@ from solutions.dense.staged_ring import (
     chunk_choices,
     column_choices,
     norm,
+    promising,
 )
-from solutions.dense.staged_tile import Tile, views
+from solutions.dense.staged_tile import Tile, row_overhead, views
 from solutions.dense.weight_gemm import most_parts
 from solutions.kernel import INT32_LIMIT, Constants, Plan, ceil_div
 
 # The side whose sum is the bias's gradient, if that is wanted.
 Bias = Literal["", "big", "small"]
 MOST_SUMS = {2: 160, 3: 112}  # Registers a thread, for each number of consumers.
+TILE_BYTES = 128, 256, 512, 1024, 2048  # Of one channel's cells.
 MOST_UNROLLED = 40  # Fragments.
 LONGEST_SUM = 32768  # Positions. Tensor cores truncate as they accumulate, so a longer sum drifts towards zero.
 LEAST_SKIPPED_SHARE = 0.05
@@ -121,7 +123,28 @@ class Tiling:
 
     @cached_property
     def part_bytes(self) -> int:
-        return 4 * self.layer.merged_groups * self.layer.channels(False) * self.layer.taps * self.ring.tiles[0].pitch
+        return 4 * self.sides[0].layout.size[1] * self.layer.taps * self.layer.channels(False)
+
+    @property
+    def _vectors(self) -> int:
+        """In a stage, without padding."""
+        return self.chunks * math.prod(cut.points for cut in self.cuts) + 2 * self.steps * self.columns
+
+    def fits(self) -> bool:
+        if 32 * self._vectors > self.layer.machine.shared_bytes:
+            return False
+        distinct = self.direct == any(tile.asynchronous for tile in self.ring.tiles)
+        return distinct and self.ring.fits and 2 * max(self.tile_counts) < INT32_LIMIT
+
+    def rough_clocks(self) -> float:
+        layer = self.layer
+        slabs = ceil_div(layer.channels(True) * layer.dtype.itemsize, 16 * self.chunks)
+        splits = layer.merged_groups * slabs * ceil_div(layer.channels(False), self.columns)
+        splits *= math.prod(cut.groups for cut in self.cuts)
+        tiles = self.sides[0].layout.size[0] * math.prod(cut.tiles * cut.reaching_share for cut in self.cuts)
+        blocks = min(layer.machine.multiprocessors, splits * max(most_parts(layer, self.part_bytes), 1))
+        stage = self.products.rough_stage_clocks(self.consumers, self._vectors * row_overhead(self.cuts, self.sides))
+        return (tiles * splits / blocks + 1) * stage + self.rows * self.columns / 2
 
     def _clocks(self, share: int, stage: float, r: Rates) -> float:
         sms, counts = self.layer.machine.multiprocessors, self.tile_counts.items()
@@ -136,16 +159,13 @@ class Tiling:
         return norm(busy, self.ring.dram_clocks(elements, r)) + adding
 
     def _best_share(self, r: Rates) -> tuple[float, int]:
-        sms, most, stage = (
-            self.layer.machine.multiprocessors,
-            max(self.tile_counts),
-            self.ring.stage_clocks(self.products, r),
-        )
+        sms, most = self.layer.machine.multiprocessors, max(self.tile_counts)
+        # Unless its cells lie in one row, each step divides to find them.
+        in_one_row = self.cuts[2].cells * self.layer.dtype.itemsize % 32 == 0
+        stage = self.ring.stage_clocks(self.products, r) + self.steps * r.scattered_step * (not in_one_row)
         blocks = self.splits * self.tile_counts.total()
         first = ceil_div(ceil_div(most * self.cells, LONGEST_SUM) * blocks, sms)
-        filling = {waves * sms // blocks for waves in range(first, first + 4)} | (
-            set(range(1, 9)) if self.skips else set()
-        )
+        filling = {waves * sms // blocks for waves in range(first, first + 4)} | set(range(1, 9 * self.skips))
         shares = {ceil_div(most, max(min(parts, most_parts(self.layer, self.part_bytes)), 1)) for parts in filling}
         return min((self._clocks(share, stage, r), share) for share in shares)
 
@@ -187,14 +207,23 @@ def tilings(layer: Dense, big: Side, small: Side, bias: Bias) -> Iterator[Tiling
     itemsize = layer.dtype.itemsize
     unit = 2 if itemsize == 2 and any(side.layout.stride[4] == 1 for side in sides) else 1
     shapes = dict.fromkeys(
-        itertools.chain(*(staged_cuts.cuts(windows, (1, unit), n // itemsize // unit) for n in (128, 256, 512, 1024)))
+        cuts for size in TILE_BYTES for cuts in staged_cuts.cuts(windows, (1, unit), size // itemsize // unit)
     )
-    slabs = chunk_choices(layer.channels(True), itemsize, 6)
-    for cuts, columns, consumers, direct in itertools.product(
-        shapes, column_choices(layer.channels(False)), MOST_SUMS, (True, False)
-    ):
-        options = (Tiling(layer, sides, bias, cuts, columns, chunks, consumers, direct) for chunks in slabs)
-        for tiling in [each for each in options if each.tiles * columns // 2 <= MOST_SUMS[consumers]][-2:]:
-            distinct = direct == any(tile.asynchronous for tile in tiling.ring.tiles)
-            if distinct and tiling.ring.fits and 2 * max(tiling.tile_counts) < INT32_LIMIT:
-                yield tiling
+    may_copy = (False, True) if any(side.layout.stride[1] == 1 for side in sides) else (False,)
+    for each in layer.mergings(big, small):
+        slabs = chunk_choices(each.channels(True), itemsize, 6)
+        for columns, consumers, direct in itertools.product(column_choices(each.channels(False)), MOST_SUMS, may_copy):
+            alike = []
+            for cuts in shapes:
+                most = (
+                    MOST_SUMS[consumers]
+                    * 2
+                    // columns
+                    * consumers
+                    * 4
+                    * itemsize
+                    // math.prod(cut.taps.size for cut in cuts)
+                )
+                widest = [chunks for chunks in slabs if chunks <= most][-2:]
+                alike += [Tiling(each, sides, bias, cuts, columns, chunks, consumers, direct) for chunks in widest]
+            yield from promising(alike, Tiling.rough_clocks, Tiling.fits)

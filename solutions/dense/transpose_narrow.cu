@@ -7,7 +7,7 @@
 // positions, which it loads straight into fragments, refilling each as soon as it is used. The sum along depth
 // stays in the accumulators, which move down by the stride at each plane; only finished planes pass through shared
 // memory. It is bound by reading the input.
-#include "primitives/launch.cuh"
+#include "dense/taps.cuh"
 #include "primitives/mma.cuh"
 
 namespace {
@@ -201,7 +201,7 @@ KG_LAUNCHER launch(const Call* call, const Bands* bands, const T* x, const T* we
                       Divisor(ceil_div(out.w, W::kStride))};
   const int shared_bytes =
       kWeightVectors * sizeof(uint4) + 2 * D::kStride * kTapTiles * 16 * (bands->threads + 4) * sizeof(float);
-  allow_shared(transpose_narrow, shared_bytes);
+  keep_shared<transpose_narrow>(shared_bytes);
   transpose_narrow<<<in.n * pieces * bands->count * out.c, bands->threads, shared_bytes, stream>>>(params);
   return launch_error();
 }
