@@ -34,7 +34,7 @@ class Rates(NamedTuple):
     wavefront: float = 1.18
     copied: float = 3.13
     sector_read: float = 0.83
-    dram: float = 2.4
+    dram: float = 1.7
     drift: float = 0.04  # For each doubling of the rounds, which scatter the blocks over memory.
     latency: float = 990
     unaligned: float = 100

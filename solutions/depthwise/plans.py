@@ -10,6 +10,8 @@ from solutions.stencil.run import Family
 from solutions.stencil.tiling import Walk
 from solutions.windows import window_settings
 
+MARCH_OPTIMISM = 1.03  # Measured over estimated time, for the walks that win the search.
+
 
 def tuned(walk: Walk, weights: bool = True, bias: bool = True) -> Plan:
     """`weights` and `bias` say which gradients the third pass makes."""
@@ -31,7 +33,7 @@ def general(stencil: Stencil) -> Plan:
 
 
 def _clocks(walk: Walk | None) -> float:
-    return cost.clocks(walk, cost.step_of(walk.tiling)) if walk else math.inf
+    return MARCH_OPTIMISM * cost.clocks(walk, cost.step_of(walk.tiling)) if walk else math.inf
 
 
 def choose(stencil: Stencil, weights: bool = True, bias: bool = True, dx_too: bool = False) -> Plan:

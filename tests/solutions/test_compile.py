@@ -10,9 +10,11 @@ from harness.build import ToolchainError, toolchain
 from solutions import conv_transpose, depthwise_norm, kernel
 from solutions.dense import plans as dense_plans
 from solutions.dense.geometry import Dense, Side
+from solutions.depthwise import box
 from solutions.depthwise import plans as depthwise
 from solutions.machine import Machine
 from solutions.pool import plans as pool
+from solutions.stencil import search
 from solutions.stencil.geometry import Stencil
 from solutions.tensors import dense
 from solutions.transpose_geometry import Transpose, make_axes
@@ -36,7 +38,8 @@ def plans(machine, dtype):
     side = Side(dense((2, 64, 16, 16, 16), True))
     for role in ("scatter", "weight"):
         yield dense_plans.general(layer, role)
-        yield layer.tensor_cores and dense_plans.tilings(layer, role, side, side)[0].plan()
+        tilings = dense_plans.tilings(layer, role, side, side) if layer.tensor_cores else []
+        yield from (tiling.plan() for tiling in {type(tiling): tiling for tiling in tilings}.values())
     yield dense_plans.repack(layer, side.layout, True)
 
     def stencil(role, pooling, size=3):
@@ -45,7 +48,10 @@ def plans(machine, dtype):
         return Stencil(role, pooling, windows, x, y, dtype, machine)
 
     for role in ("forward", "weight"):
-        yield from (plan(stencil(role, False)) for plan in (depthwise.choose, depthwise.general))
+        yield from (
+            plan(stencil(role, False)) for plan in (lambda s: depthwise.tuned(search.best(s)), depthwise.general)
+        )
+        yield (boxes := box.best(stencil(role, False))) and boxes.plan(bias=True)
     yield depthwise_norm.plan(stencil("forward", False), 1e-5)
     for plan, size in ((pool.choose, 3), (pool.choose, 16), (pool.general, 3)):
         yield plan(stencil("forward", True, size), pool.Counting())

@@ -71,6 +71,19 @@ def test_any_arguments_on_any_staged_tiling(device, seed, choose_tiling):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_odd_rows_are_relayed_through_shared_memory(device, dtype, choose_tiling):
+    relayed = []
+
+    def pick(tilings):
+        relayed.extend(relaying := [t for t in tilings if getattr(t, "relay_words", 0)])
+        return random.Random(dtype.itemsize).choice(relaying or tilings)
+
+    choose_tiling(pick)
+    run((2, 12, 5, 37), 21, 3, 1, 2, 2, device=device, dtype=dtype)
+    assert relayed
+
+
 @pytest.mark.parametrize("staged", [False, True])
 def test_taps_on_padding_are_skipped_and_the_layout_is_kept(device, staged, choose_tiling):
     def skips(t):
