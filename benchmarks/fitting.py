@@ -24,7 +24,7 @@ def print_fit(rates: Any, groups: Sequence[Group]) -> None:
         return numpy.concatenate(parts)
 
     start, optimize = numpy.log(rates), importlib.import_module("scipy.optimize")
-    best = optimize.least_squares(residuals, start, loss="soft_l1", f_scale=0.15, max_nfev=15).x
+    best = optimize.least_squares(residuals, start, loss="soft_l1", f_scale=0.15, max_nfev=10).x
     print(type(rates).__module__)
     for name, value in zip(rates._fields, numpy.exp(best), strict=True):
         print(f"  {name}: float = {value:.3g}")

@@ -55,12 +55,9 @@ class Dense:
         wide = (n for n in (1, *fitting) if n * min(own) * self.dtype.itemsize >= self.merged_bytes)
         return next(wide, max(fitting, default=1))
 
-    def mergings(self, big: Side | None, small: Side | None) -> list["Dense"]:
-        """Itself, and with groups merged only up to a sector, unless a side that is read has padding between them."""
-        finer, sides = replace(self, merged_bytes=32), ((big, True), (small, False))
-        padded = any(
-            side and side.layout.size[1] != self.merged_groups * self.channels(is_big) for side, is_big in sides
-        )
+    def mergings(self, source: Side, big: bool) -> list["Dense"]:
+        """Itself, and with groups merged only up to a sector, unless the source has padding between them."""
+        finer, padded = replace(self, merged_bytes=32), source.layout.size[1] != self.merged_groups * self.channels(big)
         return [self] if padded or finer.merge == self.merge else [self, finer]
 
     @property

@@ -20,6 +20,7 @@ Role = Literal["gather", "scatter", "weight"]
 Tiling = gemm.Tiling | staged_gemm.Tiling | staged_weights.Tiling | transpose_gemm.Tiling | weight_gemm.Tiling
 READ_BYTES_PER_CLOCK = 15  # For each multiprocessor.
 LAUNCH_CLOCKS = 4000
+HALVES_SLOWDOWN = 1.37  # The copy loads 16-bit elements one at a time.
 
 
 def _has_strides(layout: Layout, wanted: Layout, first_axis: int = 0) -> bool:
@@ -127,7 +128,8 @@ def forms(layer: Dense, side: Side, big: bool) -> list[tuple[Side, float]]:
     """The tensor and its packed copy, if that differs, each with the clocks that it takes to make."""
     if not (layer.tensor_cores and (copy := packed(layer, side, big))):
         return [(side, 0)]
-    return [(side, 0), (Side(copy), _reading_clocks(layer, side) + _reading_clocks(layer, Side(copy)) + LAUNCH_CLOCKS)]
+    moving = _reading_clocks(layer, side) + _reading_clocks(layer, Side(copy))
+    return [(side, 0), (Side(copy), moving * (HALVES_SLOWDOWN if layer.dtype.itemsize == 2 else 1) + LAUNCH_CLOCKS)]
 
 
 def _direct(layer: Dense, role: Role, source: Side, target: Side, bias: Bias) -> Iterator[Choice]:

@@ -301,7 +301,7 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring, float* buf
 
 __global__ void __launch_bounds__(kThreads, 1) staged_gemm(const Params p) {
   extern __shared__ __align__(1024) uint4 shared[];
-  Ring ring(shared, 1 + (Rows::kAsynchronous ? kTeamThreads : kTeamThreads / 32));
+  Ring ring(shared, 1 + kTeamThreads);
   if (Ring::warpgroup() >= kConsumers) {
     keep_registers<kLoaderRegisters>();
     load(p, ring);

@@ -220,7 +220,7 @@ def tilings(layer: Dense, flipped: bool, source: Side, target: Side) -> Iterator
         return
     windows, sides = view
     may_copy = (False, True) if sides[0].layout.stride[1] == 1 else (False,)
-    for each in layer.mergings(*((None, source) if flipped else (source, None))):
+    for each in layer.mergings(source, not flipped):
         slabs = chunk_choices(each.channels(not flipped), layer.dtype.itemsize, 4)
         kinds = itertools.product(MOST_SUMS, RUNS, column_choices(each.channels(flipped)), may_copy)
         for consumers, (run, down), columns, direct in kinds:

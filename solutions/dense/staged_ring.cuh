@@ -25,7 +25,7 @@ class Ring {
   // The whole block must call it. A stage is full after `arrivals`.
   __device__ __forceinline__ Ring(uint4* shared, int arrivals) : shared(shared) {
     if (threadIdx.x == 0)
-      for (int i = 0; i < 2 * kStages; ++i) (&empty())[i].reset(i % 2 ? arrivals : 4 * kConsumers);
+      for (int i = 0; i < 2 * kStages; ++i) (&empty())[i].reset(i % 2 ? arrivals : 128 * kConsumers);
     WarpgroupProduct<T, 8>::publish();
     __syncthreads();
   }
@@ -40,15 +40,9 @@ class Ring {
   __device__ void await_empty() const { empty().await(parity ^ 1); }
   __device__ void await_full() const { full().await(parity); }
 
-  // Hands over what this warp has stored.
-  __device__ __forceinline__ void publish() const {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) full().arrive();
-  }
-  __device__ __forceinline__ void release() const {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) empty().arrive();
-  }
+  // Every thread arrives for itself: racecheck does not see one lane arrive for its warp.
+  __device__ void publish() const { full().arrive(); }
+  __device__ void release() const { empty().arrive(); }
   __device__ __forceinline__ void advance() {
     team = (team + 1) % kTeams;
     if (++slot == kStages) slot = 0, parity ^= 1;

@@ -24,36 +24,44 @@ Tiling = TypeVar("Tiling")
 class Rates(NamedTuple):
     """In clocks of one multiprocessor. benchmarks/tune_tiles.py measures and fits them."""
 
-    tensor: float = 1.03
-    least_product: float = 24.3
-    narrow_product: float = 5.91
-    rounding: float = 8.11  # Of a fragment to TF32.
-    swizzling: float = 6.66
-    wavefront: float = 0.971
-    copied: float = 0.328  # For 128 bytes on their way into shared memory.
-    line: float = 1.52
-    direct_copied: float = 2.23
-    direct_line: float = 0.328
-    request: float = 0.724  # To L2, for a line.
-    sector_read: float = 0.157
-    task: float = 27.6  # Instructions, as are the next three.
-    direct_task: float = 63.5
-    load: float = 2.93
-    store: float = 6.67
-    issue: float = 2.34
-    latency: float = 958
-    l1_room: float = 1.15
-    batch: float = 183
-    stage: float = 543
-    scattered_step: float = 3
-    item: float = 161
-    output: float = 1.68  # For each of a warp's stores, as is the next.
-    relayed: float = 0.602
-    sector_written: float = 1.13
-    ragged_written: float = 0.933
-    dram: float = 1.83
-    block: float = 4170
-    part: float = 2.68
+    # Products: a factor on the tensor cores' own time, and the least for a `wgmma` and for 8 columns of `mma.sync`.
+    tensor: float = 1.05
+    least_product: float = 27.3
+    narrow_product: float = 8.06
+    # A consumer by itself: for each fragment, each batch of them, and each step whose cells span rows.
+    rounding: float = 25.6
+    swizzling: float = 1.7
+    batch: float = 198
+    scattered_step: float = 8.16
+    # L1 and shared memory: 128 bytes read, and 128 bytes or a line written, through registers or directly.
+    wavefront: float = 0.997
+    copied: float = 1.37
+    line: float = 1.15
+    direct_copied: float = 1.83
+    direct_line: float = 0.497
+    # L2 and DRAM: a line, and 32 bytes.
+    request: float = 0.712
+    sector_read: float = 0.118
+    sector_written: float = 0.877
+    ragged_written: float = 1.11
+    dram: float = 1.89
+    part: float = 2.45
+    # The loaders' instructions, the clocks of each, and their waits.
+    task: float = 20.1
+    direct_task: float = 74.9
+    load: float = 3.86
+    store: float = 5.05
+    issue: float = 2.03
+    latency: float = 1110
+    l1_room: float = 1.26
+    ring: float = 0.589
+    # Once for each of these.
+    stage: float = 493
+    handover: float = 25
+    item: float = 168
+    output: float = 2.74
+    relayed: float = 0.221
+    block: float = 3270
 
 
 RATES = Rates()
@@ -175,7 +183,7 @@ class Ring:
                 trips += max(ceil_div(tile.tasks, self.team_threads * self.held(tile)) / self.teams, in_l1)
         multiplying = norm(self.consumers * tensor, shared, alone)
         loading = norm(sectors * r.sector_read, issue * r.issue / (4 * (4 - self.consumers)) + trips * r.latency)
-        return norm(multiplying, loading, (multiplying + loading + r.latency) / self.stages)
+        return norm(multiplying, loading, r.ring * (multiplying + loading + r.latency) / self.stages) + r.handover
 
     def dram_clocks(self, elements: float, r: Rates) -> float:
         return elements * self.tiles[0].itemsize / 32 * r.dram / self.machine.multiprocessors

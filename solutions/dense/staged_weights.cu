@@ -250,7 +250,7 @@ __global__ void __launch_bounds__(kThreads, 1) staged_weights(const Params p) {
   for (int i = threadIdx.x; i < (kCells % kDepth ? kStages * Columns::kSize : 0); i += kThreads)
     shared[i / Columns::kSize * kStageVectors + Rows::kSize + i % Columns::kSize] = make_uint4(0, 0, 0, 0);
   Ring ring(shared, (Rows::kAsynchronous || Columns::kAsynchronous) * kTeamThreads +
-                        (!Rows::kAsynchronous || !Columns::kAsynchronous) * kTeamThreads / 32);
+                        (!Rows::kAsynchronous || !Columns::kAsynchronous) * kTeamThreads);
   if (Ring::warpgroup() >= kConsumers) {
     keep_registers<kLoaderRegisters>();
     load(p, ring);

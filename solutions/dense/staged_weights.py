@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -210,20 +210,13 @@ def tilings(layer: Dense, big: Side, small: Side, bias: Bias) -> Iterator[Tiling
         cuts for size in TILE_BYTES for cuts in staged_cuts.cuts(windows, (1, unit), size // itemsize // unit)
     )
     may_copy = (False, True) if any(side.layout.stride[1] == 1 for side in sides) else (False,)
-    for each in layer.mergings(big, small):
-        slabs = chunk_choices(each.channels(True), itemsize, 6)
-        for columns, consumers, direct in itertools.product(column_choices(each.channels(False)), MOST_SUMS, may_copy):
-            alike = []
-            for cuts in shapes:
-                most = (
-                    MOST_SUMS[consumers]
-                    * 2
-                    // columns
-                    * consumers
-                    * 4
-                    * itemsize
-                    // math.prod(cut.taps.size for cut in cuts)
-                )
-                widest = [chunks for chunks in slabs if chunks <= most][-2:]
-                alike += [Tiling(each, sides, bias, cuts, columns, chunks, consumers, direct) for chunks in widest]
+    slabs = chunk_choices(layer.channels(True), itemsize, 6)
+    for columns, consumers, direct in itertools.product(column_choices(layer.channels(False)), MOST_SUMS, may_copy):
+        by_taps = defaultdict(list)
+        for cuts in shapes:
+            taps = math.prod(cut.taps.size for cut in cuts)
+            most = MOST_SUMS[consumers] * 2 // columns * consumers * 4 * itemsize // taps
+            for chunks in [chunks for chunks in slabs if chunks <= most][-2:]:
+                by_taps[taps > 1].append(Tiling(layer, sides, bias, cuts, columns, chunks, consumers, direct))
+        for alike in by_taps.values():
             yield from promising(alike, Tiling.rough_clocks, Tiling.fits)
