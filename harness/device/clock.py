@@ -11,7 +11,13 @@ import torch
 
 from harness.device import driver
 
-SPIN_CLOCKS = 2_000_000  # About a millisecond, in which the host queues the call's kernels.
+CLOCKS_PER_SECOND = 2e9  # At most.
+LEAST_SPIN, MOST_SPIN, SPIN_MARGIN = 1e-3, 16e-3, 3  # Seconds, and a factor on the host's time.
+
+
+def spin_clocks(host_seconds: float) -> int:
+    """Long enough for the host to queue a call like the last one. A shorter spin would time the host."""
+    return int(min(max(SPIN_MARGIN * host_seconds, LEAST_SPIN), MOST_SPIN) * CLOCKS_PER_SECOND)
 
 
 class CpuClock:
@@ -50,6 +56,7 @@ class GpuClock:
         self._record, self._wait = driver.function("cuEventRecord"), driver.function("cuStreamWaitEvent")
         self._synchronize, self._copy = driver.function("cuCtxSynchronize"), driver.function("cuMemcpyDtoDAsync_v2")
         self._elapsed, self._result = driver.function("cuEventElapsedTime"), ctypes.c_float()
+        self._began = self._host_seconds = 0.0
         # Drivers before CUDA 12.5 lack these. There the host does the waiting, and its latency is in every time.
         self._context_wide = driver.has("cuCtxRecordEvent")
         if self._context_wide:
@@ -59,12 +66,14 @@ class GpuClock:
         self._synchronize()
         self._stream = self._current_stream(0)
         if spin and self._context_wide:
-            self._spin(SPIN_CLOCKS)
+            self._spin(spin_clocks(self._host_seconds))
         self._record(self._start, self._stream)
         if self._context_wide:
             self._hold_all(self._context, self._start)
+        self._began = self.now()
 
     def stop(self) -> None:
+        self._host_seconds = self.now() - self._began
         if self._context_wide:
             self._record_all(self._context, self._everything)
             self._wait(self._stream, self._everything, 0)
