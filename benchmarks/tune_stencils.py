@@ -6,10 +6,8 @@ python -m benchmarks.tune_stencils TIMES.jsonl --fit                        prin
 A layer is a scored case or one of benchmarks/layers.py.
 """
 
-import argparse
 import importlib
 import itertools
-import json
 import math
 import os
 from collections import Counter
@@ -99,19 +97,16 @@ def measure(names: list[str], count: int, path: Path) -> None:
             for walk in search.walks(tiling):
                 call = partial(bound(row[0], walk), *((source, target) if s.pooling else operands))
                 times.append([milliseconds(call, repeats=3), walk.steps, walk.parts])
-            with path.open("a") as file:
-                print(json.dumps([row, vars(s.machine), choices(tiling), times]), file=file)
+            fitting.append(path, row, s.machine, choices(tiling), times)
             print(f"  {min(times)[0]:.4f} ms  {choices(tiling)} steps={min(times)[1]}", flush=True)
 
 
 def fit(path: Path) -> None:
     groups: list[fitting.Group] = []
-    lines = map(json.loads, path.read_text().splitlines())
-    for (row, machine), entries in itertools.groupby(lines, lambda line: line[:2]):
-        name, dtype, channels_last, role = row
-        stencil = describe(name, dtype, channels_last, role, Machine(tuple(machine.pop("capability")), **machine))
+    for (name, dtype, channels_last, role), machine, entries in fitting.read(path):
+        stencil = describe(name, dtype, channels_last, role, machine)
         tilings = {choices(tiling): tiling for tiling in search.tilings(stencil)}
-        known = [(tilings[key], times) for _, _, key, times in entries if key in tilings]
+        known = [(tilings[key], times) for key, times in entries if key in tilings]
         timed = [
             (partial(cost.clocks, Walk(t, *walk), cost.step_of(t)), ms) for t, times in known for ms, *walk in times
         ]
@@ -120,16 +115,7 @@ def fit(path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("times", type=Path)
-    parser.add_argument("layers", nargs="*", default=list(CASES))
-    parser.add_argument("--variants", type=int, default=4)
-    parser.add_argument("--fit", action="store_true")
-    arguments = parser.parse_args()
-    if arguments.fit:
-        fit(arguments.times)
-    else:
-        measure(arguments.layers, arguments.variants, arguments.times)
+    fitting.main(__doc__, CASES, measure, fit)
 
 
 if __name__ == "__main__":

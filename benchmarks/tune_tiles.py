@@ -6,10 +6,8 @@ python -m benchmarks.tune_tiles TIMES.jsonl --fit                        prints 
 A layer is a scored case or one of benchmarks/layers.py.
 """
 
-import argparse
 import importlib
 import itertools
-import json
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -127,8 +125,8 @@ def measure(row: Row, variant: Variant, kernel: Kernel, known: dict[str, torch.T
 
     def placed(name: str, layout: Layout | None = None) -> torch.Tensor:
         """Outputs start as NaN, and a packed copy has zeros after its channels."""
-        value, depthwise = known[name], variant.plan.file.startswith("depthwise")
-        layout = layout or tensors.dense(value.shape, row.channels_last and not depthwise)
+        value = known[name]
+        layout = layout or tensors.dense(value.shape, row.channels_last)
         tensor = torch.empty_strided(layout.size, layout.stride, dtype=variant.plan.dtype, device="cuda")
         if name in ("gather", "scatter", "weight"):
             return tensor.fill_(torch.nan)
@@ -163,35 +161,22 @@ def tune(names: list[str], count: int, path: Path) -> None:
         known = answers(name)
         for (row, variant), kernel in entries:
             time_ms, error = measure(row, variant, kernel, known)
-            with path.open("a") as file:
-                print(json.dumps([row, vars(machine), variant.label, time_ms]), file=file)
+            fitting.append(path, row, machine, variant.label, time_ms)
             print(*row, f"{time_ms:.4f} ms  error {error:.0e}  {variant.label}", flush=True)
 
 
 def fit(path: Path) -> None:
     groups = []
-    for (row, machine), lines in itertools.groupby(
-        map(json.loads, path.read_text().splitlines()), lambda line: line[:2]
-    ):
-        found = candidates(Row(*row), Machine(tuple(machine.pop("capability")), **machine))
-        tilings = {label: tiling for _, label, tiling, *_ in found}
-        groups.append([(tilings[label], time_ms) for _, _, label, time_ms in lines if label in tilings])
+    for row, machine, entries in fitting.read(path):
+        tilings = {label: tiling for _, label, tiling, *_ in candidates(Row(*row), machine)}
+        groups.append([(tilings[label], time_ms) for label, time_ms in entries if label in tilings])
     for rates, kinds in ((box.RATES, box.Tiling), (staged_ring.RATES, staged_gemm.Tiling | staged_weights.Tiling)):
         timed = ([(t.clocks, time_ms) for t, time_ms in group if isinstance(t, kinds)] for group in groups)
         fitting.print_fit(rates, [group for group in timed if group])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("times", type=Path)
-    parser.add_argument("layers", nargs="*", default=list(CASES))
-    parser.add_argument("--variants", type=int, default=4)
-    parser.add_argument("--fit", action="store_true")
-    arguments = parser.parse_args()
-    if arguments.fit:
-        fit(arguments.times)
-    else:
-        tune(arguments.layers, arguments.variants, arguments.times)
+    fitting.main(__doc__, CASES, tune, fit)
 
 
 if __name__ == "__main__":

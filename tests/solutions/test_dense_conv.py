@@ -19,14 +19,16 @@ def run(shape, *arguments, device="cpu", dtype=torch.float32, layout="first", **
     return check(ours.to(device, dtype), reference, torch.randn(shape).to(device, dtype), layout, tf32=tf32)
 
 
+def random_windows(draw, seed, axes, sizes, dilations):
+    strides = (1, 2, 3)[: 1 + seed % 5 // 2]
+    return ([draw.choice(values) for _ in range(axes)] for values in (sizes, strides, dilations))
+
+
 @seeds(12, 28)
 def test_any_arguments_on_any_tiling(device, seed, choose_tiling):
     draw = random.Random(seed)
     axes = draw.choice((2, 2, 3))
-    kernel, stride, dilation = (
-        [draw.choice(values) for _ in range(axes)]
-        for values in ((1, 2, 3, 3), (1, 2, 3)[: 1 + seed % 5 // 2], (1, 1, 2, 4))
-    )
+    kernel, stride, dilation = random_windows(draw, seed, axes, (1, 2, 3, 3), (1, 1, 2, 4))
     padding = draw.choice(
         ["same", "valid", draw.randrange(4), [(draw.randrange(5), draw.randrange(3)) for _ in kernel]]
     )
@@ -52,10 +54,7 @@ def test_any_arguments_on_any_tiling(device, seed, choose_tiling):
 def test_any_arguments_on_any_staged_tiling(device, seed, choose_tiling):
     draw = random.Random(seed)
     axes = draw.choice((2, 2, 3))
-    kernel, stride, dilation = (
-        [draw.choice(values) for _ in range(axes)]
-        for values in ((1, 2, 3, 3, 4, 5)[: 12 - 3 * axes + 1], (1, 2, 3)[: 1 + seed % 5 // 2], (1, 1, 2, 5))
-    )
+    kernel, stride, dilation = random_windows(draw, seed, axes, (1, 2, 3, 3, 4, 5)[: 13 - 3 * axes], (1, 1, 2, 5))
     padding = draw.choice(["same", "same", [(draw.randrange(7), draw.randrange(3)) for _ in kernel]])
     extents = [(k - 1) * d + draw.randint(1, 30 // axes - 6) for k, d in zip(kernel, dilation, strict=True)]
     extents[-1] += -extents[-1] % draw.choice((1, 2, 8))
