@@ -18,7 +18,7 @@ _GEOMETRY = ("stride", "padding", "output_padding", "dilation")
 
 
 def choose(layer: Transpose) -> Plan | None:
-    """A forward kernel that reads channels first. Where there is none, the shared passes take the layer."""
+    """A forward kernel for a dense input. Where there is none, the shared passes take the layer."""
     if layer.channels_last:
         return transpose_narrow.plan(layer)  # Even after a copy, it beats a GEMM whose columns are nearly empty.
     # Depthwise sums stay in true float32, so they never fall through to the tensor cores.
@@ -50,16 +50,24 @@ def _describe(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, 
     return tensors.dense((x.shape[0], channels, *extents), _is_channels_last(x, weight))
 
 
+def _channel_vector(x: torch.Tensor) -> int:
+    """Of an input that is dense in channels last, with channels in whole vectors. Any other is read channels first."""
+    vector, last = 16 // x.itemsize, x.is_contiguous(memory_format=torch.channels_last_3d) and not x.is_contiguous()
+    return vector if last and x.shape[1] % vector == 0 and tensors.alignment_of(x) == 16 else 0
+
+
 def _layer(x: torch.Tensor, weight: torch.Tensor, groups: int, *geometry: Any) -> Transpose:
     sizes = len(x), len(weight) // groups, weight.shape[1], groups, _axes(x, weight, geometry)
     context = x.dtype, machine_of(x.device), tensors.tf32_allowed(), _is_channels_last(x, weight)
-    return Transpose(*sizes, *context, tensors.alignment_of(x) if x.is_contiguous() else 16)
+    alignment = tensors.alignment_of(x) if x.is_contiguous() else 16
+    return Transpose(*sizes, *context, alignment, _channel_vector(x))
 
 
 @functools.lru_cache(maxsize=1024)
 def _kernel(layer: Transpose) -> Kernel | None:
     plan = choose(layer)
-    return Kernel(plan, tensors.dense(layer.in_size, False), layer.output, layer.machine) if plan else None
+    source = tensors.dense(layer.in_size, layer.channel_vector > 0)
+    return Kernel(plan, source, layer.output, layer.machine) if plan else None
 
 
 def _passes(layer: Transpose, weight: torch.Tensor) -> passes.Passes:
@@ -69,7 +77,10 @@ def _passes(layer: Transpose, weight: torch.Tensor) -> passes.Passes:
 def _bind(y: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: Any, *numbers: Any) -> library.Launch:
     layer = _layer(x, weight, *numbers)
     if kernel := _kernel(layer):
-        return lambda x, weight, bias, y: kernel(x.contiguous(), weight.contiguous(), tensors.contiguous(bias), y)
+        form = torch.channels_last_3d if layer.channel_vector else torch.contiguous_format
+        return lambda x, weight, bias, y: kernel(
+            x.contiguous(memory_format=form), weight.contiguous(), tensors.contiguous(bias), y
+        )
     return _passes(layer, weight).convolver(x, y, to_big=True)
 
 

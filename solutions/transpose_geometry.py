@@ -85,8 +85,8 @@ class Transpose:
     allow_tf32: bool = True
     channels_last: bool = False  # Of the output.
     alignment: int = 16  # Of the input, in bytes, once it is contiguous.
-    # Only the GEMM takes other values than these.
     channel_vector: int = 0  # The widest load from a channels-last input, or 0 for channels first.
+    # Only the GEMM takes other values than these.
     in_padding: int = 0  # Channels of zeros after each group's.
     merge: int = 1  # Groups that count as one.
     flipped: bool = False

@@ -1,4 +1,4 @@
-// Transposed convolution onto very few channels, on tensor cores, channels first.
+// Transposed convolution onto very few channels, on tensor cores. Either tensor may be in either layout.
 //
 // One output channel cannot fill the columns of an implicit GEMM, so here the taps do: a product over the input
 // channels gives every tap's term at every input position, and the terms are then gathered into the output.
@@ -14,7 +14,9 @@ namespace {
 
 constexpr int kDepth = 32 / sizeof(T);  // Input channels in one step.
 constexpr int kLaneChannels = kDepth / 4;
+constexpr int kSlotSteps = kSourceLast ? 2 : 1;  // That a lane loads together, so that a load has 16 bytes.
 constexpr int kLaps = ceil_div(kInChannels, kDepth* kRing);
+static_assert(kRing % kSlotSteps == 0);
 constexpr int kTaps = H::kSize * W::kSize, kTapTiles = ceil_div(kTaps, 16);
 constexpr int kSlots = D::kSize > D::kStride ? D::kSize : D::kStride;
 constexpr int kWeightVectors = kLaps * kRing * D::kSize * kTapTiles * 32;
@@ -34,8 +36,9 @@ struct Params {
 };
 
 // The channel that is element `i` of a lane's two words of depth.
-__device__ int lane_channel(int t, int i) {
-  return (t + i / (kLaneChannels / 2) * 4) * (kLaneChannels / 2) + i % (kLaneChannels / 2);
+__device__ int lane_channel(int step, int t, int i) {
+  if (kSourceLast) return step / 2 * 2 * kDepth + (2 * t + step % 2) * kLaneChannels + i;
+  return step * kDepth + (t + i / (kLaneChannels / 2) * 4) * (kLaneChannels / 2) + i % (kLaneChannels / 2);
 }
 
 // Writes the weights as fragments: [step][kd][tap tile][lane].
@@ -48,7 +51,7 @@ __device__ void stage_weights(const Params& p, int channel, uint4* fragments) {
     for (int r = 0; r < 4; ++r)
       fragment.word[r] = depth_word<T>([&](int i) {
         const int tap = tile * 16 + r % 2 * 8 + lane / 4;
-        const int c = step * kDepth + lane_channel(lane % 4, r / 2 * kLaneChannels / 2 + i);
+        const int c = lane_channel(step, lane % 4, r / 2 * kLaneChannels / 2 + i);
         const T* from = p.weight + ((c * p.channels.value + channel) * D::kSize + kd) * kTaps + tap;
         return tap < kTaps && c < kInChannels ? Packed<T, 1>::load(from) : Packed<T, 1>{};
       });
@@ -68,6 +71,39 @@ __device__ __forceinline__ Packed<T, 4> load_four(const T* from, int count) {
   }
   return four;
 }
+
+__device__ bool is_real(int channel) { return kInChannels % (kDepth * kRing) == 0 || channel < kInChannels; }
+
+// A lane's channels of one step, at the first `count` of its four positions.
+struct SlotOfFirst {
+  Packed<T, 4> channels[kLaneChannels];
+
+  __device__ __forceinline__ void load(const T* position, int volume, int step, int count) {
+#pragma unroll
+    for (int i = 0; i < kLaneChannels; ++i) {
+      const int c = lane_channel(step, threadIdx.x % 4, i);
+      channels[i] = load_four(position + int64_t(c) * volume, is_real(c) ? count : 0);
+    }
+  }
+  __device__ __forceinline__ uint32_t word(int j, int index) const { return transposed_word(channels, index, j); }
+};
+
+// The same of two steps, from channels last.
+struct SlotOfLast {
+  Packed<T, 2 * kLaneChannels> positions[4];
+
+  __device__ __forceinline__ void load(const T* position, int, int step, int count) {
+    const int c = lane_channel(step, threadIdx.x % 4, 0);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      positions[j] = {};
+      if (j < count && is_real(c)) positions[j] = positions[j].load(position + j * kInChannels + c);
+    }
+  }
+  __device__ __forceinline__ uint32_t word(int j, int index) const {
+    return sizeof(T) == 4 ? round_to_tf32(positions[j].word[index]) : positions[j].word[index];
+  }
+};
 
 // Adds up the terms of one output plane, for cell rows [begin, end). `terms` is [tap][position in the band].
 __device__ __forceinline__ void gather(const Params& p, const float* terms, int pitch, int first_row, int begin,
@@ -111,19 +147,15 @@ __global__ void __launch_bounds__(kMostThreads, 1) transpose_narrow(const Params
   // Column g of a warp's product j is its position 4g + j.
   const int position = threadIdx.x / 4 * 4, area = p.in_h * p.in_w, volume = p.in_d * area;
   const int owned = min(p.band_rows, p.in_h - first_row) * p.in_w - position;
-  const T* column = p.x + int64_t(n) * kInChannels * volume + first_row * p.in_w + position;
-  Packed<T, 4> ring[kRing][kLaneChannels];
-  const auto refill = [&](int slot, int plane, int lap) {
+  constexpr int64_t kPositionPitch = kSourceLast ? kInChannels : 1;
+  const T* column = p.x + int64_t(n) * kInChannels * volume + (first_row * p.in_w + position) * kPositionPitch;
+  std::conditional_t<kSourceLast, SlotOfLast, SlotOfFirst> ring[kRing / kSlotSteps];
+  const auto refill = [&](int step, int plane, int lap) {
     const int count = plane < min(end_plane, p.in_d) ? owned : 0;
-#pragma unroll
-    for (int i = 0; i < kLaneChannels; ++i) {
-      const int c = (lap * kRing + slot) * kDepth + lane_channel(t, i);
-      const bool real = kInChannels % (kDepth * kRing) == 0 || c < kInChannels;
-      ring[slot][i] = load_four(column + int64_t(c) * volume + plane * area, real ? count : 0);
-    }
+    ring[step / kSlotSteps].load(column + plane * area * kPositionPitch, volume, lap * kRing + step, count);
   };
 #pragma unroll
-  for (int slot = 0; slot < kRing; ++slot) refill(slot, first_plane, 0);
+  for (int step = 0; step < kRing; step += kSlotSteps) refill(step, first_plane, 0);
   stage_weights(p, channel, fragments);
   __syncthreads();
 
@@ -136,14 +168,15 @@ __global__ void __launch_bounds__(kMostThreads, 1) transpose_narrow(const Params
 #pragma unroll 1
     for (int lap = 0; lap < kLaps; ++lap) {
 #pragma unroll
-      for (int slot = 0; slot < kRing; ++slot) {
+      for (int step = 0; step < kRing; ++step) {
+        const int part = step % kSlotSteps;
         uint32_t b[4][2];
 #pragma unroll
-        for (int i = 0; i < 8; ++i) b[i / 2][i % 2] = transposed_word(ring[slot], i % 2, i / 2);
-        refill(slot, plane + (lap + 1 == kLaps), lap + 1 == kLaps ? 0 : lap + 1);
+        for (int i = 0; i < 8; ++i) b[i / 2][i % 2] = ring[step / kSlotSteps].word(i / 2, 2 * part + i % 2);
+        if (part + 1 == kSlotSteps) refill(step - part, plane + (lap + 1 == kLaps), lap + 1 == kLaps ? 0 : lap + 1);
 #pragma unroll
         for (int i = 0; i < D::kSize * kTapTiles; ++i) {
-          const uint4 fragment = fragments[((lap * kRing + slot) * D::kSize * kTapTiles + i) * 32 + lane];
+          const uint4 fragment = fragments[((lap * kRing + step) * D::kSize * kTapTiles + i) * 32 + lane];
           const uint32_t a[4] = {fragment.x, fragment.y, fragment.z, fragment.w};
 #pragma unroll
           for (int j = 0; j < 4; ++j) mma<T>(sums[i / kTapTiles][i % kTapTiles][j], a, b[j]);

@@ -28,7 +28,8 @@ def plan(layer: Transpose, most_threads: int = MOST_THREADS, blocks_per_sm: int 
 
     steps = ceil_div(layer.in_channels * itemsize, 32)
     laps = ceil_div(steps, MOST_STEPS_IN_FLIGHT)
-    ring = ceil_div(steps, laps)
+    slot_steps = 2 if layer.channel_vector else 1
+    ring = ceil_div(steps, laps * slot_steps) * slot_steps
     shared_bytes = laps * ring * d.size * tap_tiles * 512 + 2 * d.stride * tap_tiles * 16 * (threads + 4) * 4
     blocks = layer.batch * bands * layer.out_channels
     if shared_bytes > layer.machine.shared_bytes or blocks * d.out_extent > INT32_LIMIT:
@@ -46,6 +47,7 @@ def plan(layer: Transpose, most_threads: int = MOST_THREADS, blocks_per_sm: int 
         "H": h.constants(),
         "W": w.constants(),
         "kInChannels": layer.in_channels,
+        "kSourceLast": layer.channel_vector > 0,
         "kRing": ring,
         "kMostThreads": most_threads,
         "kAligned": widest_vector(itemsize, layer.alignment // itemsize, *starts) >= 4,

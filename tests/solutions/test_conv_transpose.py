@@ -106,6 +106,17 @@ def test_each_family(device, chosen, channels, out_channels, groups, dtype, file
     assert chosen == [file]
 
 
+@pytest.mark.parametrize(
+    ("channels", "dtype", "in_place"),
+    [(8, torch.bfloat16, True), (76, torch.float32, True), (40, torch.float16, True), (20, torch.float16, False)],
+)
+def test_few_output_channels_read_channels_last_in_place(device, chosen, channels, dtype, in_place):
+    plans, choose = [], chosen.choose
+    chosen.choose = lambda layer: plans.append(choose(layer)) or plans[-1]
+    run((2, channels, 3, 13, 27), 2, (3, 4, 4), 2, 1, device=device, dtype=dtype, layout="last")
+    assert [(plan.file, plan.constants["kSourceLast"]) for plan in plans] == [("dense/transpose_narrow.cu", in_place)]
+
+
 def test_true_float32_when_tf32_is_off(device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     run((1, 16, 3, 4, 8), 8, 2, 2, device=device)
