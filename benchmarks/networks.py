@@ -17,7 +17,6 @@ import torch
 from torch import nn
 
 import solutions
-from harness.models import convert
 
 VARIANTS = ("plain", "channels_last", "compiled")
 ROUNDS = 7
@@ -60,9 +59,9 @@ def errors(model: nn.Module, x: torch.Tensor) -> Callable[[nn.Module], str]:
         model.train()
         return [y.float(), torch.cat([gradient.flatten() for gradient in gradients])]
 
-    # Without updated statistics, a batch norm in eval mode lets the activations fade to nothing.
-    torch.optim.swa_utils.update_bn([x], model)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        # Without updated statistics, a batch norm in eval mode lets the activations fade to nothing.
+        torch.optim.swa_utils.update_bn([x], model)
         exact = answers(model, lower=False)
     return lambda other: ", ".join(
         f"{(found - wanted).norm() / wanted.norm():.1e}"
@@ -81,12 +80,12 @@ def timed_step(model: Any, x: torch.Tensor) -> tuple[float, float]:
 
 
 def measure(name: str, variant: str, by_rules: bool, report: bool) -> list[str]:
-    def place(tensor: torch.Tensor) -> torch.Tensor:
-        return convert(tensor, torch.device("cuda"), None, variant == "channels_last")
-
     torch.manual_seed(0)
     make, shape = NETWORKS[name]
-    theirs, x = make()._apply(place), place(torch.randn(shape))
+    theirs, x = make().cuda(), torch.randn(shape, device="cuda")
+    if variant == "channels_last":
+        last = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+        theirs, x = theirs.to(memory_format=last), x.to(memory_format=last)  # type: ignore[call-overload]
     error_of = errors(theirs, x) if variant != "compiled" else lambda model: "-"
     ours, began = copy.deepcopy(theirs), time.perf_counter()
     with torch.autocast("cuda", torch.bfloat16):

@@ -174,15 +174,15 @@ class Session:
 
     def _time(self, bout: Bout, timed: Times | None, notes: list[str]) -> tuple[Samples, floor.Floor | None]:
         """`timed` holds the baselines' times, if they were taken beside another solution."""
+        baselines = self.venue.baselines
         if not timed:
-            self.venue.await_baselines()
-        baselines = {} if timed else self.venue.baselines
+            baselines.settle()
+        late = bout.trial.run in self.venue.rehearsal.late
         with self.venue.turns.alone():
             self.venue.progress("timing")
-            samples = timing.measure(bout, baselines, notes, bout.trial.run not in self.venue.rehearsal.late)
+            samples = timing.measure(bout, baselines, () if timed else baselines.names, notes, compiles=not late)
             least = floor.of(bout.trial) if self.device.type == "cuda" else None
-        for baseline in baselines.values():
-            baseline.ask(Drop(bout.trial.number))
+        baselines.drop(bout.trial.number)
         return replace(samples, baselines=timed, paired=False) if timed else samples, least
 
     def _profile(self, bout: Bout, record: Record) -> None:

@@ -2,11 +2,13 @@
 
 import random
 import time
+from collections.abc import Sequence
 
 import torch
 
 from harness.errors import Failure
 from harness.judge import checks, statistics
+from harness.judge.baselines import Baselines
 from harness.judge.bout import Bout, run, seat
 from harness.judge.contender import Contender
 from harness.record import Record, Samples
@@ -37,39 +39,47 @@ class CacheFlush:
             self._ballast.sum().item()
 
 
-def measure(bout: Bout, baselines: dict[str, Contender], notes: list[str], compiles: bool) -> Samples:
-    """A baseline that fails is closed, removed from `baselines` and named in `notes`.
+def measure(bout: Bout, baselines: Baselines, names: Sequence[str], notes: list[str], compiles: bool) -> Samples:
+    """Against the baselines of these `names`. One that fails is left out, and named in `notes`.
 
     `compiles` is false where torch.compile is known to take too long.
     """
     trial, flush = bout.trial, CacheFlush(bout.trial.device)
-    samples = Samples(baselines={name: [] for name in baselines if compiles or name != "compile"})
+    samples = Samples(baselines={name: [] for name in names if compiles or name != "compile"})
     limit = trial.options.compile_timeout
     too_slow = f"torch.compile took more than {limit:g} s (--compile-timeout), so it is not among the baselines"
-    notes += [too_slow] * (len(samples.baselines) < len(baselines))
+    notes += [too_slow] * (len(samples.baselines) < len(names))
+    seated: set[Contender] = set()
 
-    def baseline_ms(name: str, prepare: bool = False) -> float:
-        contender = baselines[name]
+    def baseline_ms(name: str, first: bool = False) -> float:
+        contender, compiled = baselines[name], name == "compile"
         try:
-            if prepare:
-                contender.reset_limits(limit if name == "compile" else None)
+            if first:
+                contender.reset_limits(limit if compiled else None)
+            if contender not in seated:
                 seat(trial, contender)
-            time_ms = run(trial, contender, contender.names, flush, outputs=None, spin=True)["time_ms"]
+                seated.add(contender)
+            reply = run(trial, contender, contender.names, flush, outputs=None, spin=True, compiled=compiled)
+            time_ms = reply["time_ms"]
         except Failure as failure:
-            late = prepare and name == "compile" and failure.reason == "timeout"
+            late = first and compiled and failure.reason == "timeout"
             notes.append(too_slow if late else f"the {name} baseline failed: {failure.message.splitlines()[0][:200]}")
-            baselines.pop(name).close()
+            # After a plain exception, the process can still serve the baseline that shares it.
+            if failure.reason != "exception" or contender not in seated:
+                baselines.discard(name)
             del samples.baselines[name]
             time_ms = 0.0
+        if first:
+            contender.reset_limits()
         if bout.reference.mutates_inputs:
             trial.redraw()
         return max(time_ms, LEAST_MS)
 
     trial.draw()
-    for name in list(samples.baselines):
-        baseline_ms(name, prepare=True)
-        if name in baselines:
-            baselines[name].reset_limits()
+    # torch.compile comes first, because its process may have to be replaced.
+    for name in sorted(samples.baselines, key=lambda name: name != "compile"):
+        baseline_ms(name, first=True)
+        if name in samples.baselines:
             baseline_ms(name)
 
     order = random.Random(trial.options.seed)

@@ -12,10 +12,10 @@ from harness.build import toolchain
 from harness.build.cache import cache_root
 from harness.build.errors import ToolchainError
 from harness.device.turns import Turns
-from harness.judge.contender import Contender
+from harness.judge.baselines import Baselines
 from harness.judge.problem import Problem
 from harness.judge.rehearsal import Rehearsal
-from harness.options import BASELINES, Options, Run
+from harness.options import Options, Run
 from harness.record import Times
 
 LEAST_RUNS_TO_REHEARSE = 4  # A helper takes about as long to start as the baseline takes to compile three.
@@ -36,29 +36,16 @@ class Venue:
         folder = cache_root() / "turns" / card if card else None
         self.turns = Turns(folder, lambda: progress("waiting for another evaluation on this GPU"))
         self.problem, self.options, self.device, self.server, self.progress = problem, options, device, server, progress
-        self.baselines: dict[str, Contender] = {}
+        self.baselines = Baselines(server, problem.path, options, device)
         self.rehearsal = Rehearsal(server, problem, options, device)
 
     def open(self, runs: Sequence[Run]) -> None:
         """Baselines take seconds to start, and can do so during the first checks."""
         self.turns.share()
         if self.device.type == "cuda" and self.options.timing and not self.timed:
-            self.start_baselines()
-            if "compile" in self.baselines and len(runs) >= LEAST_RUNS_TO_REHEARSE:
+            self.baselines.start()
+            if "compile" in self.baselines.names and len(runs) >= LEAST_RUNS_TO_REHEARSE:
                 self.rehearsal.start(self.problem.path, "compile", runs[1:])
-
-    def start_baselines(self) -> None:
-        """Each has a process of its own, because PyTorch keeps the first cuDNN plan that it picks for a shape."""
-        usual = BASELINES if self.device.type == "cuda" else ("eager",)
-        for name in usual if self.options.baselines is None else self.options.baselines:
-            if name not in self.baselines:
-                self.baselines[name] = Contender(self.server, self.problem.path, name, self.options)
-
-    def await_baselines(self) -> None:
-        """A baseline that is still starting uses the GPU, and would disturb another evaluation's timing."""
-        self.start_baselines()
-        for baseline in self.baselines.values():
-            baseline.settle()
 
     def versions(self) -> dict[str, str]:
         versions = {"python": platform.python_version(), "torch": str(torch.__version__)}

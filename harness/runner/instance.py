@@ -19,7 +19,7 @@ class Instance:
         self._factory = factory
         with nn.modules.module.register_module_module_registration_hook(self._preload):
             self.model = models.build(factory, request.recipe, device)
-        self.call: Callable[..., Any] = self.model
+        self.compiled: Callable[..., Any] = self.model
         self.shared_bytes = 0
         self.peak_bytes = 0  # Allocated by the hungriest call so far.
         self.pending: tuple[list[Any], ...] | None = None  # A forward pass's outputs, cotangents and leaves.

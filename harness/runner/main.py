@@ -34,7 +34,8 @@ class Runner:
         self.parent = parent
         self.device = open_device()
         self.on_gpu = self.device.type == "cuda"
-        self.clock: Clock = GpuClock() if self.on_gpu else CpuClock()
+        # A clock goes by the host's time for its last call, so compiled calls have their own.
+        self.clocks: list[Clock] = [GpuClock() if self.on_gpu else CpuClock() for _ in range(2)]
         self.source = Path()
         self.baseline: str | None = None
         self.factory: Any = None
@@ -84,7 +85,7 @@ class Runner:
     def _construct(self, request: Construct) -> Reply:
         self._drop(request.weights.model)
         instance = self.instances[request.weights.model] = Instance(self.factory, request, self.device)
-        instance.call = baselines.callable_of(instance.model, self.baseline)
+        instance.compiled = baselines.callable_of(instance.model, self.baseline)
         self.cache_is_cold = True
         return {"manifest": models.manifest(instance.model)}
 
@@ -95,17 +96,18 @@ class Runner:
 
     def _forward(self, call: Call) -> Reply:
         instance = self.instances[call.model]
+        model = instance.compiled if call.compiled else instance.model
         torch.backends.cudnn.allow_tf32 = call.tf32
         arguments = tree_map_only(Slot, instance.buffer("inputs", call.inputs).view, call.arguments)
         if call.gradients is None:
             with torch.no_grad():
-                return self._measure(instance, call, lambda: instance.call(*arguments), models.flatten)
+                return self._measure(instance, call, lambda: model(*arguments), models.flatten)
         tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
         leaves = [tensors[index].requires_grad_() for index in call.gradients.inputs]
         state = instance.model.state_dict(keep_vars=True)
         leaves += [state[name] for name in call.gradients.parameters]
         with torch.enable_grad():
-            results = models.flatten(instance.call(*arguments))
+            results = models.flatten(model(*arguments))
         if len(results) != len(call.gradients.cotangents):
             message = f"it returned {len(results)} outputs, and the reference {len(call.gradients.cotangents)}"
             raise Failure("incorrect", "wrong_output_count", message)
@@ -130,7 +132,7 @@ class Runner:
                 self.cache_is_cold = False
             torch.cuda.reset_peak_memory_stats()
         before = self._requested_bytes("current")
-        clock, kernels = self.clock, None
+        clock, kernels = self.clocks[call.compiled], None
         with contextlib.ExitStack() as stack:
             if call.poison:
                 stack.enter_context(allocator.poisoned(self.device))

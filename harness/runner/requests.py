@@ -75,6 +75,7 @@ class Call:
     outputs: Handle | None
     tf32: bool
     gradients: Gradients | None = None
+    compiled: bool = False  # Through torch.compile, in the runner of that baseline.
     spin: bool = False
     poison: bool = False
     profile: bool = False

@@ -60,3 +60,20 @@ def test_a_compiler_that_takes_too_long_is_left_out_and_named(judge):
     record = judge(timing=True, baselines=["cudnn", "compile"], compile_timeout=1e-3, timing_seconds=0.1)
     assert (record.status, list(record.baselines_ms)) == ("correct", ["cudnn"])
     assert "torch.compile took more than 0.001 s" in record.message
+
+
+def test_the_tuned_baselines_share_a_process_that_outlives_a_failed_compile(judge, tmp_path):
+    problem = f"""
+    import os
+
+    class Model(Model):
+        def forward(self, x):
+            if torch.backends.cudnn.benchmark:
+                open(f"{tmp_path}/{{os.getpid()}}.tuned", "w").close()
+            return self.conv(x)
+
+    torch.compile = lambda model, **options: model if not isinstance(model, Model) else lambda x: model(x).missing
+    """
+    record = judge(problem=problem, timing=True, baselines=["eager", "cudnn", "compile"], timing_seconds=0.1)
+    assert list(record.baselines_ms) == ["eager", "cudnn"] and "the compile baseline failed" in record.message
+    assert len(list(tmp_path.glob("*.tuned"))) == 1
