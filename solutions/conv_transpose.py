@@ -84,12 +84,12 @@ def _bind(y: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: Any, *nu
     return _passes(layer, weight).convolver(x, y, to_big=True)
 
 
-def _gradients(dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, wanted: Any, *numbers: Any) -> Any:
-    return _passes(_layer(x, weight, *numbers), weight).gradients(dy, x, weight, wanted)
+def _bind_backward(dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, wanted: Any, *numbers: Any) -> Any:
+    return _passes(_layer(x, weight, *numbers), weight).backward(dy, x, weight, wanted)
 
 
 _NUMBERS = ", ".join(["int groups", *(f"int[] {name}" for name in _GEOMETRY)])
-TRANSPOSED = convolution.Convolution("conv_transpose3d", _NUMBERS, _describe, _bind, _gradients)
+TRANSPOSED = convolution.Convolution("conv_transpose3d", _NUMBERS, _describe, _bind, _bind_backward)
 
 
 def conv_transpose3d(

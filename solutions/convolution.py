@@ -13,6 +13,8 @@ from solutions.windows import Padding, Sizes, Window, checked_padding, convoluti
 
 GEOMETRY = "int[] stride, int[] padding, int[] dilation"
 Gradients = list[torch.Tensor | None]  # Of the input, the weights and the bias.
+Backward = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], Gradients]  # Takes dy, x and the weights.
+BOUND: dict[tuple[Any, ...], Backward] = {}
 _windows = functools.lru_cache(maxsize=4096)(convolution_windows)
 
 
@@ -34,18 +36,20 @@ def windows(x: torch.Tensor, weight: torch.Tensor, *geometry: Sequence[int]) -> 
     return found if len(found) == 3 else (Window(), *found)
 
 
-def empty_gradients(dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, wanted: Sequence[bool]) -> Gradients:
-    return [
-        tensors.empty(tensors.dense_as(x.shape, x), x) if wanted[0] else None,
-        torch.empty_like(weight, memory_format=tensors.weight_format(weight)) if wanted[1] else None,
-        dy.new_empty(dy.shape[1]) if wanted[2] else None,
-    ]
+def empty_gradients(
+    x: torch.Tensor, weight: torch.Tensor, channels: int, wanted: Sequence[bool]
+) -> Callable[..., Gradients]:
+    """Gives a function that makes them, with the type and device of the tensor that it is given."""
+    strides = torch.empty_like(weight, memory_format=tensors.weight_format(weight), device="meta").stride()
+    layouts = tensors.dense_as(x.shape, x), Layout(tuple(weight.shape), strides), Layout((channels,), (1,))
+    return lambda like: [tensors.empty(each, like) if wanted[i] else None for i, each in enumerate(layouts)]
 
 
 class Convolution(library.Forward):
     """With the operator `name_backward`, derivatives of any order, and autocast.
 
-    `gradients` takes dy, x, the weights, which gradients are wanted, and the `numbers`. Its batch is not empty.
+    `bind_backward` takes dy, x, the weights, which gradients are wanted, and the `numbers`. Its batch is not empty. It
+    builds the kernels, and gives a Backward for any tensors of those shapes, strides and alignments.
     """
 
     def __init__(
@@ -54,10 +58,10 @@ class Convolution(library.Forward):
         numbers: str,
         describe: Callable[..., Layout],
         bind: Callable[..., library.Launch],
-        gradients: Callable[..., Gradients],
+        bind_backward: Callable[..., Backward],
     ) -> None:
         super().__init__(name, f"Tensor input, Tensor weight, Tensor? bias, {numbers}", describe, bind)
-        self._gradients = gradients
+        self._bind_backward = bind_backward
         signature = f"(Tensor grad, Tensor input, Tensor weight, bool[] wanted, {numbers}) -> Tensor[]"
         self._backward = library.define(f"{name}_backward", signature, self._run_backward, _fake_backward)
         library.differentiate(self.operator, _save, self._derivative)
@@ -67,12 +71,30 @@ class Convolution(library.Forward):
     def gradients(self, dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, wanted: Any, *rest: Any) -> Gradients:
         return _spread(self._backward(dy, x, weight, wanted, *rest) if any(wanted) else [], wanted)
 
-    def _run_backward(self, dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
-        tensors.check_alike(x, grad=dy, weight=weight)
-        if not x.shape[0]:
-            return [gradient.zero_() for gradient in _fake_backward(dy, x, weight, *rest)]
+    def run(self, *arguments: Any) -> torch.Tensor:
+        """The operator on plain tensors, unseen by autograd and by the dispatcher."""
+        return self._run(*arguments)
+
+    def run_gradients(self, dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> Gradients:
+        """As `run`, for `gradients`."""
+        key = (
+            self,
+            tensors.tf32_allowed(),
+            *[(t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in (dy, x, weight)],
+            *[tuple(each) if type(each) is list else each for each in rest],
+        )
         with tensors.on_device(x):
-            return [gradient for gradient in self._gradients(dy, x, weight, *rest) if gradient is not None]
+            if (backward := BOUND.get(key)) is None:
+                tensors.check_alike(x, grad=dy, weight=weight)
+                if not x.shape[0]:
+                    return [t if t is None else t.zero_() for t in empty_gradients(x, weight, dy.shape[1], rest[0])(x)]
+                if len(BOUND) >= library.MOST_BOUND:
+                    BOUND.clear()
+                backward = BOUND[key] = self._bind_backward(dy, x, weight, *rest)
+            return backward(dy, x, weight)
+
+    def _run_backward(self, *arguments: Any) -> list[torch.Tensor]:
+        return [gradient for gradient in self.run_gradients(*arguments) if gradient is not None]
 
     def _derivative(self, ctx: Any, dy: torch.Tensor) -> Gradients:
         x, weight = ctx.saved_tensors
@@ -99,7 +121,7 @@ def _spread(found: Sequence[torch.Tensor], wanted: Sequence[bool]) -> Gradients:
 
 
 def _fake_backward(dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
-    return [gradient for gradient in empty_gradients(dy, x, weight, rest[0]) if gradient is not None]
+    return [gradient for gradient in empty_gradients(x, weight, dy.shape[1], rest[0])(x) if gradient is not None]
 
 
 def _save(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *numbers: Any) -> None:

@@ -33,11 +33,11 @@ def _bind(y: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: Any, *nu
     return _passes(x, weight, *numbers).convolver(x, y, to_big=False)
 
 
-def _gradients(dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, wanted: Any, *numbers: Any) -> Any:
-    return _passes(x, weight, *numbers).gradients(dy, x, weight, wanted)
+def _bind_backward(dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, wanted: Any, *numbers: Any) -> Any:
+    return _passes(x, weight, *numbers).backward(dy, x, weight, wanted)
 
 
-DENSE = convolution.Convolution("conv", f"int groups, {convolution.GEOMETRY}", _describe, _bind, _gradients)
+DENSE = convolution.Convolution("conv", f"int groups, {convolution.GEOMETRY}", _describe, _bind, _bind_backward)
 
 
 def _convolve(axes: int, out: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, groups: int, *rest: Any) -> Any:

@@ -1,5 +1,6 @@
 """Depthwise convolution in two and three dimensions: checks the arguments, and runs each pass."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,25 +31,30 @@ def _bind(y: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: Any, *ge
     return lambda x, weight, bias, y: kernel(x, weight.contiguous(), tensors.contiguous(bias), y)
 
 
-def _gradients(
-    dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, wanted: list[bool], *geometry: Any
-) -> convolution.Gradients:
-    windows = convolution.windows(x, weight, *geometry)
-    dy = tensors.in_layout(dy, tensors.is_channels_last(tensors.layout_of(x)))
-    dx, dweight, dbias = convolution.empty_gradients(dy, x, weight, wanted)
-    if wanted[1] or wanted[2]:
-        dx_too = dx is not None and x.is_contiguous() and dx.stride() == x.stride()
-        kernel = STENCILS.kernel("weight", windows, x, dy, *wanted[1:], dx_too)
-        if kernel.plan.file == box.GRADIENTS:
-            kernel(x, dy, dweight, dbias, weight.contiguous(), dx)
-            return [dx, dweight, dbias]
-        kernel(x, dy, dweight, dbias)
-    if dx is not None:
-        STENCILS.kernel("input", windows, dy, dx)(dy, weight.contiguous(), None, dx)
-    return [dx, dweight, dbias]
+def _bind_backward(
+    dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, wanted: Sequence[bool], *geometry: Any
+) -> convolution.Backward:
+    windows, last = convolution.windows(x, weight, *geometry), tensors.is_channels_last(tensors.layout_of(x))
+    allocate = convolution.empty_gradients(x, weight, dy.shape[1], wanted)
+    source, dx = tensors.in_layout(dy, last), allocate(x.new_empty(0, device="meta"))[0]
+    dx_too, copies = dx is not None and x.is_contiguous() and dx.stride() == x.stride(), source is not dy
+    for_weight = STENCILS.kernel("weight", windows, x, source, *wanted[1:], dx_too) if any(wanted[1:]) else None
+    joint = for_weight is not None and for_weight.plan.file == box.GRADIENTS
+    for_input = None if dx is None or joint else STENCILS.kernel("input", windows, source, dx)
+
+    def backward(dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> convolution.Gradients:
+        dy = tensors.in_layout(dy, last) if copies else dy
+        gradients = dx, dweight, dbias = allocate(x)
+        if for_weight:
+            for_weight(x, dy, dweight, dbias, *((weight.contiguous(), dx) if joint else ()))
+        if for_input:
+            for_input(dy, weight.contiguous(), None, dx)
+        return gradients
+
+    return backward
 
 
-DEPTHWISE = convolution.Convolution("depthwise_conv", convolution.GEOMETRY, describe, _bind, _gradients)
+DEPTHWISE = convolution.Convolution("depthwise_conv", convolution.GEOMETRY, describe, _bind, _bind_backward)
 
 
 def _convolve(axes: int, out: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, *geometry: Any) -> torch.Tensor:

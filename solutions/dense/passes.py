@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from solutions import tensors
+from solutions.convolution import Backward, Gradients, empty_gradients
 from solutions.dense import plans
 from solutions.dense.geometry import Dense, Side
 from solutions.dense.staged_weights import Bias
@@ -16,6 +17,8 @@ from solutions.kernel import Kernel
 from solutions.library import Launch
 from solutions.machine import machine_of
 from solutions.windows import Window
+
+Copier = Callable[[torch.Tensor], torch.Tensor]  # It may give the tensor itself.
 
 
 def _is_last(tensor: torch.Tensor) -> bool:
@@ -49,7 +52,7 @@ def _pass(layer: Dense, role: plans.Role, source: Side, target: Side, bias: Bias
 
 
 @functools.lru_cache(maxsize=4096)
-def _packer(layer: Dense, given: Side, wanted: Side, big: bool) -> Callable[[torch.Tensor], torch.Tensor]:
+def _packer(layer: Dense, given: Side, wanted: Side, big: bool) -> Copier:
     if given == wanted:
         return lambda tensor: tensor
     kernel = Kernel(plans.repack(layer, given.layout, big), given.layout, wanted.layout, layer.machine)
@@ -82,7 +85,6 @@ class Passes:
     ) -> None:
         self._windows, self._transposed = windows, transposed
         self._depthwise = groups > 1 and weight.shape[1] == 1
-        self._bias_size = groups * weight.shape[1] if transposed else len(weight)
         self._format = tensors.weight_format(weight)
         layout = tensors.dense(tensors.volumes(weight).shape, self._format != torch.contiguous_format)
         # A layer with one input channel a group stays in true float32, whichever way it runs.
@@ -91,7 +93,7 @@ class Passes:
 
     def convolver(self, source: torch.Tensor, target: torch.Tensor, to_big: bool) -> Launch:
         """For tensors like these. It takes the source, the weights, the bias and the target."""
-        pack: Callable[[torch.Tensor], torch.Tensor]
+        pack: Copier
         if self._depthwise:
             pack = functools.partial(tensors.in_layout, channels_last=_is_last(target))
             kernel = STENCILS.kernel("input" if to_big else "forward", self._windows, pack(source), target)
@@ -104,46 +106,55 @@ class Passes:
 
         return launch
 
-    def _parameter_gradients(
-        self, dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: Bias
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Of the weights, and of the bias where the same kernel can make it."""
-        big, small = (dy, x) if self._transposed else (x, dy)
-        dweight = torch.empty_like(weight, memory_format=self._format)
+    def _for_weight(self, dy: torch.Tensor, x: torch.Tensor, bias: Bias) -> tuple[Launch, bool]:
+        """It takes dy, x and the two gradients. And whether it makes that of the bias."""
+        order = slice(None, None, 1 if self._transposed else -1)
+        big, small = (dy, x)[order]
         if self._depthwise:
-            STENCILS.kernel("weight", self._windows, big, small, True, False)(big, small, dweight, None)
-            return dweight, None
+            kernel = STENCILS.kernel("weight", self._windows, big, small, True, False)
+            return lambda dy, x, dweight, dbias: kernel(*(dy, x)[order], dweight, None), False
         found = _pass(self._layer, "weight", _side(big), _side(small), bias)
-        dbias = dy.new_empty(self._bias_size) if found.choice.sums_bias else None
-        found.kernel(found.pack_source(big), found.pack_target(small), dweight, dbias)
-        return dweight, dbias
 
-    def gradients(
-        self, dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, wanted: Sequence[bool]
-    ) -> list[torch.Tensor | None]:
-        """Of the input, the weights and the bias."""
-        dx = dweight = dbias = None
-        bias: Bias = "" if not wanted[2] else "big" if self._transposed else "small"
-        source, channels_last = dy, _is_last(x)
+        def launch(dy: torch.Tensor, x: torch.Tensor, dweight: torch.Tensor, dbias: torch.Tensor | None) -> None:
+            big, small = (dy, x)[order]
+            found.kernel(found.pack_source(big), found.pack_target(small), dweight, dbias)
+
+        return launch, found.choice.sums_bias
+
+    def _preparer(self, dy: torch.Tensor, x: torch.Tensor, wanted: Sequence[bool], bias: Bias) -> Copier:
+        """Brings dy into the form that both passes read."""
         if self._depthwise and any(wanted[:2]):
-            source = tensors.in_layout(dy, channels_last)
-        elif all(wanted[:2]):
-            dx_side = Side(tensors.dense(tensors.volumes(x).shape, channels_last))
-            form = _shared_form(self._layer, self._transposed, _side(dy), _side(x), dx_side, bias)
-            source = _packer(self._layer, _side(dy), form, self._transposed)(dy)
-        # The weights come first, so that the copy of x is gone before dx is made.
-        if wanted[1]:
-            dweight, dbias = self._parameter_gradients(source, x, weight, bias)
-        if wanted[2] and dbias is None:
-            dbias = bias_gradient(dy)
-        if wanted[0]:
-            dx = tensors.empty(tensors.dense(x.shape, channels_last), x)
-            self.convolver(source, dx, to_big=not self._transposed)(source, weight, None, dx)
-        return [dx, dweight, dbias]
+            return functools.partial(tensors.in_layout, channels_last=_is_last(x))
+        form = _side(dy)
+        if all(wanted[:2]):
+            dx_side = Side(tensors.dense_as(tensors.volumes(x).shape, x))
+            form = _shared_form(self._layer, self._transposed, form, _side(x), dx_side, bias)
+        return _packer(self._layer, _side(dy), form, self._transposed)
+
+    def backward(self, dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, wanted: Sequence[bool]) -> Backward:
+        """For tensors like these."""
+        bias: Bias = "" if not wanted[2] else "big" if self._transposed else "small"
+        prepare, dx_layout = self._preparer(dy, x, wanted, bias), tensors.dense_as(x.shape, x)
+        source, dx = prepare(dy), tensors.empty(dx_layout, x.new_empty(0, device="meta"))
+        for_weight, sums_bias = self._for_weight(source, x, bias) if wanted[1] else (None, False)
+        for_bias = _bias_kernel(dy) if wanted[2] and not sums_bias else None
+        for_input = self.convolver(source, dx, to_big=not self._transposed) if wanted[0] else None
+        allocate = empty_gradients(x, weight, dy.shape[1], (False, *wanted[1:]))
+
+        def backward(dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> Gradients:
+            source, (dx, dweight, dbias) = prepare(dy), allocate(x)
+            # The weights come first, so that the copy of x is gone before dx is made.
+            if for_weight:
+                for_weight(source, x, dweight, dbias if sums_bias else None)
+            if for_bias:
+                for_bias(dy, dy, None, dbias)
+            if for_input:
+                for_input(source, weight, None, dx := tensors.empty(dx_layout, x))
+            return [dx, dweight, dbias]
+
+        return backward
 
 
-def bias_gradient(dy: torch.Tensor) -> torch.Tensor:
-    gradient = dy.new_empty(dy.shape[1])
+def _bias_kernel(dy: torch.Tensor) -> Kernel:
     windows = tuple(Window(extent=extent, out_extent=extent) for extent in tensors.volumes(dy).shape[2:])
-    STENCILS.kernel("weight", windows, dy, dy, False, True)(dy, dy, None, gradient)
-    return gradient
+    return STENCILS.kernel("weight", windows, dy, dy, False, True)

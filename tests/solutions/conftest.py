@@ -4,16 +4,21 @@ from dataclasses import replace
 import pytest
 import torch
 
-from solutions import library
+from solutions import convolution, library
 from solutions.dense import passes, plans
 from solutions.depthwise import box
 from solutions.stencil import run, search
 
 
+def unbind():
+    library.BOUND.clear()
+    convolution.BOUND.clear()
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-    library.BOUND.clear()  # A test may replace a planner.
+    unbind()  # A test may replace a planner.
 
 
 @pytest.fixture
@@ -27,7 +32,7 @@ def choose_walk(monkeypatch):
 
         monkeypatch.setattr(search, "best", best)
         monkeypatch.setattr(box, "best", lambda stencil: None)
-        library.BOUND.clear()
+        unbind()
         run._kernel.cache_clear()
 
     yield install
@@ -47,7 +52,7 @@ def choose_tiling(monkeypatch):
 
         monkeypatch.setattr(plans, "choose", choose)
         monkeypatch.setattr(passes, "_shared_form", lambda layer, transposed, dy, *rest: dy)
-        library.BOUND.clear()
+        unbind()
         passes._pass.cache_clear()
 
     yield install
