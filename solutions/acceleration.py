@@ -5,8 +5,6 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from solutions import tensors
-from solutions.kernel import Layout
 from solutions.routing import examples, modules
 from solutions.routing.layer import PASSES, layer_of
 from solutions.routing.router import Choice, staying
@@ -57,9 +55,7 @@ def _choices(module: nn.Module) -> Iterator[tuple[str, Choice | None]]:
         yield "", staying(layer if isinstance(layer, str) else "accelerate has not been called on it")
         return
     found = {_label(timed.size, timed.dtype, timed.channels_last): timed.choice for timed in router.timed}
-    for key, choice in router.seen.items():
-        size, stride, dtype, _ = key[-3]
-        found[_label(size, dtype, tensors.is_channels_last(Layout(size, stride)))] = choice
+    found |= {_label(seen.size, seen.form.dtype, seen.channels_last): seen.choice for seen in router.seen.values()}
     yield from found.items() or [("", None)]
 
 

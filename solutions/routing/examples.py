@@ -70,11 +70,14 @@ def _time(call: Call, kernels: list[list[Kernel] | None]) -> Choice:
             verdicts.append((verdicts[1][0], "it has no gradient of its own to time"))
         else:
             verdicts.append((False, GENERAL) if kernels[index] is None else race.wins(run, entry.device))
-    route, apart = [ours for ours, _ in verdicts], [kernel.plan for each in kernels[1:3] for kernel in each or ()]
-    if not all(route[1:]) and any(kernel.plan not in apart for kernel in kernels[3] or ()):
-        verdict = race.wins(
-            lambda ours: together(True) if ours else (runs[1](route[1]), runs[2](route[2])), entry.device
-        )
+    route = [ours for ours, _ in verdicts]
+
+    def as_chosen() -> object:
+        return (runs[1](route[1]), runs[2](route[2])) if any(route[1:]) else together(False)
+
+    # One call for both gradients costs the host less than two, and may have a kernel of its own.
+    if any(wanted) and not all(route[1:]) and kernels[3] is not None:
+        verdict = race.wins(lambda ours: together(True) if ours else as_chosen(), entry.device)
         verdicts[1:] = [verdict] * 2 if verdict[0] else verdicts[1:]
     return Choice(*zip(*verdicts, strict=True))
 

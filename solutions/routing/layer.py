@@ -71,13 +71,20 @@ def _theirs(layer: Layer) -> tuple[Any, ...]:
     return layer.stride, layer.padding, layer.dilation, layer.kind == "transposed", layer.output_padding, layer.groups
 
 
+def _is_direct(tensor: torch.Tensor) -> bool:
+    """Whether nothing would see an operator's call. The dispatcher costs the host several times what a launch does."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack():
+        return False
+    return type(tensor) is torch.Tensor and not tensor.is_neg()
+
+
 def forward(layer: Layer, ours: bool, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
     if layer.kind == "pool":
         return (POOL.operator if ours else functional.avg_pool3d)(x, *_theirs(layer))
     if not ours:
         return torch.convolution(x, weight, bias, *_theirs(layer))
     convolution, numbers = _ours(layer)
-    return convolution.operator(x, weight, bias, *numbers)
+    return (convolution.run if _is_direct(x) else convolution.operator)(x, weight, bias, *numbers)
 
 
 def gradients(
@@ -92,12 +99,19 @@ def gradients(
         return [torch.ops.aten.avg_pool3d_backward(dy, x, *_theirs(layer)), None, None]
     if ours:
         convolution, numbers = _ours(layer)
-        return convolution.gradients(dy, x, weight, wanted, *numbers)
+        return (convolution.run_gradients if _is_direct(dy) else convolution.gradients)(dy, x, weight, wanted, *numbers)
     found = torch.ops.aten.convolution_backward(dy, x, weight, [dy.shape[1]], *_theirs(layer), wanted)
     return [gradient if wanted[index] else None for index, gradient in enumerate(found)]
 
 
-class _Mixed(torch.autograd.Function):
+def _is_batched(dy: torch.Tensor) -> bool:
+    """By `vmap` or `is_grads_batched`, for which our operators have no rules."""
+    if torch.compiler.is_compiling():
+        return False
+    return torch._C._functorch.is_legacy_batchedtensor(dy) or torch._C._are_functorch_transforms_active()
+
+
+class _Routed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: Any, bias: Any, layer: Layer, route: Route) -> torch.Tensor:
         ctx.save_for_backward(x, weight)
@@ -107,6 +121,8 @@ class _Mixed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (x, weight), wanted, (_, for_input, for_weight) = ctx.saved_tensors, ctx.needs_input_grad[:3], ctx.route
+        if _is_batched(dy):
+            for_input = for_weight = False
         if for_input == for_weight:
             return *gradients(ctx.layer, for_input, dy, x, weight, wanted), None, None
         _, dweight, dbias = gradients(ctx.layer, for_weight, dy, x, weight, (False, *wanted[1:]))
@@ -120,19 +136,22 @@ def dtype_of(layer: Layer, tensor: torch.Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if cast else tensor.dtype
 
 
-def operands(layer: Layer, given: Sequence[Any]) -> list[Any]:
-    """The input, weights and bias in autocast's type. As in PyTorch, weights can make the input channels last."""
-    x, weight, bias = given
-    if weight is None:
-        return [x, None, None]
-    if is_channels_last(weight) and not is_channels_last(x):
-        x = x.contiguous(memory_format=tensors.last_format(x))
-    dtype = dtype_of(layer, x)
-    return [tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype) for tensor in (x, weight, bias)]
+class Form(NamedTuple):
+    """What a call's operands must become."""
+
+    dtype: torch.dtype  # Autocast's, if that is on.
+    reorders: bool  # As in PyTorch, weights can make the input channels last.
+
+    def operands(self, x: torch.Tensor, weight: Any, bias: Any) -> list[Any]:
+        x = x.contiguous(memory_format=tensors.last_format(x)) if self.reorders else x
+        return [t if t is None or t.dtype == self.dtype else t.to(dtype=self.dtype) for t in (x, weight, bias)]
 
 
-def run(layer: Layer, route: Route, *given: Any) -> torch.Tensor:
-    """Takes the input, the weights and the bias."""
-    if all(route) or not torch.is_grad_enabled():
-        return forward(layer, route[0], *operands(layer, given))
-    return _Mixed.apply(*operands(layer, given), layer, route)
+def form_of(layer: Layer, x: torch.Tensor, weight: Any) -> Form:
+    return Form(dtype_of(layer, x), weight is not None and is_channels_last(weight) and not is_channels_last(x))
+
+
+def run(layer: Layer, route: Route, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
+    if not torch.is_grad_enabled() or (all(route) and (layer.kind == "pool" or torch.compiler.is_compiling())):
+        return forward(layer, route[0], x, weight, bias)
+    return _Routed.apply(x, weight, bias, layer, route)

@@ -36,14 +36,14 @@ def layer_for(module: Any, x: torch.Tensor, output_size: Any = None) -> routes.L
 
 def _forward(self: Any, input: torch.Tensor, *rest: Any, **keywords: Any) -> torch.Tensor:
     layer, (weight, bias) = layer_for(self, input, *rest, **keywords), parameters_of(self)
-    route: routes.Route = (False,)
+    found = None
     if isinstance(layer, routes.Layer):
         if not torch.compiler.is_compiling():
-            route = self._router.route(layer, input, weight, bias) if _is_plain_call(input, weight) else route
+            found = self._router.prepare(layer, input, weight, bias) if _is_plain_call(input, weight) else None
         elif not torch.compiler._is_exporting_flag:  # In torch 2.11, is_exporting() is true in any compiled code.
-            route = self._router.choose(layer, input, weight, bias).route
-        if any(route):
-            return routes.run(layer, route, input, weight, bias)
+            found = self._router.choose(layer, input, weight, bias), routes.form_of(layer, input, weight)
+        if found is not None and any(found[0].route):
+            return routes.run(layer, found[0].route, *found[1].operands(input, weight, bias))
     return self._unrouted.forward(self, input, *rest, **keywords)
 
 

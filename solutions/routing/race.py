@@ -30,8 +30,8 @@ class Entry:
     device: torch.device
 
     @classmethod
-    def of(cls, layer: Layer, *given: Any) -> "Entry":
-        x, *rest = routes.operands(layer, given)
+    def of(cls, layer: Layer, x: torch.Tensor, weight: Any, bias: Any) -> "Entry":
+        x, *rest = routes.form_of(layer, x, weight).operands(x, weight, bias)
         return cls(layer, tuple(None if t is None else tensors.layout_of(t) for t in (x, *rest)), x.dtype, x.device)
 
     def _random(self, layout: Layout) -> torch.Tensor:

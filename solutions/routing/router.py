@@ -28,6 +28,13 @@ class Timed(NamedTuple):
     choice: Choice
 
 
+class Seen(NamedTuple):
+    choice: Choice
+    form: routes.Form
+    size: tuple[int, ...]
+    channels_last: bool
+
+
 def staying(reason: str) -> Choice:
     return Choice((False,) * 3, (reason,) * 3)
 
@@ -35,7 +42,7 @@ def staying(reason: str) -> Choice:
 class Router:
     def __init__(self) -> None:
         self.timed: list[Timed] = []
-        self.seen: dict[tuple[Any, ...], Choice] = {}  # Calls whose kernels this process has built.
+        self.seen: dict[tuple[Any, ...], Seen] = {}  # Calls whose kernels this process has built.
 
     def __getstate__(self) -> dict[str, Any]:
         return {"timed": self.timed, "seen": {}}
@@ -52,29 +59,30 @@ class Router:
         reasons = rules.slower(layer, x, weight)
         return Choice(tuple([not reason for reason in reasons]), reasons)
 
-    def route(self, layer: Layer, *given: Any) -> Route:
-        """Its kernels are built when this returns. It takes the input, the weights and the bias."""
-        x, grad = given[0], torch.is_grad_enabled()
-        wanted = tuple([grad and t is not None and t.requires_grad for t in given])
-        types = [None if t is None else (t.shape, t.stride(), routes.dtype_of(layer, t), t.device) for t in given]
-        key = (layer, wanted, x.data_ptr() & 15, tensors.tf32_allowed(), *types)
-        if (choice := self.seen.get(key)) is None:
-            choice = self.choose(layer, *given)
+    def prepare(self, layer: Layer, x: torch.Tensor, weight: Any, bias: Any) -> Seen | None:
+        """The choice's kernels are built when this returns. None if a graph's capture keeps them from being built."""
+        kind, grad = "cuda" if x.is_cuda else x.device.type, torch.is_grad_enabled()
+        lowered = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) if kind in rules.DEVICES else None
+        types = [t is None or (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in (x, weight, bias)]
+        key = (layer, grad, lowered, x.data_ptr() & 15, tensors.tf32_allowed(), *types)
+        if (seen := self.seen.get(key)) is None:
+            choice, form = self.choose(layer, x, weight, bias), routes.form_of(layer, x, weight)
             if any(choice.route):
                 if x.is_cuda and torch.cuda.is_current_stream_capturing():
-                    return (False,) * 3
-                choice = _built(choice, layer, given, wanted)
+                    return None
+                wanted = tuple(grad and t is not None and t.requires_grad for t in (x, weight, bias))
+                with torch.no_grad():
+                    choice = _built(choice, layer, form.operands(x, weight, bias), wanted)
             if len(self.seen) >= MOST_SEEN:
                 self.seen.clear()
-            self.seen[key] = choice
-        return choice.route
+            seen = self.seen[key] = Seen(choice, form, tuple(x.shape), is_channels_last(x))
+        return seen
 
 
-@torch.no_grad()
-def _built(choice: Choice, layer: Layer, given: tuple[Any, ...], wanted: tuple[bool, ...]) -> Choice:
+def _built(choice: Choice, layer: Layer, operands: list[Any], wanted: tuple[bool, ...]) -> Choice:
     """The choice, less what turns out to have no tuned kernel. The backward pass is built now too, side by side."""
     try:
-        *calls, together = race.passes(layer, routes.operands(layer, given), wanted)
+        *calls, together = race.passes(layer, operands, wanted)
         if all(choice.route[1:]) and race.kernels_of(together) is not None:
             calls[1:] = together, together
         found = [race.kernels_of(call) if ours else [] for ours, call in zip(choice.route, calls, strict=True)]

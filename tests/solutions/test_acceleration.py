@@ -8,6 +8,8 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import solutions
 from harness.locate import ROOT
@@ -97,7 +99,7 @@ def test_on_the_cpu_nothing_moves():
 def test_each_pass_goes_the_way_that_won(route, device, launches, winners):
     model, x = network(device)[1:2], sample(device)
     expected = step(model, x)
-    winners(*route)
+    winners(*route, False)  # The last race is that of both gradients in one call.
     step(solutions.accelerate(model, (x,)), x)
     launches.clear()
     torch.testing.assert_close(step(model, x), expected)
@@ -170,6 +172,34 @@ def test_wrong_input_and_function_transforms_go_to_pytorch(launches):
     gradient = torch.func.grad(lambda x: model(x).sum())(x)
     assert not launches
     torch.testing.assert_close(gradient, torch.autograd.grad(model(x).sum(), x)[0])
+
+
+def test_a_dispatch_mode_sees_the_operators_that_plain_calls_skip(launches):
+    class Names(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+            names.append(operator.name())
+            return operator(*arguments, **(keywords or {}))
+
+    model, x, names = solutions.accelerate(network("cpu")[1]), sample("cpu"), []
+    with torch.autograd.profiler.profile() as profile:
+        expected = step(model, x)
+    assert launches and not any("kernelgauge::" in event.name for event in profile.function_events)
+    with Names():
+        torch.testing.assert_close(step(model, x), expected, rtol=0, atol=0)
+    assert {"kernelgauge::depthwise_conv", "kernelgauge::depthwise_conv_backward"} <= set(names)
+
+
+def test_second_derivatives_batched_gradients_and_checkpoints(device, launches):
+    def derivatives(model):
+        (first,) = torch.autograd.grad(checkpoint(model, x, use_reentrant=False).sin().sum(), x, create_graph=True)
+        batched = torch.autograd.grad(model(x), x, cotangents, is_grads_batched=True)
+        return batched, torch.autograd.grad(first.square().sum(), [x, *model.parameters()])
+
+    model, x = network(device)[1], sample(device)
+    cotangents = torch.stack([sample(device).detach() for _ in range(3)])
+    expected = derivatives(model)
+    torch.testing.assert_close(derivatives(solutions.accelerate(model)), expected)
+    assert launches
 
 
 def train_on_rank(rank, folder):
