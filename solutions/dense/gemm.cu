@@ -10,6 +10,7 @@
 //
 // Wide layers are bound by the tensor cores and L2, narrow ones by L1.
 #include "dense/taps.cuh"
+#include "primitives/patch.cuh"
 #include "primitives/warpgroup.cuh"
 
 namespace {
@@ -195,7 +196,7 @@ struct Sums {
 #pragma unroll
         for (int e = 0; e < kStore; ++e) run[e] = at(i, j + e);
         if (kTargetChannels % kColumns == 0 || first_column + channel(j) < kTargetChannels)
-          Packed<T, kStore>::round(run).store(row + channel(j) * (kStore > 1 ? 1 : p.out.stride.c));
+          store_whole(Packed<T, kStore>::round(run), row + channel(j) * (kStore > 1 ? 1 : p.out.stride.c));
       }
     }
   }

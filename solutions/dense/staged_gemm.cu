@@ -11,6 +11,7 @@
 //
 // Wide layers are bound by the tensor cores, and narrow ones by memory or by shared memory.
 #include "dense/staged_tile.cuh"
+#include "primitives/patch.cuh"
 
 namespace {
 
@@ -232,7 +233,7 @@ __device__ __forceinline__ void store(const Params& p, const Item& item, Sums<kR
         for (int e = 0; e < kStore; ++e) values[e] = sums.at(i + e * !kTargetLast, half, j + e * kTargetLast);
         const int channel = channel_of<kTargetLast ? kStore : 1>(sums.column(j));
         if (kTargetChannels % kColumns == 0 || first + channel < kTargetChannels)
-          Packed<T, kStore>::round(values).store(to + channel * (kTargetLast ? 1 : p.out_stride_c));
+          store_whole(Packed<T, kStore>::round(values), to + channel * (kTargetLast ? 1 : p.out_stride_c));
       }
     }
   }

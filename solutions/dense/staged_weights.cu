@@ -212,8 +212,8 @@ struct Gradients {
         if (Columns::kChannels % kColumns && column >= Columns::kChannels) continue;
         if (is_bias) to[column] = sums.at(tile, half, j);
         if (real && !kInPairs) to[column * kFilterRows] = sums.at(tile, half, j);
-        if (real && kInPairs && half == 0)
-          *reinterpret_cast<float2*>(to + column * kFilterRows) = make_float2(sums.at(tile, 0, j), sums.at(tile, 1, j));
+        const float pair[] = {sums.at(tile, 0, j), sums.at(tile, 1, j)};
+        if (real && kInPairs && half == 0) store_whole(Packed<float, 2>::round(pair), to + column * kFilterRows);
       }
       if (!kBigBias) continue;
       float total = row_sums[tile][half];

@@ -16,6 +16,7 @@
 // Wide layers are bound by the tensor cores' reads of shared memory, the others by writing the output.
 #include "dense/taps.cuh"
 #include "dense/transpose_tile.cuh"
+#include "primitives/patch.cuh"
 #include "primitives/warpgroup.cuh"
 
 namespace {
@@ -130,7 +131,7 @@ struct Sums {
             run[e] = of[along / W::kStride][along % W::kStride][across / 2 * 4 + half * 2 + across % 2];
           }
           if (inside && ow + i * W::kLattice < p.out_w)
-            Packed<T, kStore>::round(run).store(to + i * W::kLattice * (kTargetLast ? p.out_stride.w : 1));
+            store_whole(Packed<T, kStore>::round(run), to + i * W::kLattice * (kTargetLast ? p.out_stride.w : 1));
         }
       }
     }

@@ -9,6 +9,7 @@
 // memory. It is bound by reading the input.
 #include "dense/taps.cuh"
 #include "primitives/mma.cuh"
+#include "primitives/patch.cuh"
 
 namespace {
 
@@ -128,7 +129,7 @@ __device__ __forceinline__ void gather(const Params& p, const float* terms, int 
 #pragma unroll
       for (int i = 0; i < W::kStride; i += kStore)
         if (within(oh, p.out_h) && ow + i < p.out_w)
-          Packed<T, kStore>::round(sums + i).store(plane + oh * p.out_stride.h + (ow + i) * p.out_stride.w);
+          store_whole(Packed<T, kStore>::round(sums + i), plane + oh * p.out_stride.h + (ow + i) * p.out_stride.w);
     }
   }
 }

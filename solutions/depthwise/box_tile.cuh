@@ -68,7 +68,7 @@ struct Tile {
 
   static __device__ __forceinline__ void store(uint4* tile, T* channel, const Volume& v, Corner at) {
     visit(tile, channel, v, at, [](const T* from, T* to, bool inside) {
-      if (inside) Piece::load(from).store(to);
+      if (inside) store_whole(Piece::load(from), to);
     });
   }
 };

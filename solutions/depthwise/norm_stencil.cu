@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kApplyThreads)
       const Sum<T> z = (element_of<T>(loaded[i].word, j) - line.mean) * line.slope + line.offset;
       values[j] = z / 2 + z / 2 * erf(z * Sum<T>(0.70710678118654752440));
     }
-    Packed<T, kVector>::round(values).store(y + place(i));
+    store_whole(Packed<T, kVector>::round(values), y + place(i));
   }
 }
 

@@ -5,7 +5,7 @@
 //
 // It is bound by writing the output, whose rows are seldom aligned. So a block owns whole rows, which are one stretch
 // of memory in each plane: it assembles each stretch in shared memory at the same alignment, and copies out vectors.
-#include "primitives/launch.cuh"
+#include "primitives/patch.cuh"
 
 namespace {
 
@@ -36,7 +36,8 @@ __device__ __forceinline__ void copy_stretch(T* to, const T* from, int count) {
   const int tail = head + (count - head) / kVector * kVector;
   if (lane < head) to[lane] = from[lane];
 #pragma unroll 4
-  for (int i = head + lane * kVector; i < tail; i += 32 * kVector) Packed<T, kVector>::load(from + i).store(to + i);
+  for (int i = head + lane * kVector; i < tail; i += 32 * kVector)
+    store_whole(Packed<T, kVector>::load(from + i), to + i);
   if (tail + lane < count) to[tail + lane] = from[tail + lane];
 }
 

@@ -1,6 +1,7 @@
 """Every kernel file builds with nvcc for each architecture that its planner serves, and exports its launcher."""
 
 import ctypes
+import re
 import subprocess
 
 import pytest
@@ -62,15 +63,19 @@ def test_the_plans_cover_every_file():
     assert files == {str(path.relative_to(kernel.ROOT)) for path in kernel.ROOT.glob("*/*.cu")}
 
 
+@pytest.fixture
+def toolkit():
+    try:
+        return toolchain.find_toolkit()
+    except ToolchainError:
+        pytest.skip("needs nvcc")
+
+
 @pytest.mark.parametrize(
     ("capability", "kilobytes", "dtype"),
     [((7, 5), 64, torch.float16), ((8, 0), 163, torch.float32), ((9, 0), 227, torch.bfloat16)],
 )
-def test_nvcc_builds(capability, kilobytes, dtype, tmp_path):
-    try:
-        toolkit = toolchain.find_toolkit()
-    except ToolchainError:
-        pytest.skip("needs nvcc")
+def test_nvcc_builds(capability, kilobytes, dtype, toolkit, tmp_path):
     flags = ["-std=c++17", "--expt-relaxed-constexpr", "-shared", "-Xcompiler=-fPIC", f"-L{toolkit.home / 'lib'}"]
     for number, plan in enumerate(filter(None, plans(Machine(capability, 80, kilobytes << 10), dtype))):
         source, library = tmp_path / f"{number}.cu", tmp_path / f"{number}.so"
@@ -78,3 +83,17 @@ def test_nvcc_builds(capability, kilobytes, dtype, tmp_path):
         command = [toolkit.nvcc, *flags, toolchain.gencode(capability), f"-I{kernel.ROOT}", source, "-o", library]
         subprocess.run(command, check=True)
         assert hasattr(ctypes.CDLL(library), "launch"), plan.file
+
+
+@pytest.mark.parametrize(("size", "stride", "filters", "role"), [(2, 2, 64, "scatter"), (3, 1, 32, "gather")])
+def test_wide_stores_are_not_split_into_words(size, stride, filters, role, toolkit, tmp_path):
+    """nvcc does that to some of a thread's plain stores, and the layer then takes up to twice as long."""
+    windows = pooling_windows((128,) * 3, (size,) * 3, (stride,) * 3, (size - 2,) * 3, False)
+    weight = dense((filters, 32, *(size,) * 3), True)
+    layer = Dense(windows, 2, 1, weight, torch.float32, Machine((9, 0), 132, 227 << 10))
+    sides = [Side(dense((2, channels, *(n,) * 3), True)) for channels, n in ((32, 128), (filters, 128 // stride))]
+    sides = sides if role == "gather" else sides[::-1]
+    (source := tmp_path / "kernel.cu").write_text(dense_plans.choose(layer, role, *sides).tiling.plan().source())
+    flags = ["-std=c++17", "--expt-relaxed-constexpr", "-ptx", "-arch=compute_90a", f"-I{kernel.ROOT}"]
+    subprocess.run([toolkit.nvcc, *flags, source, "-o", tmp_path / "kernel.ptx"], check=True)
+    assert set(re.findall(r"st\.global\.(\w+)", (tmp_path / "kernel.ptx").read_text())) == {"v4"}
