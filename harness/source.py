@@ -1,6 +1,7 @@
 """Python source files: running one as a module, and hashing one with what it uses."""
 
 import ast
+import functools
 import hashlib
 import os
 import re
@@ -53,6 +54,11 @@ def _named_files(path: Path, text: bytes) -> Iterator[list[str]]:
             yield [node.value]
 
 
+@functools.lru_cache(maxsize=256)
+def _names_in(path: Path, text: bytes) -> list[list[str]]:
+    return list(_named_files(path, text))
+
+
 def used_files(path: Path) -> dict[Path, bytes]:
     """`path`, and the Python and CUDA files that it names, directly or not, beside it or in `solutions`."""
     library = ROOT / "solutions"
@@ -64,7 +70,7 @@ def used_files(path: Path) -> dict[Path, bytes]:
             continue
         with file.open("rb") as stream:
             texts[file] = stream.read(MAX_SOURCE_BYTES + 1).replace(b"\r\n", b"\n")
-        for names in _named_files(file, texts[file]):
+        for names in _names_in(file, texts[file]):
             places = []
             for name in names:
                 places += [file.parent / name, path.parent / name]

@@ -77,6 +77,7 @@ class Contender:
                     raise Failure("build_error", "missing_class", message)
             except Failure as failure:
                 self._load_failure = failure
+                self._worker.close()  # One that ran out of time is still at work.
 
     def post(self, request: object) -> None:
         """Sends a request without waiting, to a runner that is asked nothing else."""

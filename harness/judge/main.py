@@ -43,6 +43,7 @@ def main(parent: Parent, server: socket.socket) -> None:
                         end_turn(venue.device)
             except UsageError as error:
                 parent.send(error=str(error))
+            session.close()
         parent.send(end=True)
     except StressBrokeDevice:
         parent.send(retry_without_stress=True)

@@ -34,6 +34,7 @@ class Session:
         self._final: Failure | None = None
         self.samples: Samples | None = None  # Behind the last record.
         self._passed: set[Run] = set()
+        self._next: Contender | None = None  # The process for the run after this one.
         self._rehearsal, self._rehearsed = Rehearsal(venue.server, self.problem, self.options, self.device), False
 
     def judge(self, run: Run) -> Record:
@@ -69,9 +70,16 @@ class Session:
         record.versions = self.venue.versions()
         return record
 
+    def close(self) -> None:
+        if self._next:
+            self._next.close()
+
+    def _start(self) -> Contender:
+        return Contender(self.venue.server, self.path, None, self.options)
+
     def _contest(self, run: Run, record: Record, stack: contextlib.ExitStack) -> None:
         # Each run gets a new process, which starts while the reference is prepared and ends before its buffers do.
-        solution = stack.enter_context(contextlib.closing(Contender(self.venue.server, self.path, None, self.options)))
+        solution, self._next = stack.enter_context(contextlib.closing(self._next or self._start())), None
         self.venue.progress("running the reference")
         trial = stack.enter_context(Trial(self.problem, run, self.options, self.device))
         stack.callback(solution.close)
@@ -91,6 +99,8 @@ class Session:
 
         solution.on_event = on_event
         self._load(solution)
+        if self.device.type == "cuda" and run != self.runs[-1]:
+            self._next = self._start()  # It makes its context during the checks.
         try:
             bout = Bout(trial, solution)
             stack.callback(_enter_checks, bout, record)
@@ -98,6 +108,8 @@ class Session:
             self.venue.progress("building for later runs")
             self._rehearsal.finish()
             self.venue.rehearsal.finish()
+            if self._next:
+                self._next.settle()
             self._measure(bout, record)
         except Failure as failure:
             if failure.status == "incorrect" and solution.report.get("doubtful"):

@@ -34,6 +34,8 @@ def import_entries() -> dict[str, Callable[..., None]]:
     # torch's extension builder asks for a GPU as it is imported, and a process that has asked cannot fork CUDA users.
     with mock.patch("torch.cuda.is_available", return_value=True):
         importlib.import_module("torch.utils.cpp_extension")
+    # A process's first backward pass would spend half a second on this.
+    importlib.import_module("torch.fx.experimental.symbolic_shapes")
     return {name: pkgutil.resolve_name(entry) for name, entry in ENTRIES.items()}
 
 

@@ -1,5 +1,6 @@
 """What sets the baselines apart from a solution, and from each other."""
 
+import gc
 import os
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ def configure(baseline: str | None, device: torch.device) -> None:
         config.autotune_local_cache = False
         # Starts the compiler while others have the device.
         torch.compile(lambda x: x + 1)(torch.zeros(8, device=device))
+        gc.freeze()  # A collection that walks the compiler's modules takes a quarter of a second.
 
 
 def callable_of(model: nn.Module, baseline: str | None) -> Callable[..., Any]:
