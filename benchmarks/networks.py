@@ -1,8 +1,9 @@
 """Times a training step of real networks with and without `solutions.accelerate`. Needs a GPU and `.[networks]`.
 
-python -m benchmarks.networks [NETWORK...] [--variant plain|channels_last|compiled]... [--rules] [--report]
+python -m benchmarks.networks [NETWORK...] [--variant plain|channels_last|compiled]... [--steps N] [--rules]
 
 A step is a forward and a backward pass under bfloat16 autocast, with `cudnn.benchmark`. The two models take turns.
+The host waits for the GPU after every N steps: 1 is a loop that reads each loss, and more lets the host run ahead.
 Errors are relative L2 distances from a float32 step, of the output and of all gradients together.
 """
 
@@ -69,17 +70,18 @@ def errors(model: nn.Module, x: torch.Tensor) -> Callable[[nn.Module], str]:
     )
 
 
-def timed_step(model: Any, x: torch.Tensor) -> tuple[float, float]:
-    """Milliseconds, and the peak of memory in GB."""
+def timed_step(model: Any, x: torch.Tensor, steps: int) -> tuple[float, float]:
+    """Milliseconds a step, and the peak of memory in GB."""
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     began = time.perf_counter()
-    step(model, x)
+    for _ in range(steps):
+        step(model, x)
     torch.cuda.synchronize()
-    return (time.perf_counter() - began) * 1e3, torch.cuda.max_memory_allocated() / 1e9
+    return (time.perf_counter() - began) * 1e3 / steps, torch.cuda.max_memory_allocated() / 1e9
 
 
-def measure(name: str, variant: str, by_rules: bool, report: bool) -> list[str]:
+def measure(name: str, variant: str, steps: int, by_rules: bool, report: bool) -> list[str]:
     torch.manual_seed(0)
     make, shape = NETWORKS[name]
     theirs, x = make().cuda(), torch.randn(shape, device="cuda")
@@ -94,7 +96,7 @@ def measure(name: str, variant: str, by_rules: bool, report: bool) -> list[str]:
     distances = [error_of(model) for model in (theirs, ours)]
     torch.compiler.reset()
     models = [torch.compile(model) if variant == "compiled" else model for model in (theirs, ours)]
-    rounds = [[timed_step(model, x) for model in models] for _ in range(2 + ROUNDS)][2:]
+    rounds = [[timed_step(model, x, steps) for model in models] for _ in range(2 + ROUNDS)][2:]
     before, after = (statistics.median(each[side][0] for each in rounds) for side in (0, 1))
     if report:
         print(solutions.report(ours))
@@ -106,11 +108,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("networks", nargs="*", metavar="NETWORK", help=f"of {', '.join(NETWORKS)} (default: all)")
     parser.add_argument("--variant", action="append", choices=VARIANTS, help="default: all")
+    parser.add_argument("--steps", type=int, default=1, metavar="N", help="between waits for the GPU (default: 1)")
     parser.add_argument("--rules", action="store_true", help="give accelerate no example input")
     parser.add_argument("--report", action="store_true", help="also print which layers moved")
     arguments = parser.parse_args()
     if unknown := set(arguments.networks) - NETWORKS.keys():
         parser.error(f"unknown network {min(unknown)!r}: choose from {', '.join(NETWORKS)}")
+    if arguments.steps < 1:
+        parser.error(f"--steps must be at least 1, but is {arguments.steps}")
     if not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU")
     torch.backends.cudnn.benchmark = True
@@ -119,7 +124,8 @@ def main() -> None:
     print(f"| {titles.replace('|', ' | ')} |\n| --- | --- |" + " ---: |" * 8)
     for variant in arguments.variant or VARIANTS:
         for name in arguments.networks or NETWORKS:
-            print(f"| {' | '.join(measure(name, variant, arguments.rules, arguments.report))} |", flush=True)
+            row = measure(name, variant, arguments.steps, arguments.rules, arguments.report)
+            print(f"| {' | '.join(row)} |", flush=True)
 
 
 if __name__ == "__main__":
