@@ -9,10 +9,12 @@ from solutions.kernel import C_TYPES
 from solutions.routing.layer import Layer, dtype_of
 
 DEVICES = ("cuda",)
-# Our call costs the host some 40 microseconds more than PyTorch's, whose stencils take about that for this much input.
+# Our call costs the host tens of microseconds more than PyTorch's, whose stencils take that for this much input.
 LEAST_ELEMENTS = 1 << 21
 # Past these, a stencil does not fit in registers.
 MOST_TAPS, MOST_MULTIPLIER, MOST_STRIDE = 31 * 31, 8, 4
+# Of a group at stride 1, of a strided layer's input, and of a transposed layer's output. cuDNN catches up beyond these.
+MOST_NARROW_CHANNELS, MOST_IMAGE_CHANNELS, MOST_UPSAMPLED_CHANNELS = 32, 4, 128
 
 
 def unsupported(layer: Layer, x: torch.Tensor, weight: Any, bias: Any) -> str:
@@ -44,15 +46,22 @@ def _stencil(layer: Layer, x: torch.Tensor, weight: Any) -> str:
     return ""
 
 
+def _dense(layer: Layer, x: torch.Tensor, weight: Any) -> str:
+    """Only where cuDNN's tiles stay part empty, and in a type that is sure to have the tensor cores."""
+    if layer.kind == "transposed":
+        gains = max(layer.stride) == 2 and layer.groups == 1 and weight.shape[1] <= MOST_UPSAMPLED_CHANNELS
+    elif max(layer.stride) == 1:
+        gains = max(weight.shape[0] // layer.groups, weight.shape[1]) <= MOST_NARROW_CHANNELS
+    else:
+        gains = x.shape[1] <= MOST_IMAGE_CHANNELS and max(layer.stride) <= MOST_STRIDE
+    if gains and dtype_of(layer, x).itemsize == 2:
+        return ""
+    return "cuDNN is often as fast on such dense layers (example inputs would time it)"
+
+
 def slower(layer: Layer, x: torch.Tensor, weight: Any) -> tuple[str, ...]:
     """For each pass."""
     if x.numel() * (math.prod(layer.stride) if layer.kind == "transposed" else 1) < LEAST_ELEMENTS:
         return ("it is so small that the host's time would count",) * 3
-    dense = "cuDNN is often as fast on dense layers (example inputs would time it)"
-    if layer.kind == "dense":
-        return (dense,) * 3
-    if layer.kind != "transposed" or layer.groups == x.shape[1] > 1:
-        return (_stencil(layer, x, weight),) * 3
-    # Only where the phases of a stride give a gain, and in a type that is sure to have the tensor cores.
-    gains = max(layer.stride) == 2 and dtype_of(layer, x).itemsize == 2 and layer.groups == 1 and x.is_contiguous()
-    return "" if gains else dense, dense, dense
+    is_dense = layer.kind == "dense" or (layer.kind == "transposed" and not layer.groups == x.shape[1] > 1)
+    return (_dense(layer, x, weight) if is_dense else _stencil(layer, x, weight),) * 3

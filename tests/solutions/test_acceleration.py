@@ -16,6 +16,7 @@ from harness.locate import ROOT
 from solutions.depthwise import box
 from solutions.kernel import Kernel
 from solutions.routing import race, rules
+from solutions.routing.layer import layer_of
 from solutions.stencil import run
 
 
@@ -86,6 +87,25 @@ def test_by_rules_it_is_the_same_model_and_can_be_undone(device, launches):
     launches.clear()
     torch.testing.assert_close(step(solutions.restore(model), x), expected)
     assert not launches and type(model[1]) is Named
+
+
+@pytest.mark.parametrize(
+    ("module", "dtype", "moves"),
+    [
+        (nn.Conv3d(128, 128, 3, groups=4), torch.bfloat16, True),
+        (nn.Conv3d(128, 128, 3, groups=2), torch.bfloat16, False),
+        (nn.Conv3d(32, 32, 3), torch.float32, False),
+        (nn.Conv3d(3, 96, 4, 4), torch.float16, True),
+        (nn.Conv3d(32, 32, 3, 2), torch.float16, False),
+        (nn.ConvTranspose3d(64, 32, 2, 2), torch.bfloat16, True),
+        (nn.ConvTranspose3d(64, 256, 2, 2), torch.bfloat16, False),
+        (nn.ConvTranspose3d(64, 64, 3, 2, groups=64), torch.float32, True),
+    ],
+)
+def test_rules_move_only_narrow_dense_layers_and_large_inputs(module, dtype, moves):
+    large, small = (torch.empty(2, module.in_channels, n, n, n, device="meta", dtype=dtype) for n in (96, 4))
+    assert [not reason for reason in rules.slower(layer_of(module), large, module.weight)] == [moves] * 3
+    assert all(rules.slower(layer_of(module), small, module.weight))
 
 
 def test_on_the_cpu_nothing_moves():
