@@ -129,11 +129,16 @@ class _Routed(torch.autograd.Function):
         return gradients(ctx.layer, for_input, dy, x, weight, (wanted[0], False, False))[0], dweight, dbias, None, None
 
 
+def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
+    """None where autocast is off, and on a device that we do not serve, which may not have it."""
+    kind = "cuda" if tensor.is_cuda else tensor.device.type
+    return torch.get_autocast_dtype(kind) if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind) else None
+
+
 def dtype_of(layer: Layer, tensor: torch.Tensor) -> torch.dtype:
     """In which the layer takes this operand."""
-    kind = tensor.device.type
-    cast = layer.kind != "pool" and torch.is_autocast_enabled(kind) and tensors.is_autocast(tensor)
-    return torch.get_autocast_dtype(kind) if cast else tensor.dtype
+    lower = autocast_dtype(tensor) if layer.kind != "pool" and tensors.is_autocast(tensor) else None
+    return tensor.dtype if lower is None else lower
 
 
 class Form(NamedTuple):

@@ -61,10 +61,9 @@ class Router:
 
     def prepare(self, layer: Layer, x: torch.Tensor, weight: Any, bias: Any) -> Seen | None:
         """The choice's kernels are built when this returns. None if a graph's capture keeps them from being built."""
-        kind, grad = "cuda" if x.is_cuda else x.device.type, torch.is_grad_enabled()
-        lowered = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) if kind in rules.DEVICES else None
+        grad = torch.is_grad_enabled()
         types = [t is None or (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in (x, weight, bias)]
-        key = (layer, grad, lowered, x.data_ptr() & 15, tensors.tf32_allowed(), *types)
+        key = (layer, grad, routes.autocast_dtype(x), x.data_ptr() & 15, tensors.tf32_allowed(), *types)
         if (seen := self.seen.get(key)) is None:
             choice, form = self.choose(layer, x, weight, bias), routes.form_of(layer, x, weight)
             if any(choice.route):

@@ -108,6 +108,10 @@ def test_rules_move_only_narrow_dense_layers_and_large_inputs(module, dtype, mov
     assert all(rules.slower(layer_of(module), small, module.weight))
 
 
+def test_a_model_on_the_meta_device_still_runs():
+    assert solutions.accelerate(network("meta"))(sample("meta")).shape == (2, 2, 2, 4, 4)
+
+
 def test_on_the_cpu_nothing_moves():
     model, x = network("cpu"), sample("cpu")
     expected = step(model, x)
