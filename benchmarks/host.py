@@ -5,7 +5,7 @@ python -m benchmarks.host
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -15,15 +15,18 @@ from solutions import library
 CALLS, ROUNDS = 100, 21  # So few calls fit in the launch queue, and the host never waits for the GPU.
 
 
-def microseconds(call: Callable[[], object]) -> float:
-    def round_of_calls() -> float:
+def microseconds(calls: Sequence[Callable[[], object]]) -> list[float]:
+    """The calls take turns, because a host's speed drifts."""
+
+    def round_of(call: Callable[[], object]) -> float:
         torch.cuda.synchronize()
         began = time.perf_counter()
         for _ in range(CALLS):
             call()
         return (time.perf_counter() - began) / CALLS * 1e6
 
-    return statistics.median(round_of_calls() for _ in range(ROUNDS))
+    rounds = [[round_of(call) for call in calls] for _ in range(ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def empty_operator() -> Callable[..., torch.Tensor]:
@@ -66,8 +69,10 @@ def main() -> None:
     }
     print(f"{torch.cuda.get_device_name()}, microseconds a call\n")
     print("| Call | With autograd | Without |\n| --- | ---: | ---: |")
-    for name, call in calls.items():
-        print(f"| {name} | {microseconds(call):.0f} | {microseconds(torch.no_grad()(call)):.0f} |")
+    tracked = microseconds(list(calls.values()))
+    with torch.no_grad():
+        for name, *times in zip(calls, tracked, microseconds(list(calls.values())), strict=True):
+            print(f"| {name} | {times[0]:.0f} | {times[1]:.0f} |")
 
 
 if __name__ == "__main__":
