@@ -1,6 +1,7 @@
 """The leaderboard's chart for one device: every row's speed-up over tuned PyTorch."""
 
 import io
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,7 +47,10 @@ def draw(title: str, bands: Bands, file_format: str = "svg") -> bytes:
             axes.axhspan(index - 0.5, index + 0.5, color="#f3f3f3", zorder=0)
         axes.axvline(1, color="#666666", linewidth=1)
         axes.set_xscale("log", base=2)
-        axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}x")
+        low, high = (math.log2(end) for end in axes.get_xlim())
+        step = math.ceil((high - low) / 10)  # Ticks start from 1x, however wide the range.
+        axes.set_xticks([2.0**power for power in range(math.ceil(low), math.floor(high) + 1) if power % step == 0])
+        axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}x" if value >= 1 else f"1/{1 / value:g}x")
         axes.set_yticks(range(len(bands)), [name for name, _ in bands])
         axes.set_ylim(len(bands) - 0.5, -0.5)
         axes.set_xlabel(f"Speed-up over tuned PyTorch on {title}. A bar is a geometric mean, and left of 1x is a loss.")
