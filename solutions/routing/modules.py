@@ -36,14 +36,15 @@ def layer_for(module: Any, x: torch.Tensor, output_size: Any = None) -> routes.L
 
 def _forward(self: Any, input: torch.Tensor, *rest: Any, **keywords: Any) -> torch.Tensor:
     layer, (weight, bias) = layer_for(self, input, *rest, **keywords), parameters_of(self)
-    found = None
     if isinstance(layer, routes.Layer):
         if not torch.compiler.is_compiling():
-            found = self._router.prepare(layer, input, weight, bias) if _is_plain_call(input, weight) else None
+            seen = self._router.prepare(layer, input, weight, bias) if _is_plain_call(input, weight) else None
+            if seen and any(seen.choice.route):
+                return routes.run(layer, seen.choice.route, *seen.form.operands(input, weight, bias))
         elif not torch.compiler._is_exporting_flag:  # In torch 2.11, is_exporting() is true in any compiled code.
-            found = self._router.choose(layer, input, weight, bias), routes.form_of(layer, input, weight)
-        if found is not None and any(found[0].route):
-            return routes.run(layer, found[0].route, *found[1].operands(input, weight, bias))
+            route = self._router.choose(layer, input, weight, bias).route
+            if any(route):
+                return routes.run(layer, route, *routes.form_of(layer, input, weight).operands(input, weight, bias))
     return self._unrouted.forward(self, input, *rest, **keywords)
 
 
