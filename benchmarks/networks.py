@@ -1,6 +1,6 @@
 """Times a training step of real networks with and without `solutions.accelerate`. Needs a GPU and `.[networks]`.
 
-python -m benchmarks.networks [NETWORK...] [--variant plain|channels_last|compiled]... [--steps N] [--rules]
+python -m benchmarks.networks [NETWORK...] [--variant plain|channels_last|compiled]... [--steps N] [--rules] [--report]
 
 A step is a forward and a backward pass under bfloat16 autocast, with `cudnn.benchmark`. The two models take turns.
 The host waits for the GPU after every N steps: 1 is a loop that reads each loss, and more lets the host run ahead.
@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 import solutions
+from solutions import tensors
 
 VARIANTS = ("plain", "channels_last", "compiled")
 ROUNDS = 7
@@ -86,7 +87,7 @@ def measure(name: str, variant: str, steps: int, by_rules: bool, report: bool) -
     make, shape = NETWORKS[name]
     theirs, x = make().cuda(), torch.randn(shape, device="cuda")
     if variant == "channels_last":
-        last = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+        last = tensors.last_format(x)
         theirs, x = theirs.to(memory_format=last), x.to(memory_format=last)  # type: ignore[call-overload]
     error_of = errors(theirs, x) if variant != "compiled" else lambda model: "-"
     ours, began = copy.deepcopy(theirs), time.perf_counter()
