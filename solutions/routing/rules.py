@@ -13,7 +13,7 @@ DEVICES = ("cuda",)
 LEAST_ELEMENTS = 1 << 21
 # Past these, a stencil does not fit in registers.
 MOST_TAPS, MOST_MULTIPLIER, MOST_STRIDE = 31 * 31, 8, 4
-# Of a group at stride 1, of a strided layer's input, and of a transposed layer's output. cuDNN catches up beyond these.
+# Of a group at stride 1, of a strided layer's input, and of a transposed layer's output. Wider ones need a race.
 MOST_NARROW_CHANNELS, MOST_IMAGE_CHANNELS, MOST_UPSAMPLED_CHANNELS = 32, 4, 128
 
 
