@@ -1,0 +1,1 @@
+"""Convolutions of one tap, as matrix products in 16 bits."""
