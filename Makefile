@@ -17,7 +17,7 @@ lint: .venv/ready
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m mypy
-	find harness solutions problems -name '*.cu' -o -name '*.cuh' -o -name '*.h' \
+	find harness solutions problems -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp' \
 	  | PATH="$(CURDIR)/$(BIN):$$PATH" xargs clang-format --dry-run --Werror
 
 .venv/ready: pyproject.toml

@@ -33,7 +33,7 @@ def accelerate(model: Model, example_inputs: Any = None) -> Model:
     for module, timed in measured:
         router = modules.attach(module)
         router.timed = [timed, *(old for old in router.timed if old[:-1] != timed[:-1])]
-        router.seen.clear()
+        router.forget()
     return model
 
 

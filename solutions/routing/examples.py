@@ -9,7 +9,8 @@ from torch import nn
 from tqdm import tqdm
 
 from solutions.kernel import Kernel
-from solutions.routing import modules, race, rules
+from solutions.replay import native
+from solutions.routing import modules, played, race, rules
 from solutions.routing.layer import is_channels_last
 from solutions.routing.router import GENERAL, Choice, Timed
 
@@ -63,7 +64,7 @@ def _observe(model: nn.Module, layers: Sequence[nn.Module], inputs: Any) -> dict
 
 def _time(call: Call, kernels: list[list[Kernel] | None]) -> Choice:
     entry, wanted = call
-    *runs, together = race.passes(entry.layer, entry.operands(), (True, *wanted))
+    *runs, together = race.passes(entry.layer, entry.operands(), (True, *wanted), taped=True)
     verdicts: list[tuple[bool, str]] = []
     for index, run in enumerate(runs):
         if index == 2 and not any(wanted):
@@ -86,9 +87,21 @@ def _time(call: Call, kernels: list[list[Kernel] | None]) -> Choice:
 def measure(model: nn.Module, layers: Sequence[nn.Module], inputs: Any) -> list[tuple[nn.Module, Timed]]:
     found = _observe(model, layers, inputs)
     plans: dict[Call, list[list[Kernel] | None]] = {}
-    for call in tqdm(dict.fromkeys(call for _, call in found), "planning layers", disable=not found):
-        entry, wanted = call
-        plans[call] = list(map(race.kernels_of, race.passes(entry.layer, entry.operands(), (True, *wanted))))
-    race.build((kernel for passes in plans.values() for kernels in passes for kernel in kernels or ()), progress=True)
+
+    def kernels() -> Iterator[Kernel]:
+        for module, call in tqdm(found, "planning layers", disable=not found):
+            entry, wanted = call
+            if call not in plans:
+                plans[call] = list(map(race.kernels_of, race.passes(entry.layer, entry.operands(), (True, *wanted))))
+                yield from (kernel for planned in plans[call] for kernel in planned or ())
+            yield from played.casts(entry.dtype, *modules.parameters_of(module))
+
+    if any(timed.layer.kind != "pool" for timed in found.values()):
+        native.start()
+    race.build(kernels(), progress=True)
+    # cuDNN tunes on a first call. That can share the time of the C++ build, but not the cores of all the others.
+    for entry, wanted in tqdm(plans, "warming PyTorch up", disable=not found):
+        for run in race.passes(entry.layer, entry.operands(), (True, *wanted)):
+            run(False)
     choices = {call: _time(call, passes) for call, passes in tqdm(plans.items(), "timing layers", disable=not found)}
     return [(module, timed._replace(choice=choices[call])) for (module, call), timed in found.items()]

@@ -1,6 +1,6 @@
 """A torch.nn layer's numbers, and each of its passes by either route."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,13 +13,15 @@ from solutions.conv_transpose import TRANSPOSED
 from solutions.convolution import Convolution
 from solutions.dense_conv import DENSE
 from solutions.depthwise_conv import DEPTHWISE
+from solutions.pointwise_conv import POINTWISE
+from solutions.replay import recording
 
 PASSES = ("forward", "input", "weight")  # The bias's gradient goes with the weights'.
 Route = tuple[bool, ...]  # For each pass, whether it is ours.
 
 
 class Layer(NamedTuple):
-    kind: str  # "depthwise", "dense", "transposed" or "pool".
+    kind: str  # "depthwise", "dense", "pointwise", "transposed" or "pool".
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
     padding: tuple[int, ...]
@@ -29,6 +31,14 @@ class Layer(NamedTuple):
     counting: tuple[Any, ...] = ()  # ceil_mode, count_include_pad and divisor_override.
 
 
+def bits(wanted: Sequence[bool]) -> int:
+    return sum(want << index for index, want in enumerate(wanted))
+
+
+def flags(wanted: int) -> tuple[bool, ...]:
+    return tuple(bool(wanted >> index & 1) for index in range(3))
+
+
 def is_channels_last(tensor: torch.Tensor) -> bool:
     return tensors.is_channels_last(tensors.layout_of(tensor))
 
@@ -36,6 +46,13 @@ def is_channels_last(tensor: torch.Tensor) -> bool:
 def _triple(value: Any) -> tuple[int, ...]:
     values = (value,) if isinstance(value, int) else tuple(value)
     return values * 3 if len(values) == 1 else values
+
+
+def settings_of(kind: type) -> tuple[str, ...]:
+    """The attributes that `layer_of` reads, and that a user may change between calls."""
+    if issubclass(kind, nn.AvgPool3d):
+        return "kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override"
+    return "kernel_size", "stride", "padding", "dilation", "output_padding", "groups", "padding_mode"
 
 
 def layer_of(module: Any) -> Layer | str:
@@ -55,6 +72,8 @@ def layer_of(module: Any) -> Layer | str:
     if not type(stride) is type(padding) is type(dilation) is tuple:
         return "its stride, padding or dilation is no longer a tuple"
     kind = "transposed" if module.transposed else "depthwise" if 1 < module.groups == module.in_channels else "dense"
+    if kind == "dense" and max(*kernel, *stride, module.groups) == 1 and not any(padding):
+        kind = "pointwise"
     return Layer(kind, kernel, stride, padding, dilation, module.output_padding, module.groups)
 
 
@@ -62,7 +81,9 @@ def _ours(layer: Layer) -> tuple[Convolution, tuple[Any, ...]]:
     if layer.kind == "transposed":
         return TRANSPOSED, (layer.groups, layer.stride, layer.padding, layer.output_padding, layer.dilation)
     geometry = layer.stride, layer.padding * 2, layer.dilation
-    return (DEPTHWISE, geometry) if layer.kind == "depthwise" else (DENSE, (layer.groups, *geometry))
+    if layer.kind == "dense":
+        return DENSE, (layer.groups, *geometry)
+    return DEPTHWISE if layer.kind == "depthwise" else POINTWISE, geometry
 
 
 def _theirs(layer: Layer) -> tuple[Any, ...]:
@@ -73,8 +94,10 @@ def _theirs(layer: Layer) -> tuple[Any, ...]:
 
 def _is_direct(tensor: torch.Tensor) -> bool:
     """Whether nothing would see an operator's call. The dispatcher costs the host several times what a launch does."""
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack():
+    if torch.compiler.is_compiling() or torch.is_grad_enabled():
         return False
+    if torch._C._len_torch_dispatch_stack():
+        return recording.is_recording()
     return type(tensor) is torch.Tensor and not tensor.is_neg()
 
 
@@ -111,6 +134,22 @@ def _is_batched(dy: torch.Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(dy) or torch._C._are_functorch_transforms_active()
 
 
+def routed_gradients(
+    layer: Layer,
+    route: Route,
+    dy: torch.Tensor,
+    x: torch.Tensor,
+    weight: Any,
+    wanted: Sequence[bool],
+    one_way: Callable[..., list[torch.Tensor | None]] = gradients,
+) -> list[torch.Tensor | None]:
+    for_input, for_weight = (False, False) if _is_batched(dy) else route[1:]
+    if for_input == for_weight:
+        return one_way(layer, for_input, dy, x, weight, wanted)
+    _, dweight, dbias = one_way(layer, for_weight, dy, x, weight, (False, *wanted[1:]))
+    return [one_way(layer, for_input, dy, x, weight, (wanted[0], False, False))[0], dweight, dbias]
+
+
 class _Routed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: Any, bias: Any, layer: Layer, route: Route) -> torch.Tensor:
@@ -120,13 +159,8 @@ class _Routed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (x, weight), wanted, (_, for_input, for_weight) = ctx.saved_tensors, ctx.needs_input_grad[:3], ctx.route
-        if _is_batched(dy):
-            for_input = for_weight = False
-        if for_input == for_weight:
-            return *gradients(ctx.layer, for_input, dy, x, weight, wanted), None, None
-        _, dweight, dbias = gradients(ctx.layer, for_weight, dy, x, weight, (False, *wanted[1:]))
-        return gradients(ctx.layer, for_input, dy, x, weight, (wanted[0], False, False))[0], dweight, dbias, None, None
+        x, weight = ctx.saved_tensors
+        return *routed_gradients(ctx.layer, ctx.route, dy, x, weight, ctx.needs_input_grad[:3]), None, None
 
 
 def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
@@ -147,16 +181,25 @@ class Form(NamedTuple):
     dtype: torch.dtype  # Autocast's, if that is on.
     reorders: bool  # As in PyTorch, weights can make the input channels last.
 
+    def input(self, x: torch.Tensor) -> torch.Tensor:
+        x = x.to(dtype=self.dtype)
+        return x.contiguous(memory_format=tensors.last_format(x)) if self.reorders else x
+
     def operands(self, x: torch.Tensor, weight: Any, bias: Any) -> list[Any]:
-        x = x.contiguous(memory_format=tensors.last_format(x)) if self.reorders else x
-        return [t if t is None or t.dtype == self.dtype else t.to(dtype=self.dtype) for t in (x, weight, bias)]
+        return [self.input(x), *[None if t is None else t.to(dtype=self.dtype) for t in (weight, bias)]]
+
+
+def _asks_for_channels_last(layer: Layer, weight: torch.Tensor) -> bool:
+    """With one tap, only the strides of the axes of one element tell."""
+    return is_channels_last(weight) or (layer.kind == "pointwise" and weight.stride(1) == 1 < weight.stride(-1))
 
 
 def form_of(layer: Layer, x: torch.Tensor, weight: Any) -> Form:
-    return Form(dtype_of(layer, x), weight is not None and is_channels_last(weight) and not is_channels_last(x))
+    reorders = weight is not None and _asks_for_channels_last(layer, weight) and not is_channels_last(x)
+    return Form(dtype_of(layer, x), reorders)
 
 
 def run(layer: Layer, route: Route, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
-    if not torch.is_grad_enabled() or (all(route) and (layer.kind == "pool" or torch.compiler.is_compiling())):
+    if not torch.is_grad_enabled() or (all(route) and layer.kind == "pool"):
         return forward(layer, route[0], x, weight, bias)
     return _Routed.apply(x, weight, bias, layer, route)

@@ -1,6 +1,7 @@
 """Gives a layer a subclass of its own class that routes its calls, and takes it away again."""
 
 import functools
+import operator
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
 
+from solutions.replay import native
+from solutions.routing import compiled
 from solutions.routing import layer as routes
 from solutions.routing.router import Router
 
@@ -34,18 +37,39 @@ def layer_for(module: Any, x: torch.Tensor, output_size: Any = None) -> routes.L
     return layer._replace(output_padding=tuple(extra))
 
 
+def _traced(self: Any, layer: routes.Layer, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor | None:
+    """None if the call stays with PyTorch."""
+    if torch.compiler._is_exporting_flag:  # In torch 2.11, is_exporting() is true in any compiled code.
+        return None
+    route = self._router.choose(layer, x, weight, bias).route
+    if not any(route):
+        return None
+    return compiled.run(layer, route, *routes.form_of(layer, x, weight).operands(x, weight, bias))
+
+
+def _eager(self: Any, layer: routes.Layer, x: torch.Tensor, weight: Any, bias: Any, usual: bool) -> torch.Tensor | None:
+    """As `_traced`. A `usual` call has no argument but the input, and leaves a shortcut for the next one like it."""
+    seen = self._router.prepare(layer, x, weight, bias) if _is_plain_call(x, weight) else None
+    if not seen:
+        return None
+    signature, moves = native.signature(x, weight, bias), any(seen.choice.route)
+    if signature and usual and (seen.played or not moves):
+        self._router.shortcuts[signature] = self._settings(self), seen.played
+    if signature and seen.played:
+        return seen.played(x, weight, bias)
+    return routes.run(layer, seen.choice.route, *seen.form.operands(x, weight, bias)) if moves else None
+
+
 def _forward(self: Any, input: torch.Tensor, *rest: Any, **keywords: Any) -> torch.Tensor:
-    layer, (weight, bias) = layer_for(self, input, *rest, **keywords), parameters_of(self)
+    (weight, bias), compiling, usual = parameters_of(self), torch.compiler.is_compiling(), not (rest or keywords)
+    if usual and not compiling:
+        settings, played = self._router.shortcuts.get(native.signature(input, weight, bias), (None, None))
+        if settings == self._settings(self):
+            return played(input, weight, bias) if played else self._unrouted.forward(self, input)
+    layer, y = layer_for(self, input, *rest, **keywords), None
     if isinstance(layer, routes.Layer):
-        if not torch.compiler.is_compiling():
-            seen = self._router.prepare(layer, input, weight, bias) if _is_plain_call(input, weight) else None
-            if seen and any(seen.choice.route):
-                return routes.run(layer, seen.choice.route, *seen.form.operands(input, weight, bias))
-        elif not torch.compiler._is_exporting_flag:  # In torch 2.11, is_exporting() is true in any compiled code.
-            route = self._router.choose(layer, input, weight, bias).route
-            if any(route):
-                return routes.run(layer, route, *routes.form_of(layer, input, weight).operands(input, weight, bias))
-    return self._unrouted.forward(self, input, *rest, **keywords)
+        y = _traced(self, layer, input, weight, bias) if compiling else _eager(self, layer, input, weight, bias, usual)
+    return self._unrouted.forward(self, input, *rest, **keywords) if y is None else y
 
 
 def _blank(base: type) -> Any:
@@ -60,6 +84,7 @@ def _routed_class(base: type) -> Any:
         return _blank, (base,), self.__getstate__()
 
     members = {"forward": _forward, "_unrouted": base, "__reduce_ex__": reduce, "__module__": base.__module__}
+    members["_settings"] = operator.attrgetter(*routes.settings_of(base))
     return type(base.__name__, (base,), members)
 
 

@@ -3,9 +3,9 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
@@ -14,10 +14,12 @@ from solutions import tensors
 from solutions.kernel import Kernel, Layout, planning
 from solutions.routing import layer as routes
 from solutions.routing.layer import Layer
+from solutions.routing.passes import ours as ours_of
 
-# Ours must win by this much, since a model's own call also pays for choosing the route.
-LEAST_GAIN, LEAST_SAVED_SECONDS = 1.05, 10e-6
-ROUNDS, ROUND_SECONDS, MOST_CALLS = 3, 2e-3, 20
+LEAST_GAIN = 1.05
+MOST_LOST_SECONDS = 2e-6  # Of the GPU's: about what two timings of one kernel differ by.
+ROUNDS, ROUND_SECONDS, MOST_CALLS = 3, 1e-3, 8
+CLOCKS_PER_SECOND = 2e9
 
 
 @dataclass(frozen=True)
@@ -43,20 +45,31 @@ class Entry:
         return [None if layout is None else self._random(layout) for layout in self.layouts]
 
 
-def passes(layer: Layer, operands: Sequence[Any], wanted: tuple[bool, ...]) -> list[Callable[[bool], object]]:
+def passes(
+    layer: Layer, operands: Sequence[Any], wanted: tuple[bool, ...], taped: bool = False
+) -> list[Callable[[bool], object]]:
     """The three passes, and then the last two in one call, which may have kernels of its own.
 
-    Each takes whether to go by our route. `wanted` says which operands have gradients.
+    Each takes whether to go by our route. `wanted` says which operands have gradients. Only passes that
+    are not `taped` can be planned.
     """
     x, weight, bias = operands
     with planning():
         dy = routes.forward(layer, True, x, weight, bias)
     dy.normal_(generator=torch.Generator(dy.device))
+    own = ours_of(layer, taped)
+
+    def gradients(*asked: bool) -> Callable[[bool], object]:
+        bits = routes.bits(asked)
+        return lambda ours: (
+            own.gradients((dy, x, weight), bits) if ours else routes.gradients(layer, False, dy, x, weight, asked)
+        )
+
     return [
-        lambda ours: routes.forward(layer, ours, x, weight, bias),
-        lambda ours: routes.gradients(layer, ours, dy, x, weight, (wanted[0], False, False)),
-        lambda ours: routes.gradients(layer, ours, dy, x, weight, (False, *wanted[1:])),
-        lambda ours: routes.gradients(layer, ours, dy, x, weight, wanted),
+        lambda ours: own.forward(operands, 0) if ours else routes.forward(layer, False, x, weight, bias),
+        gradients(wanted[0], False, False),
+        gradients(False, *wanted[1:]),
+        gradients(*wanted),
     ]
 
 
@@ -68,33 +81,55 @@ def kernels_of(call: Callable[[bool], object]) -> list[Kernel] | None:
 
 
 def build(kernels: Iterable[Kernel], progress: bool) -> None:
-    pending = [kernel for kernel in dict.fromkeys(kernels) if not kernel.is_built]
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    """Each starts as soon as it is given."""
+    pool, pending, jobs = ThreadPoolExecutor(len(os.sched_getaffinity(0))), [], {}
     try:
-        list(
-            tqdm(pool.map(Kernel.build, pending), "building kernels", len(pending), disable=not (progress and pending))
-        )
+        for kernel in (each for each in kernels if not each.is_built):
+            pending.append(kernel)
+            # Layers often share a source, and a second builder would only wait for the first.
+            if (source := kernel.plan.source()) not in jobs:
+                jobs[source] = pool.submit(kernel.build)
+        for job in tqdm(as_completed(jobs.values()), "building kernels", len(jobs), disable=not (progress and jobs)):
+            job.result()
     finally:
         pool.shutdown(cancel_futures=True)
+    for kernel in pending:
+        kernel.build()
 
 
-def seconds(call: Callable[[], object], device: torch.device) -> float:
-    """Of calls back to back, which take the longer of the host's time and the device's."""
+class Cost(NamedTuple):
+    """In seconds."""
 
-    def timed(count: int) -> float:
-        torch.cuda.synchronize(device)
+    device: float
+    host: float
+
+    def __str__(self) -> str:
+        return f"{self.device * 1e3:.3f} + {self.host * 1e3:.3f} ms"
+
+
+def cost(call: Callable[[], object], device: torch.device) -> Cost:
+    def timed(count: int, wait: float) -> Cost:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda.synchronize()
+        torch.cuda._sleep(int(wait * CLOCKS_PER_SECOND))  # Meanwhile the host queues the calls.
+        start.record()
         began = time.perf_counter()
         for _ in range(count):
             call()
-        torch.cuda.synchronize(device)
-        return (time.perf_counter() - began) / count
+        host = time.perf_counter() - began
+        end.record()
+        end.synchronize()
+        return Cost(start.elapsed_time(end) * 1e-3 / count, host / count)
 
-    call()
-    count = min(int(ROUND_SECONDS / timed(1)) + 1, MOST_CALLS)
-    return min(timed(count) for _ in range(ROUNDS))
+    with torch.cuda.device(device):
+        call()
+        first = timed(1, 0)
+        count = min(int(ROUND_SECONDS / first.device) + 1, MOST_CALLS)
+        return Cost(*map(min, zip(*[timed(count, 2 * count * first.host) for _ in range(ROUNDS)], strict=True)))
 
 
 def wins(call: Callable[[bool], object], device: torch.device) -> tuple[bool, str]:
-    theirs, ours = seconds(lambda: call(False), device), seconds(lambda: call(True), device)
-    won = theirs > LEAST_GAIN * ours and theirs - ours > LEAST_SAVED_SECONDS
-    return won, f"timed at {ours * 1e3:.3f} ms against PyTorch's {theirs * 1e3:.3f} ms"
+    """Either the GPU or the host may bound a step, so both count, and the GPU's time may not grow."""
+    theirs, ours = cost(lambda: call(False), device), cost(lambda: call(True), device)
+    won = sum(theirs) > LEAST_GAIN * sum(ours) and ours.device < theirs.device + MOST_LOST_SECONDS
+    return won, f"GPU + host timed at {ours} against PyTorch's {theirs}"

@@ -7,9 +7,11 @@ import torch
 
 from harness.build import BuildError, ToolchainError
 from solutions import tensors
+from solutions.replay import native
 from solutions.routing import layer as routes
 from solutions.routing import race, rules
 from solutions.routing.layer import Layer, Route, is_channels_last
+from solutions.routing.played import Played, casts, played
 
 MOST_SEEN = 256
 GENERAL = "only a general kernel takes it"
@@ -33,6 +35,7 @@ class Seen(NamedTuple):
     form: routes.Form
     size: tuple[int, ...]
     channels_last: bool
+    played: Played | None
 
 
 def staying(reason: str) -> Choice:
@@ -43,9 +46,18 @@ class Router:
     def __init__(self) -> None:
         self.timed: list[Timed] = []
         self.seen: dict[tuple[Any, ...], Seen] = {}  # Calls whose kernels this process has built.
+        # By `native.signature`: the module's settings then, and what plays the call, or None if it stays with PyTorch.
+        self.shortcuts: dict[bytes, tuple[Any, Played | None]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"timed": self.timed, "seen": {}}
+        return {"timed": self.timed}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.timed, self.seen, self.shortcuts = state["timed"], {}, {}
+
+    def forget(self) -> None:
+        self.seen.clear()
+        self.shortcuts.clear()
 
     def choose(self, layer: Layer, x: torch.Tensor, weight: Any, bias: Any) -> Choice:
         """`torch.compile` can trace this."""
@@ -71,21 +83,26 @@ class Router:
                     return None
                 wanted = tuple(grad and t is not None and t.requires_grad for t in (x, weight, bias))
                 with torch.no_grad():
-                    choice = _built(choice, layer, form.operands(x, weight, bias), wanted)
+                    choice = _built(choice, layer, [x, weight, bias], form, wanted)
             if len(self.seen) >= MOST_SEEN:
-                self.seen.clear()
-            seen = self.seen[key] = Seen(choice, form, tuple(x.shape), is_channels_last(x))
+                self.forget()
+            plays = any(choice.route) and layer.kind != "pool" and native.module()
+            call = played(layer, choice.route, form, x, weight) if plays else None
+            seen = self.seen[key] = Seen(choice, form, tuple(x.shape), is_channels_last(x), call)
         return seen
 
 
-def _built(choice: Choice, layer: Layer, operands: list[Any], wanted: tuple[bool, ...]) -> Choice:
+def _built(choice: Choice, layer: Layer, operands: list[Any], form: routes.Form, wanted: tuple[bool, ...]) -> Choice:
     """The choice, less what turns out to have no tuned kernel. The backward pass is built now too, side by side."""
     try:
-        *calls, together = race.passes(layer, operands, wanted)
+        *calls, together = race.passes(layer, form.operands(*operands), wanted)
         if all(choice.route[1:]) and race.kernels_of(together) is not None:
             calls[1:] = together, together
         found = [race.kernels_of(call) if ours else [] for ours, call in zip(choice.route, calls, strict=True)]
-        race.build((kernel for kernels in found for kernel in kernels or ()), progress=False)
+        needed = [kernel for kernels in found for kernel in kernels or ()]
+        if needed and layer.kind != "pool":
+            native.start()
+        race.build([*needed, *casts(form.dtype, *operands[1:])], progress=False)
     except ValueError as error:
         return staying(str(error))
     except (BuildError, ToolchainError) as error:

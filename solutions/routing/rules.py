@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from solutions.kernel import C_TYPES
+from solutions.kernel import C_TYPES, INT32_LIMIT
 from solutions.routing.layer import Layer, dtype_of
 
 DEVICES = ("cuda",)
@@ -15,6 +15,7 @@ LEAST_ELEMENTS = 1 << 21
 MOST_TAPS, MOST_MULTIPLIER, MOST_STRIDE = 31 * 31, 8, 4
 # Of a group at stride 1, of a strided layer's input, and of a transposed layer's output. Wider ones need a race.
 MOST_NARROW_CHANNELS, MOST_IMAGE_CHANNELS, MOST_UPSAMPLED_CHANNELS = 32, 4, 128
+MOST_POINTWISE_CHANNELS = 64
 
 
 def unsupported(layer: Layer, x: torch.Tensor, weight: Any, bias: Any) -> str:
@@ -31,7 +32,12 @@ def unsupported(layer: Layer, x: torch.Tensor, weight: Any, bias: Any) -> str:
     if dtype not in C_TYPES or any(t is not None and dtype_of(layer, t) != dtype for t in (weight, bias)):
         return "its operands are not all of one floating type, from 16 bits up"
     if layer.kind == "dense" and math.prod(layer.kernel) == 1:
-        return "it is pointwise, which cuDNN runs as a plain matrix product"
+        return "it is pointwise, but has groups, a stride or padding"
+    if layer.kind == "pointwise":
+        if dtype.itemsize != 2 or (x.is_cuda and torch.cuda.get_device_properties(x.device).major < 8):
+            return "it is pointwise, for which our kernel needs 16 bits and sm_80"
+        if x.numel() // x.shape[1] >= INT32_LIMIT:
+            return "it is pointwise, with more positions than our kernel counts"
     return ""
 
 
@@ -48,7 +54,9 @@ def _stencil(layer: Layer, x: torch.Tensor, weight: Any) -> str:
 
 def _dense(layer: Layer, x: torch.Tensor, weight: Any) -> str:
     """Only where cuDNN's tiles stay part empty, and in a type that is sure to have the tensor cores."""
-    if layer.kind == "transposed":
+    if layer.kind == "pointwise":
+        gains = min(weight.shape[:2]) <= MOST_POINTWISE_CHANNELS
+    elif layer.kind == "transposed":
         gains = max(layer.stride) == 2 and layer.groups == 1 and weight.shape[1] <= MOST_UPSAMPLED_CHANNELS
     elif max(layer.stride) == 1:
         gains = max(weight.shape[0] // layer.groups, weight.shape[1]) <= MOST_NARROW_CHANNELS
@@ -63,5 +71,7 @@ def slower(layer: Layer, x: torch.Tensor, weight: Any) -> tuple[str, ...]:
     """For each pass."""
     if x.numel() * (math.prod(layer.stride) if layer.kind == "transposed" else 1) < LEAST_ELEMENTS:
         return ("it is so small that the host's time would count",) * 3
-    is_dense = layer.kind == "dense" or (layer.kind == "transposed" and not layer.groups == x.shape[1] > 1)
+    is_dense = layer.kind in ("dense", "pointwise") or (
+        layer.kind == "transposed" and not layer.groups == x.shape[1] > 1
+    )
     return (_dense(layer, x, weight) if is_dense else _stencil(layer, x, weight),) * 3

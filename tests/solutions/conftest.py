@@ -1,3 +1,4 @@
+import ctypes
 import random
 from dataclasses import replace
 
@@ -7,7 +8,12 @@ import torch
 from solutions import convolution, library
 from solutions.dense import passes, plans
 from solutions.depthwise import box
+from solutions.kernel import Kernel
+from solutions.replay import recording
+from solutions.routing import compiled, rules
 from solutions.stencil import run, search
+
+SPIES = []  # A tape holds only their addresses.
 
 
 def unbind():
@@ -57,3 +63,26 @@ def choose_tiling(monkeypatch):
 
     yield install
     passes._pass.cache_clear()
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Lets small inputs and the CPU take our route, and lists the files of the kernels asked for or played."""
+    files, launch = [], Kernel.__call__
+
+    def address_of(kernel):
+        def spy(*arguments):
+            files.append(kernel.plan.file)
+            assert not launcher(*map(ctypes.c_void_p, arguments))
+
+        launcher = kernel._launch or kernel.build()
+        # The launcher ignores the arguments that it does not take.
+        SPIES.append(ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * 12)(spy))
+        return ctypes.cast(SPIES[-1], ctypes.c_void_p).value
+
+    monkeypatch.setattr(rules, "DEVICES", ("cuda", "cpu"))
+    monkeypatch.setattr(rules, "LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(Kernel, "__call__", lambda self, *a: files.append(self.plan.file) or launch(self, *a))
+    monkeypatch.setattr(recording, "address_of", address_of)
+    compiled._passes.cache_clear()
+    return files

@@ -14,7 +14,9 @@ from solutions.dense.geometry import Dense, Side
 from solutions.depthwise import box
 from solutions.depthwise import plans as depthwise
 from solutions.machine import Machine
+from solutions.pointwise import plans as pointwise
 from solutions.pool import plans as pool
+from solutions.replay import cast
 from solutions.stencil import search
 from solutions.stencil.geometry import Stencil
 from solutions.tensors import dense
@@ -56,6 +58,9 @@ def plans(machine, dtype):
     yield depthwise_norm.plan(stencil("forward", False), 1e-5)
     for plan, size in ((pool.choose, 3), (pool.choose, 16), (pool.general, 3)):
         yield plan(stencil("forward", True, size), pool.Counting())
+    yield cast.plan(torch.bfloat16, False, 1)
+    if machine.has_mma:
+        yield pointwise.plan(pointwise.Pointwise(2, 32, 64, 999, False, torch.bfloat16, machine), "weight")
 
 
 def test_the_plans_cover_every_file():

@@ -1,0 +1,1 @@
+"""Records what a pass allocates and launches, and plays that back from C++, where it costs the host far less."""

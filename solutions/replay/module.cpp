@@ -1,0 +1,109 @@
+// What Python sees of tapes and layers. It is a unit of its own, so that it builds beside layer.cpp.
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "layer.h"
+
+// ATen/autocast_mode.h would double the time that this takes to build.
+namespace at::autocast {
+TORCH_API bool is_autocast_enabled(at::DeviceType device_type);
+TORCH_API at::ScalarType get_autocast_dtype(at::DeviceType device_type);
+}  // namespace at::autocast
+
+namespace kernelgauge {
+namespace {
+
+using Slots = std::vector<int>;
+
+Tensors tensors_of(const py::handle& sequence) {
+  Tensors tensors;
+  for (const py::handle& each : sequence) tensors.push_back(each.is_none() ? at::Tensor() : each.cast<at::Tensor>());
+  return tensors;
+}
+
+// A Python function that any thread may call, and let go of.
+template <class Convert>
+auto callback(py::object function, Convert convert) {
+  const std::shared_ptr<PyObject> held(function.release().ptr(), [](PyObject* object) {
+    if (!Py_IsInitialized()) return;
+    const py::gil_scoped_acquire lock;
+    Py_DECREF(object);
+  });
+  return [held, convert](const auto&... arguments) {
+    const py::gil_scoped_acquire lock;
+    return convert(py::handle(held.get())(arguments...));
+  };
+}
+
+// With all else that decides how a layer's call goes. None if the call may not go by a tape.
+py::object call_signature(const py::args& operands) {
+  for (const py::handle& each : operands)
+    if (!each.is_none() && !THPVariable_CheckExact(each.ptr())) return py::none();
+  const Tensors tensors = tensors_of(operands);
+  Numbers key = signature(tensors);
+  if (key.empty() || !tensors[0].defined()) return py::none();
+  const at::DeviceType device = tensors[0].device().type();
+  key.push_back(at::autocast::is_autocast_enabled(device) ? int64_t(at::autocast::get_autocast_dtype(device)) : -1);
+  key.push_back(at::GradMode::is_enabled());
+  for (const at::Tensor& each : tensors) key.push_back(each.defined() && each.requires_grad());
+  return py::bytes(bytes_of(key));
+}
+
+py::object run_tapes(Tapes& tapes, const py::handle& operands, int64_t variant) {
+  HANDLE_TH_ERRORS
+  Tensors tensors = tensors_of(operands);
+  const auto results = [&] {
+    const py::gil_scoped_release unlocked;
+    const at::NoGradGuard untracked;
+    return tapes.run(std::move(tensors), variant);
+  }();
+  return py::cast(results);
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+struct BoundLayer {
+  c10::intrusive_ptr<Layer> layer = c10::make_intrusive<Layer>();
+};
+
+at::Tensor call_layer(const BoundLayer& self, const at::Tensor& x, const at::Tensor& weight,
+                      const std::optional<at::Tensor>& bias) {
+  HANDLE_TH_ERRORS
+  const py::gil_scoped_release unlocked;
+  return call(self.layer, x, weight, bias);
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+}  // namespace
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  module.def("signature", call_signature);
+  py::class_<Step>(module, "Step", py::module_local())
+      .def_readwrite("reads", &Step::reads)
+      .def_readwrite("writes", &Step::writes)
+      .def_readwrite("frees", &Step::frees);
+  module.def("allocation", [](Numbers size, Numbers stride, at::ScalarType dtype) {
+    return Step{Allocation{std::move(size), std::move(stride), dtype}};
+  });
+  module.def("launch", [](uintptr_t launcher, Numbers call, Numbers settings, std::string file) {
+    return Step{Launch{launcher, std::move(call), std::move(settings), std::move(file)}};
+  });
+  module.def("operator", [](py::object function) { return Step{Operator(callback(std::move(function), tensors_of))}; });
+  py::class_<Tapes, std::shared_ptr<Tapes>>(module, "Tapes", py::module_local())
+      .def(py::init([](py::object record) {
+        return std::make_shared<Tapes>(callback(std::move(record), [](const py::object& recorded) {
+          auto [slots, steps, outputs] = recorded.cast<std::tuple<int, std::vector<Step>, Slots>>();
+          return std::make_shared<const Tape>(Tape{slots, std::move(steps), std::move(outputs)});
+        }));
+      }))
+      .def("__call__", run_tapes);
+  py::class_<BoundLayer>(module, "Layer", py::module_local())
+      .def(py::init([](std::shared_ptr<Tapes> forward, std::shared_ptr<Tapes> backward, py::object derive) {
+        BoundLayer bound;
+        bound.layer->forward = std::move(forward);
+        bound.layer->backward = std::move(backward);
+        bound.layer->derive = callback(std::move(derive), tensors_of);
+        return bound;
+      }))
+      .def("__call__", call_layer);
+}
+
+}  // namespace kernelgauge

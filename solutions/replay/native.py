@@ -1,0 +1,40 @@
+"""Builds the C++ that plays tapes."""
+
+import functools
+import warnings
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from harness.build import BuildError, ToolchainError, loader
+
+FILES = [str(Path(__file__).with_name(name)) for name in ("module.cpp", "layer.cpp")]
+# Without the define, torch's headers bring in all of ATen and take three times as long.
+FLAGS = ["-O1", "-DAT_PER_OPERATOR_HEADERS", "-fvisibility=hidden", "-w"]
+
+
+def signature(*operands: Any) -> bytes | None:
+    """All that decides how a call goes, or None if it may not go by a tape. Loading puts the real one here."""
+    return None
+
+
+def _load() -> Any:
+    global signature
+    try:
+        built = loader.load("kernelgauge_replay", FILES, extra_cflags=FLAGS)
+    except (BuildError, ToolchainError) as error:
+        warnings.warn(f"routed layers cost the host more, because their C++ cannot be built: {error}", stacklevel=2)
+        return None
+    signature = built.signature
+    return built
+
+
+@functools.cache
+def start() -> Future[Any]:
+    """In the background: it takes as long as ten kernels, but only two cores."""
+    return ThreadPoolExecutor(1).submit(_load)
+
+
+def module() -> Any:
+    """None if it cannot be built, as where Python's headers are missing."""
+    return start().result()

@@ -1,0 +1,123 @@
+"""Turns a function of tensors into tapes: what it allocates, the kernels it launches and the operators it calls."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from solutions import tensors
+from solutions.kernel import Kernel, Layout, planning
+from solutions.replay import native
+
+Tensors = Sequence[Any]  # Each is a tensor or None.
+# It may look at the tensors' shapes, strides, types and alignments, and at the number, but at no value.
+Function = Callable[[Tensors, int], Tensors]
+
+_ALLOCATORS = (torch.ops.aten.new_empty.default, torch.ops.aten.new_empty_strided.default)
+_recorder: ContextVar["_Recorder | None"] = ContextVar("recorder", default=None)
+
+
+def is_recording() -> bool:
+    return _recorder.get() is not None
+
+
+def address_of(kernel: Kernel) -> int | None:
+    launcher: Any = kernel._launch or kernel.build()
+    return ctypes.cast(launcher, ctypes.c_void_p).value
+
+
+class _RecordedKernel(Kernel):
+    def __call__(self, source: torch.Tensor, *others: torch.Tensor | None) -> None:
+        if (recorder := _recorder.get()) is None:
+            return super().__call__(source, *others)
+        scratch = source.new_empty(size, dtype=torch.uint8) if (size := self.plan.scratch_bytes) else None
+        step = native.module().launch(address_of(self), *map(list, self._structs), self.plan.file)
+        recorder.add(step, (source, *others, scratch), ())
+
+
+def _as_recorded(tensor: Any, layout: Layout | None) -> Any:
+    """Later steps count on these strides, which a change of PyTorch's settings could alter."""
+    if layout is None or tensor.stride() == layout.stride:
+        return tensor
+    return tensors.empty(layout, tensor).copy_(tensor)
+
+
+def _listed(result: Any) -> Tensors:
+    return result if isinstance(result, tuple | list) else [result]
+
+
+def _caller(operator: Any, arguments: Sequence[Any], keywords: dict[str, Any], results: Tensors) -> Any:
+    """It takes other tensors in place of those among the arguments."""
+    places = [index for index, each in enumerate(arguments) if isinstance(each, torch.Tensor)]
+    constants = [None if index in places else each for index, each in enumerate(arguments)]
+    layouts = [None if each is None else tensors.layout_of(each) for each in results]
+
+    def call(operands: Tensors) -> Tensors:
+        filled = constants.copy()
+        for place, operand in zip(places, operands, strict=True):
+            filled[place] = operand
+        return list(map(_as_recorded, _listed(operator(*filled, **keywords)), layouts))
+
+    return call
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, operands: Tensors) -> None:
+        super().__init__()
+        self.steps: list[Any] = []
+        self.count, self._device = 0, operands[0].device
+        self._slots = WeakIdKeyDictionary()  # Weak, so that recording takes no more memory than the call.
+        self._assign(operands)
+
+    def _assign(self, made: Tensors) -> list[int]:
+        slots = list(range(self.count, self.count + len(made)))
+        self._slots.update((tensor, slot) for tensor, slot in zip(made, slots, strict=True) if tensor is not None)
+        self.count += len(made)
+        return slots
+
+    def slots_of(self, found: Tensors) -> list[int]:
+        return [-1 if tensor is None else self._slots[tensor] for tensor in found]
+
+    def add(self, step: Any, reads: Tensors, writes: Tensors) -> None:
+        step.reads, step.writes = self.slots_of(reads), self._assign(writes)
+        self.steps.append(step)
+
+    def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        result = operator(*arguments, **(keywords := keywords or {}))
+        if operator in _ALLOCATORS and result.device == self._device:
+            self.add(native.module().allocation(result.shape, result.stride(), result.dtype), (), [result])
+        else:
+            step = native.module().operator(_caller(operator, arguments, keywords, _listed(result)))
+            self.add(step, [each for each in arguments if isinstance(each, torch.Tensor)], _listed(result))
+        return result
+
+
+def _record(function: Function, operands: Tensors, number: int) -> tuple[int, list[Any], list[int]]:
+    # One tensor in two places must not share a slot: the next call may bring two.
+    operands = [None if each is None else each.detach() for each in operands]
+    with planning() as kernels:
+        function(operands, number)
+    for kernel in kernels:
+        kernel.__class__ = _RecordedKernel
+    token = _recorder.set(recorder := _Recorder(operands))
+    try:
+        with planning() as missed, recorder:
+            results = function(operands, number)
+    finally:
+        _recorder.reset(token)
+    if missed:
+        raise RuntimeError(f"{missed[0].plan.file} was launched by only one of two like calls")
+    kept = set(outputs := recorder.slots_of(results)) | {-1}
+    for step in reversed(recorder.steps):
+        step.frees = sorted({*step.reads, *step.writes} - kept)
+        kept.update(step.frees)
+    return recorder.count, recorder.steps, outputs
+
+
+def tapes(function: Function) -> Callable[[Tensors, int], Any]:
+    """It does what `function` does without gradients, but gives None for tensors that may not go by a tape."""
+    return native.module().Tapes(lambda operands, number: _record(function, operands, number))

@@ -1,0 +1,154 @@
+// A recorded pass, and a cache of them by the shapes of their operands. None of it needs Python's lock.
+#pragma once
+
+#include <ATen/Context.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <functional>
+#include <mutex>
+#include <unordered_map>
+#include <variant>
+
+namespace kernelgauge {
+
+using Tensors = std::vector<at::Tensor>;  // An undefined one stands for None.
+using Numbers = std::vector<int64_t>;
+
+// Whether no mode, transform or trace would expect to see the operators that a tape leaves out.
+inline bool is_unwatched() {
+  const auto keys = c10::impl::tls_local_dispatch_key_set();
+  return c10::default_included_set.isSupersetOf(keys.included_) && !keys.excluded_.has(c10::DispatchKey::Python);
+}
+
+inline bool is_plain(const at::Tensor& tensor) {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kPlain({Key::CPU, Key::CUDA, Key::AutogradCPU, Key::AutogradCUDA, Key::AutocastCPU,
+                                        Key::AutocastCUDA, Key::ADInplaceOrView});
+  return kPlain.isSupersetOf(tensor.key_set()) && !tensor._fw_grad(0).defined();
+}
+
+// All that the choice of kernels depends on. Empty if the tensors may not go by a tape.
+inline Numbers signature(const Tensors& tensors) {
+  if (!is_unwatched()) return {};
+  Numbers key;
+  key.reserve(64);
+  key.push_back(int64_t(at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV)));
+  for (const at::Tensor& t : tensors) {
+    if (!t.defined()) {
+      key.push_back(-1);
+      continue;
+    }
+    if (!is_plain(t)) return {};
+    key.insert(key.end(), {t.dim(), int64_t(t.scalar_type()), t.get_device(), int64_t(t.const_data_ptr()) & 15});
+    key.insert(key.end(), t.sizes().begin(), t.sizes().end());
+    key.insert(key.end(), t.strides().begin(), t.strides().end());
+  }
+  return key;
+}
+
+inline std::string bytes_of(const Numbers& key) { return {(const char*)key.data(), key.size() * sizeof(int64_t)}; }
+
+struct Allocation {
+  Numbers size, stride;
+  at::ScalarType dtype;
+};
+
+// As solutions/kernel.py calls it: two structs, the operands' addresses and the stream.
+struct Launch {
+  static constexpr size_t kMostArguments = 12;
+  uintptr_t launcher;
+  Numbers call, settings;
+  std::string file;
+
+  template <class... Taken>
+  const char* operator()(const void* const* left, size_t count, Taken... taken) const {
+    if constexpr (sizeof...(Taken) < kMostArguments)
+      if (count) return (*this)(left + 1, count - 1, taken..., *left);
+    return reinterpret_cast<const char* (*)(Taken...)>(launcher)(taken...);
+  }
+};
+
+using Operator = std::function<Tensors(const Tensors&)>;
+
+// Tensors live in numbered slots, the first of which are the operands. Slot -1 is None.
+struct Step {
+  std::variant<Allocation, Launch, Operator> action;
+  std::vector<int> reads, writes, frees;
+};
+
+struct Tape {
+  int slots;
+  std::vector<Step> steps;
+  std::vector<int> outputs;
+
+  Tensors run(Tensors held) const {
+    const at::Device device = held[0].device();
+    const c10::DeviceGuard guard(device);
+    const void* const stream =
+        device.is_cuda() ? c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle() : nullptr;
+    held.resize(slots);
+    const auto gather = [&](const std::vector<int>& wanted) {
+      Tensors found;
+      found.reserve(wanted.size());
+      for (const int slot : wanted) found.push_back(slot < 0 ? at::Tensor() : held[slot]);
+      return found;
+    };
+    for (const Step& step : steps) {
+      if (const auto* made = std::get_if<Allocation>(&step.action)) {
+        held[step.writes[0]] = at::empty_strided(made->size, made->stride, at::device(device).dtype(made->dtype));
+      } else if (const auto* launch = std::get_if<Launch>(&step.action)) {
+        c10::SmallVector<const void*, Launch::kMostArguments> arguments{launch->call.data(), launch->settings.data()};
+        for (const int slot : step.reads) arguments.push_back(slot < 0 ? nullptr : held[slot].const_data_ptr());
+        arguments.push_back(stream);
+        TORCH_CHECK(arguments.size() <= Launch::kMostArguments, launch->file, " has too many operands for a tape");
+        const char* const error = (*launch)(arguments.data(), arguments.size());
+        TORCH_CHECK(!error, launch->file, " failed to launch: ", error);
+      } else {
+        Tensors results = std::get<Operator>(step.action)(gather(step.reads));
+        for (size_t i = 0; i < results.size(); ++i) held[step.writes[i]] = std::move(results[i]);
+      }
+      for (const int slot : step.frees) held[slot].reset();
+    }
+    return gather(outputs);
+  }
+};
+
+// The tapes of one function of tensors and a number. Each is recorded when it is first needed.
+class Tapes {
+ public:
+  using Recorder = std::function<std::shared_ptr<const Tape>(const Tensors&, int64_t)>;
+  explicit Tapes(Recorder record) : record_(std::move(record)) {}
+
+  // Gives nothing if the tensors may not go by a tape. Gradients must be off.
+  std::optional<Tensors> run(Tensors operands, int64_t variant = 0) {
+    Numbers numbers = signature(operands);
+    if (numbers.empty()) return std::nullopt;
+    numbers.push_back(variant);
+    const std::string key = bytes_of(numbers);
+    std::unique_lock lock(mutex_);
+    const auto found = tapes_.find(key);
+    std::shared_ptr<const Tape> tape = found == tapes_.end() ? nullptr : found->second;
+    // To record a tape or to destroy one takes Python's lock, whose holder may be waiting for ours.
+    lock.unlock();
+    if (!tape) {
+      tape = record_(operands, variant);
+      decltype(tapes_) dropped;
+      const std::lock_guard again(mutex_);
+      if (tapes_.size() >= kMost) tapes_.swap(dropped);
+      tapes_.emplace(key, tape);
+    }
+    return tape->run(std::move(operands));
+  }
+
+ private:
+  static constexpr size_t kMost = 256;
+  const Recorder record_;
+  std::mutex mutex_;
+  std::unordered_map<std::string, std::shared_ptr<const Tape>> tapes_;
+};
+
+}  // namespace kernelgauge

@@ -1,0 +1,34 @@
+"""Our passes of a layer without gradients, as cheaply as the host can launch them."""
+
+from typing import NamedTuple
+
+import torch
+
+from solutions.replay import native, recording
+from solutions.replay.recording import Function, Tensors
+from solutions.routing import layer as routes
+from solutions.routing.layer import Layer
+
+
+class Ours(NamedTuple):
+    forward: Function  # Of the input, the weights and the bias.
+    gradients: Function  # Of dy, the input and the weights, with the `bits` of those that are wanted.
+
+
+def _taped(function: Function) -> Function:
+    plain = torch.no_grad()(function)
+    if not native.module():
+        return plain
+    tapes = recording.tapes(function)
+    return lambda operands, number: tapes(operands, number) or plain(operands, number)
+
+
+def ours(layer: Layer, taped: bool = True) -> Ours:
+    def forward(operands: Tensors, _: int) -> Tensors:
+        return [routes.forward(layer, True, *operands)]
+
+    def gradients(operands: Tensors, wanted: int) -> Tensors:
+        dy, x, weight = operands
+        return routes.gradients(layer, True, dy, x, weight, routes.flags(wanted))
+
+    return Ours(_taped(forward), _taped(gradients)) if taped and layer.kind != "pool" else Ours(forward, gradients)

@@ -1,0 +1,48 @@
+"""A routed convolution, with autocast's casts of its parameters, as one autograd node that plays tapes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from solutions.kernel import Kernel, planning
+from solutions.replay import native, recording
+from solutions.replay.cast import cast
+from solutions.replay.recording import Tensors
+from solutions.routing import layer as routes
+from solutions.routing.layer import Form, Layer, Route
+
+Played = Callable[[torch.Tensor, torch.Tensor, Any], torch.Tensor]
+
+
+def casts(dtype: torch.dtype, weight: Any, bias: Any) -> list[Kernel]:
+    """The kernels that convert these parameters and their gradients, not yet built."""
+    with planning() as kernels:
+        if weight is not None:
+            narrow = cast(weight, bias, dtype)
+            cast(narrow[0], narrow[1], weight.dtype)
+    return kernels
+
+
+def played(layer: Layer, route: Route, form: Form, x: torch.Tensor, weight: torch.Tensor) -> Played:
+    """It takes an input, weights and a bias with the same `signature` as those of this call."""
+    stored = weight.dtype
+
+    def forward(operands: Tensors, _: int) -> Tensors:
+        weight, bias = cast(operands[1], operands[2], form.dtype)
+        y = routes.forward(layer, route[0], operands[0], weight, bias)
+        return [y] if stored == form.dtype else [y, weight]
+
+    def derive(operands: Tensors, wanted: int) -> Tensors:
+        dy, x, weight = operands
+        return routes.routed_gradients(layer, route, dy, x, weight, routes.flags(wanted))
+
+    def backward(operands: Tensors, wanted: int) -> Tensors:
+        dx, dweight, dbias = derive(operands, wanted)
+        return [dx, *cast(dweight, dbias, stored)]
+
+    call: Played = native.module().Layer(recording.tapes(forward), recording.tapes(backward), derive)
+    if x.dtype == form.dtype and not form.reorders:
+        return call
+    # The input's cast is a node of its own, so that the saved input is gone before the wide gradient is made.
+    return lambda x, weight, bias: call(form.input(x), weight, bias)
