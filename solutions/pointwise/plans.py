@@ -74,12 +74,17 @@ def tiling_of(product: Product, machine: Machine) -> Tiling:
     return Tiling(rows, columns, 64, 3)
 
 
+def _resident(product: Product, tiling: Tiling, machine: Machine) -> int:
+    """Blocks on a multiprocessor. A shallow product has fewer stages than its tiling allows."""
+    return min(tiling.blocks, machine.blocks_fitting(tiling.shared_bytes)) if product.sums else tiling.blocks
+
+
 def _slice_steps(product: Product, tiling: Tiling, machine: Machine) -> int:
     steps = ceil_div(product.depth, tiling.depth)
     if not product.sums:
         return steps
     tiles = ceil_div(product.left.extent, tiling.rows) * ceil_div(product.right.extent, tiling.columns)
-    resident = machine.multiprocessors * min(tiling.blocks, machine.blocks_fitting(tiling.shared_bytes))
+    resident = machine.multiprocessors * _resident(product, tiling, machine)
     # One wave of blocks.
     return max(ceil_div(steps * product.batch, max(resident // tiles, 1)), ceil_div(LEAST_PART_DEPTH, tiling.depth))
 
@@ -102,8 +107,8 @@ def plan(layer: Pointwise, role: Role) -> Plan:
     slices = ceil_div(product.batch * ceil_div(product.depth, tiling.depth), slice_steps)
     settings |= _matrix("product", rows, columns, batched=True)
     settings |= {"depth": product.depth, "batch": product.batch, "slices": slices, "slice_steps": slice_steps}
-    constants = {"kDepth": tiling.depth, "kStages": tiling.stages, "kBlocks": tiling.blocks, "kSums": product.sums}
-    constants["kHopper"] = layer.machine.capability >= (9, 0)
+    constants = {"kDepth": tiling.depth, "kStages": tiling.stages, "kSums": product.sums}
+    constants |= {"kBlocks": _resident(product, tiling, layer.machine), "kHopper": layer.machine.capability >= (9, 0)}
     scratch_bytes = 4 * slices * rows * (columns + 1) if product.sums and slices > 1 else 0
     return Plan("pointwise/product.cu", layer.dtype, {**constants, **sides}, settings, scratch_bytes)
 
