@@ -21,7 +21,7 @@ import solutions
 from solutions import tensors
 
 VARIANTS = ("plain", "channels_last", "compiled")
-ROUNDS = 7
+ROUNDS = 21
 
 
 def _mednext(kernel_size: int) -> nn.Module:

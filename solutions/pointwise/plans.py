@@ -69,9 +69,36 @@ def product_of(layer: Pointwise, role: Role) -> Product:
     return Product(activations, weights, depth, batch) if last else Product(weights, activations, depth, batch)
 
 
+def _cover(side: Side, most: int) -> int:
+    return min(max(1 << (side.extent - 1).bit_length(), 32), most)
+
+
+def _tiles(product: Product, rows: int, columns: int) -> int:
+    return ceil_div(product.left.extent, rows) * ceil_div(product.right.extent, columns)
+
+
+def _sum_tiling(product: Product, machine: Machine) -> Tiling:
+    if product.batch * product.depth <= LEAST_PART_DEPTH and _tiles(product, 64, 64) < machine.multiprocessors // 2:
+        return Tiling(32, 32, 64, 3)
+    # The wider side gets the longer edge. Where the depth is contiguous, longer runs of it suit DRAM.
+    edges = (128, 64) if product.left.extent >= product.right.extent else (64, 128)
+    depth = (128, 2) if product.left.deep and product.depth > 256 else (64, 3)
+    return Tiling(_cover(product.left, edges[0]), _cover(product.right, edges[1]), *depth)
+
+
 def tiling_of(product: Product, machine: Machine) -> Tiling:
-    rows, columns = (32 if side.extent <= 32 else 64 for side in product[:2])
-    return Tiling(rows, columns, 64, 3)
+    """Up to 64 sums a thread, so that four blocks hide each other's loads. There are few, since each is a build."""
+    if product.sums:
+        return _sum_tiling(product, machine)
+    tiles = product.batch * _tiles(product, 64, 64)
+    if tiles < machine.multiprocessors // 2:
+        return Tiling(32, 32, 128, 3)
+    # Positions get the longer edge, unless a sample has few, or a tile of them is costly enough to be worth sharing.
+    wide = product.left.weights and product.left.extent > 64
+    if wide and (product.depth > 64 or product.right.extent <= 64):
+        return Tiling(128, 64, 64, 2)
+    edges = (64, 128) if product.left.weights else (128, 64)
+    return Tiling(_cover(product.left, edges[0]), _cover(product.right, edges[1]), 64, 2)
 
 
 def _resident(product: Product, tiling: Tiling, machine: Machine) -> int:
@@ -83,7 +110,7 @@ def _slice_steps(product: Product, tiling: Tiling, machine: Machine) -> int:
     steps = ceil_div(product.depth, tiling.depth)
     if not product.sums:
         return steps
-    tiles = ceil_div(product.left.extent, tiling.rows) * ceil_div(product.right.extent, tiling.columns)
+    tiles = _tiles(product, tiling.rows, tiling.columns)
     resident = machine.multiprocessors * _resident(product, tiling, machine)
     # One wave of blocks.
     return max(ceil_div(steps * product.batch, max(resident // tiles, 1)), ceil_div(LEAST_PART_DEPTH, tiling.depth))

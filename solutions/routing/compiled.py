@@ -7,6 +7,7 @@ meaning in the compiler's caches.
 
 import ast
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -29,8 +30,8 @@ def _passes(text: str) -> passes.Ours:
     return passes.ours(_layer(text))
 
 
-def _define(name: str, signature: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    library.LIBRARY.define(name + signature, tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag))
+def _define(name: str, signature: str, run: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> Any:
+    library.LIBRARY.define(name + signature, tags=(*tags, torch.Tag.pt2_compliant_tag))
     library.LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"kernelgauge::{name}", fake, lib=library.LIBRARY)
     return getattr(torch.ops.kernelgauge, name).default
@@ -45,6 +46,7 @@ _FORWARD = _define(
     "(Tensor input, Tensor weight, Tensor? bias, str layer) -> Tensor",
     lambda x, weight, bias, text: _passes(text).forward((x, weight, bias), 0)[0],
     lambda x, weight, bias, text: routes.forward(_layer(text), True, x, weight, bias),
+    torch.Tag.flexible_layout,
 )
 _BACKWARD = _define(
     "routed_backward",
@@ -54,6 +56,18 @@ _BACKWARD = _define(
         routes.gradients(_layer(text), True, dy, x, weight, routes.flags(wanted))
     ),
 )
+
+
+def _align_layouts(node: Any, dy: Any, x: Any, *rest: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Has Inductor write dy with its channels where x has them. Left to itself it may not, and we would copy dy."""
+    from torch._inductor import ir
+
+    x = ir.ExternKernel.realize_input(x)
+    strides = ir.as_storage_and_layout(x, freeze=True)[1].stride
+    ranks = list(reversed(range(len(strides))))
+    if strides[1] == 1:
+        ranks = [ranks[0], 0, *ranks[1:-1]]
+    return (ir.ExternKernel.require_stride_order(dy, ranks), x, *rest), {}
 
 
 class _Traced(torch.autograd.Function):
@@ -71,6 +85,9 @@ class _Traced(torch.autograd.Function):
             found = iter(_BACKWARD(dy, x, weight, routes.bits(wanted), ctx.text))
             return [next(found) if want else None for want in wanted]
 
+        # Inductor is slow to import, so it is told only once it is at work.
+        if (lowering := sys.modules.get("torch._inductor.lowering")) and _BACKWARD not in lowering.lowerings:
+            lowering.make_fallback(_BACKWARD, layout_constraint=_align_layouts, warn=False)
         (x, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad[:3]
         return *routes.routed_gradients(_layer(ctx.text), ctx.route, dy, x, weight, wanted, gradients), None, None
 

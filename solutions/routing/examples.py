@@ -10,9 +10,9 @@ from tqdm import tqdm
 
 from solutions.kernel import Kernel
 from solutions.replay import native
-from solutions.routing import modules, played, race, rules
+from solutions.routing import modules, played, race, rules, selection
 from solutions.routing.layer import is_channels_last
-from solutions.routing.router import GENERAL, Choice, Timed
+from solutions.routing.router import Choice, Timed
 
 Call = tuple[race.Entry, tuple[bool, ...]]  # And which of the weights and the bias have gradients.
 
@@ -62,25 +62,15 @@ def _observe(model: nn.Module, layers: Sequence[nn.Module], inputs: Any) -> dict
     return found
 
 
-def _time(call: Call, kernels: list[list[Kernel] | None]) -> Choice:
+def _time(call: Call, kernels: list[list[Kernel] | None]) -> list[selection.Race]:
     entry, wanted = call
-    *runs, together = race.passes(entry.layer, entry.operands(), (True, *wanted), taped=True)
-    verdicts: list[tuple[bool, str]] = []
-    for index, run in enumerate(runs):
-        if index == 2 and not any(wanted):
-            verdicts.append((verdicts[1][0], "it has no gradient of its own to time"))
-        else:
-            verdicts.append((False, GENERAL) if kernels[index] is None else race.wins(run, entry.device))
-    route = [ours for ours, _ in verdicts]
+    runs = race.passes(entry.layer, entry.operands(), (True, *wanted), taped=True)
 
-    def as_chosen() -> object:
-        return (runs[1](route[1]), runs[2](route[2])) if any(route[1:]) else together(False)
+    def both(index: int) -> selection.Race:
+        theirs = race.cost(lambda: runs[index](False), entry.device)
+        return theirs, None if kernels[index] is None else race.cost(lambda: runs[index](True), entry.device)
 
-    # One call for both gradients costs the host less than two, and may have a kernel of its own.
-    if any(wanted) and not all(route[1:]) and kernels[3] is not None:
-        verdict = race.wins(lambda ours: together(True) if ours else as_chosen(), entry.device)
-        verdicts[1:] = [verdict] * 2 if verdict[0] else verdicts[1:]
-    return Choice(*zip(*verdicts, strict=True))
+    return [both(index) for index in range(4 if any(wanted) else 2)]
 
 
 @torch.no_grad()
@@ -103,5 +93,9 @@ def measure(model: nn.Module, layers: Sequence[nn.Module], inputs: Any) -> list[
     for entry, wanted in tqdm(plans, "warming PyTorch up", disable=not found):
         for run in race.passes(entry.layer, entry.operands(), (True, *wanted)):
             run(False)
-    choices = {call: _time(call, passes) for call, passes in tqdm(plans.items(), "timing layers", disable=not found)}
-    return [(module, timed._replace(choice=choices[call])) for (module, call), timed in found.items()]
+    races = {call: _time(call, passes) for call, passes in tqdm(plans.items(), "timing layers", disable=not found)}
+    choices = selection.choose([races[call] for _, call in found])
+    return [
+        (key[0], timed._replace(choice=Choice(*choice)))
+        for (key, timed), choice in zip(found.items(), choices, strict=True)
+    ]

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -15,9 +15,8 @@ from solutions.kernel import Kernel, Layout, planning
 from solutions.routing import layer as routes
 from solutions.routing.layer import Layer
 from solutions.routing.passes import ours as ours_of
+from solutions.routing.selection import Cost
 
-LEAST_GAIN = 1.05
-MOST_LOST_SECONDS = 2e-6  # Of the GPU's: about what two timings of one kernel differ by.
 ROUNDS, ROUND_SECONDS, MOST_CALLS = 3, 1e-3, 8
 CLOCKS_PER_SECOND = 2e9
 
@@ -97,16 +96,6 @@ def build(kernels: Iterable[Kernel], progress: bool) -> None:
         kernel.build()
 
 
-class Cost(NamedTuple):
-    """In seconds."""
-
-    device: float
-    host: float
-
-    def __str__(self) -> str:
-        return f"{self.device * 1e3:.3f} + {self.host * 1e3:.3f} ms"
-
-
 def cost(call: Callable[[], object], device: torch.device) -> Cost:
     def timed(count: int, wait: float) -> Cost:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -126,10 +115,3 @@ def cost(call: Callable[[], object], device: torch.device) -> Cost:
         first = timed(1, 0)
         count = min(int(ROUND_SECONDS / first.device) + 1, MOST_CALLS)
         return Cost(*map(min, zip(*[timed(count, 2 * count * first.host) for _ in range(ROUNDS)], strict=True)))
-
-
-def wins(call: Callable[[bool], object], device: torch.device) -> tuple[bool, str]:
-    """Either the GPU or the host may bound a step, so both count, and the GPU's time may not grow."""
-    theirs, ours = cost(lambda: call(False), device), cost(lambda: call(True), device)
-    won = sum(theirs) > LEAST_GAIN * sum(ours) and ours.device < theirs.device + MOST_LOST_SECONDS
-    return won, f"GPU + host timed at {ours} against PyTorch's {theirs}"

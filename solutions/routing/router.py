@@ -12,9 +12,9 @@ from solutions.routing import layer as routes
 from solutions.routing import race, rules
 from solutions.routing.layer import Layer, Route, is_channels_last
 from solutions.routing.played import Played, casts, played
+from solutions.routing.selection import GENERAL
 
 MOST_SEEN = 256
-GENERAL = "only a general kernel takes it"
 
 
 class Choice(NamedTuple):

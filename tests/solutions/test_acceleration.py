@@ -15,8 +15,10 @@ import solutions
 from harness.locate import ROOT
 from solutions.depthwise import box
 from solutions.kernel import Kernel
+from solutions.replay import recording
 from solutions.routing import race, rules
-from solutions.routing.layer import layer_of
+from solutions.routing.layer import is_channels_last, layer_of
+from solutions.routing.selection import Cost
 from solutions.stencil import run
 
 
@@ -56,8 +58,12 @@ def winners(monkeypatch):
     """Sets which route wins each race, in turn."""
 
     def install(*route):
-        turns = itertools.cycle(route)
-        monkeypatch.setattr(race, "wins", lambda call, device: (call(False), call(True), (next(turns), "raced"))[-1])
+        # Both gradients in one call cost PyTorch what the two cost apart.
+        costs = (
+            (n * 2e-3, 1e-3 if ours else 9e-3) for ours, n in zip(itertools.cycle(route), itertools.cycle((1, 1, 1, 2)))
+        )
+        seconds = itertools.chain.from_iterable(costs)
+        monkeypatch.setattr(race, "cost", lambda call, device: (call(), Cost(next(seconds), 0))[-1])
 
     return install
 
@@ -144,7 +150,9 @@ def test_examples_leave_statistics_and_random_states_alone(device, launches, win
     winners(True)
     solutions.accelerate(model, x)
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
-    assert torch.equal(torch.get_rng_state(), random_state) and "ours (raced)" in solutions.report(model)
+    assert torch.equal(
+        torch.get_rng_state(), random_state
+    ) and "ours (GPU + host timed at 1.000 + 0.000 ms" in solutions.report(model)
 
 
 def test_copies_and_saved_models_keep_their_choices_and_their_own_weights(device, launches, winners):
@@ -168,6 +176,36 @@ def test_it_compiles_whole(route, device, launches, winners):
     compiled = torch.compile(solutions.accelerate(model, inputs[0]), fullgraph=True, backend="aot_eager")
     launches.clear()
     torch.testing.assert_close([step(compiled, x) for x in inputs], expected)
+    assert launches
+
+
+def test_under_inductor_a_gradient_comes_in_the_layout_of_the_input(launches, monkeypatch, device):
+    def lowered(model):
+        with torch.autocast(device, torch.bfloat16):
+            y = model(x)
+        return torch.autograd.grad(y.float().square().mean(), x)[0]
+
+    layers = nn.Conv2d(40, 8, 3), nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.BatchNorm2d(8), nn.SiLU()
+    model = nn.Sequential(*layers, nn.Conv2d(8, 40, 1), nn.SiLU(), nn.Conv2d(40, 8, 3)).to(device)
+    x = torch.randn(2, 40, 10, 10, device=device, requires_grad=True)
+    expected, layouts, record = lowered(model), [], recording._record
+    monkeypatch.setattr(recording, "_record", lambda *a: layouts.append(is_channels_last(a[1][0])) or record(*a))
+    monkeypatch.setattr("torch._inductor.config.force_layout_optimization", True)
+    monkeypatch.setattr("torch._inductor.config.force_disable_caches", True)
+    torch.compiler.reset()
+    found = lowered(torch.compile(solutions.accelerate(model), fullgraph=True))
+    assert (found - expected).norm() < 0.03 * expected.norm() and layouts == [True] * 4
+
+
+def test_second_derivatives_survive_the_eager_backend(launches):
+    def second(model):
+        (first,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), [x, *model.parameters()])
+
+    model, x = network("cpu")[1:2], sample("cpu")
+    expected = second(model)
+    torch.compiler.reset()
+    torch.testing.assert_close(second(torch.compile(solutions.accelerate(model), backend="eager")), expected)
     assert launches
 
 
@@ -266,4 +304,4 @@ def test_nothing_is_built_during_capture_and_a_warm_layer_is_captured(launches):
 def test_both_routes_are_really_timed():
     model = nn.Conv3d(32, 32, 5, padding=2, groups=32).cuda()
     solutions.accelerate(model, torch.randn(2, 32, 32, 32, 32, device="cuda"))
-    assert solutions.report(model).count("GPU + host") == 3
+    assert solutions.report(model).count("against PyTorch's") == 2  # The two gradients are one call.

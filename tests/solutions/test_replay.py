@@ -144,6 +144,7 @@ def test_without_the_cpp_layers_still_move(launches, monkeypatch):
     def refuse(*arguments, **keywords):
         raise BuildError("Python.h: No such file")
 
+    native.module()
     monkeypatch.setattr(native.loader, "load", refuse)
     with pytest.warns(UserWarning, match=r"cost the host more.*Python\.h"):
         assert native._load() is None

@@ -1,0 +1,70 @@
+"""Chooses every layer's route from its races.
+
+Either the GPU or the host may bound a step, so a layer moves only if the sum of their times falls. A route may spend
+the GPU's time to save the host's, but the model as a whole keeps nearly all that the GPU could gain.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from solutions.routing.layer import Route
+
+LEAST_GAIN = 1.05
+LEAST_KEPT = 0.9  # Of the GPU's gain.
+HOST_WEIGHTS = (1, 0.5, 0.25, 0.1, 0)
+GENERAL = "only a general kernel takes it"
+
+
+class Cost(NamedTuple):
+    """In seconds."""
+
+    device: float
+    host: float
+
+    def __str__(self) -> str:
+        return f"{self.device * 1e3:.3f} + {self.host * 1e3:.3f} ms"
+
+
+# PyTorch's and ours, if we have a tuned kernel. A layer has one for each pass and then one for both gradients in one
+# call, or only the first two if its weights and bias have no gradients.
+Race = tuple[Cost, Cost | None]
+
+
+def _deciding(races: Sequence[Race], route: Route) -> list[tuple[Race, bool]]:
+    """The calls that the route makes, and whether each is ours."""
+    backward = [(races[-1], route[1])] if route[1] == route[2] else [(races[1], route[1]), (races[2], route[2])]
+    return [(races[0], route[0]), *backward]
+
+
+def _routes(races: Sequence[Race]) -> Iterator[tuple[Route, Cost]]:
+    """PyTorch's comes first."""
+    for route in itertools.product((False, True), repeat=3):
+        if len(races) > 2 or route[1] == route[2]:
+            costs = [race[ours] for race, ours in _deciding(races, route)]
+            if None not in costs:
+                yield route, Cost(*map(sum, zip(*filter(None, costs), strict=True)))
+
+
+def _best(races: Sequence[Race], host_weight: float) -> tuple[Route, float]:
+    """And the GPU's time that it gains."""
+    theirs, *others = _routes(races)
+    faster = [each for each in others if sum(theirs[1]) > LEAST_GAIN * sum(each[1])]
+    route, cost = min([theirs, *faster], key=lambda each: each[1].device + host_weight * each[1].host)
+    return route, theirs[1].device - cost.device
+
+
+def _reasons(races: Sequence[Race], route: Route) -> tuple[str, ...]:
+    texts = [
+        f"GPU + host timed at {ours} against PyTorch's {theirs}" if ours else GENERAL
+        for (theirs, ours), _ in _deciding(races, route)
+    ]
+    return texts[0], texts[1], texts[-1]
+
+
+def choose(layers: Sequence[Sequence[Race]]) -> list[tuple[Route, tuple[str, ...]]]:
+    """Each layer's route, and a reason for each pass."""
+    options = [[_best(races, weight) for races in layers] for weight in HOST_WEIGHTS]
+    gains = [sum(gain for _, gain in option) for option in options]
+    chosen = next(option for option, gain in zip(options, gains, strict=True) if gain >= LEAST_KEPT * gains[-1])
+    return [(route, _reasons(races, route)) for races, (route, _) in zip(layers, chosen, strict=True)]
