@@ -1,6 +1,7 @@
 """Turns a function of tensors into tapes: what it allocates, the kernels it launches and the operators it calls."""
 
 import ctypes
+import threading
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -18,6 +19,7 @@ Tensors = Sequence[Any]  # Each is a tensor or None.
 Function = Callable[[Tensors, int], Tensors]
 
 _ALLOCATORS = (torch.ops.aten.new_empty.default, torch.ops.aten.new_empty_strided.default)
+_ONE_MODE = threading.RLock()  # A dispatch mode saves and restores flags that all threads share.
 _recorder: ContextVar["_Recorder | None"] = ContextVar("recorder", default=None)
 
 
@@ -105,7 +107,7 @@ def _record(function: Function, operands: Tensors, number: int) -> tuple[int, li
         kernel.__class__ = _RecordedKernel
     token = _recorder.set(recorder := _Recorder(operands))
     try:
-        with planning() as missed, recorder:
+        with _ONE_MODE, planning() as missed, recorder:
             results = function(operands, number)
     finally:
         _recorder.reset(token)

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
 
 from solutions.replay import native
-from solutions.routing import compiled, rules
+from solutions.routing import compiled, forms, rules
 from solutions.routing import layer as routes
 from solutions.routing.router import Router
 
@@ -45,7 +45,7 @@ def _traced(self: Any, layer: routes.Layer, x: torch.Tensor, weight: Any, bias: 
     # A compiler fuses the bias and spares the host, which is all that a wide or small pointwise layer wins by.
     if not any(route) or (layer.kind == "pointwise" and any(rules.slower(layer, x, weight))):
         return None
-    return compiled.run(layer, route, *routes.form_of(layer, x, weight).operands(x, weight, bias))
+    return compiled.run(layer, route, *forms.form_of(layer, x, weight).operands(x, weight, bias))
 
 
 def _eager(self: Any, layer: routes.Layer, x: torch.Tensor, weight: Any, bias: Any, usual: bool) -> torch.Tensor | None:

@@ -10,7 +10,8 @@ from solutions.replay import native, recording
 from solutions.replay.cast import cast
 from solutions.replay.recording import Tensors
 from solutions.routing import layer as routes
-from solutions.routing.layer import Form, Layer, Route
+from solutions.routing.forms import Form
+from solutions.routing.layer import Layer, Route
 
 Played = Callable[[torch.Tensor, torch.Tensor, Any], torch.Tensor]
 

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from solutions import tensors
 from solutions.kernel import Kernel, Layout, planning
+from solutions.routing import forms
 from solutions.routing import layer as routes
 from solutions.routing.layer import Layer
 from solutions.routing.passes import ours as ours_of
@@ -32,7 +33,7 @@ class Entry:
 
     @classmethod
     def of(cls, layer: Layer, x: torch.Tensor, weight: Any, bias: Any) -> "Entry":
-        x, *rest = routes.form_of(layer, x, weight).operands(x, weight, bias)
+        x, *rest = forms.form_of(layer, x, weight).operands(x, weight, bias)
         return cls(layer, tuple(None if t is None else tensors.layout_of(t) for t in (x, *rest)), x.dtype, x.device)
 
     def _random(self, layout: Layout) -> torch.Tensor:

@@ -8,8 +8,7 @@ import torch
 from harness.build import BuildError, ToolchainError
 from solutions import tensors
 from solutions.replay import native
-from solutions.routing import layer as routes
-from solutions.routing import race, rules
+from solutions.routing import forms, race, rules
 from solutions.routing.layer import Layer, Route, is_channels_last
 from solutions.routing.played import Played, casts, played
 from solutions.routing.selection import GENERAL
@@ -32,7 +31,7 @@ class Timed(NamedTuple):
 
 class Seen(NamedTuple):
     choice: Choice
-    form: routes.Form
+    form: forms.Form
     size: tuple[int, ...]
     channels_last: bool
     played: Played | None
@@ -64,7 +63,7 @@ class Router:
         if reason := rules.unsupported(layer, x, weight, bias):
             return staying(reason)
         for timed in self.timed:
-            alike = timed.layer == layer and timed.dtype == routes.dtype_of(layer, x) and timed.size[1:] == x.shape[1:]
+            alike = timed.layer == layer and timed.dtype == forms.dtype_of(layer, x) and timed.size[1:] == x.shape[1:]
             # An epoch's last batch may be smaller.
             if alike and timed.channels_last == is_channels_last(x) and 2 * x.shape[0] >= timed.size[0]:
                 return timed.choice
@@ -75,9 +74,9 @@ class Router:
         """The choice's kernels are built when this returns. None if a graph's capture keeps them from being built."""
         grad = torch.is_grad_enabled()
         types = [t is None or (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in (x, weight, bias)]
-        key = (layer, grad, routes.autocast_dtype(x), x.data_ptr() & 15, tensors.tf32_allowed(), *types)
+        key = (layer, grad, forms.autocast_dtype(x), x.data_ptr() & 15, tensors.tf32_allowed(), *types)
         if (seen := self.seen.get(key)) is None:
-            choice, form = self.choose(layer, x, weight, bias), routes.form_of(layer, x, weight)
+            choice, form = self.choose(layer, x, weight, bias), forms.form_of(layer, x, weight)
             if any(choice.route):
                 if x.is_cuda and torch.cuda.is_current_stream_capturing():
                     return None
@@ -92,7 +91,7 @@ class Router:
         return seen
 
 
-def _built(choice: Choice, layer: Layer, operands: list[Any], form: routes.Form, wanted: tuple[bool, ...]) -> Choice:
+def _built(choice: Choice, layer: Layer, operands: list[Any], form: forms.Form, wanted: tuple[bool, ...]) -> Choice:
     """The choice, less what turns out to have no tuned kernel. The backward pass is built now too, side by side."""
     try:
         *calls, together = race.passes(layer, form.operands(*operands), wanted)

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from solutions.kernel import C_TYPES, INT32_LIMIT
-from solutions.routing.layer import Layer, dtype_of
+from solutions.routing.forms import dtype_of
+from solutions.routing.layer import Layer
 
 DEVICES = ("cuda",)
-# Our call costs the host tens of microseconds more than PyTorch's, whose stencils take that for this much input.
+# On less input PyTorch takes tens of microseconds, and to save some of those is not worth a build.
 LEAST_ELEMENTS = 1 << 21
 # Past these, a stencil does not fit in registers.
 MOST_TAPS, MOST_MULTIPLIER, MOST_STRIDE = 31 * 31, 8, 4
@@ -70,7 +71,7 @@ def _dense(layer: Layer, x: torch.Tensor, weight: Any) -> str:
 def slower(layer: Layer, x: torch.Tensor, weight: Any) -> tuple[str, ...]:
     """For each pass."""
     if x.numel() * (math.prod(layer.stride) if layer.kind == "transposed" else 1) < LEAST_ELEMENTS:
-        return ("it is so small that the host's time would count",) * 3
+        return ("it is too small to gain much (example inputs would time it)",) * 3
     is_dense = layer.kind in ("dense", "pointwise") or (
         layer.kind == "transposed" and not layer.groups == x.shape[1] > 1
     )

@@ -152,3 +152,18 @@ def test_without_the_cpp_layers_still_move(launches, monkeypatch):
     given = sample("cpu"), cotangent("cpu")
     torch.testing.assert_close(*(step(model, *given) for model in pair("cpu")), **ROUGH)
     assert "pointwise/product.cu" in launches
+
+
+@pytest.mark.gpu
+def test_a_whole_step_is_captured_in_a_graph(launches):
+    (ours, theirs), given = pair("cuda"), (sample("cuda"), cotangent("cuda"))
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.default_stream())
+        step(ours, *given)
+    launches.clear()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        found = step(ours, *given)
+    assert len(launches) == 5
+    given[0].data.normal_()
+    graph.replay()
+    torch.testing.assert_close(found, step(theirs, *given), **ROUGH)
