@@ -60,15 +60,11 @@ py::object run_tapes(Tapes& tapes, const py::handle& operands, int64_t variant) 
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
-struct BoundLayer {
-  c10::intrusive_ptr<Layer> layer = c10::make_intrusive<Layer>();
-};
-
-at::Tensor call_layer(const BoundLayer& self, const at::Tensor& x, const at::Tensor& weight,
+at::Tensor call_layer(const Handle& layer, const at::Tensor& x, const at::Tensor& weight,
                       const std::optional<at::Tensor>& bias) {
   HANDLE_TH_ERRORS
   const py::gil_scoped_release unlocked;
-  return call(self.layer, x, weight, bias);
+  return call(layer, x, weight, bias);
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
@@ -95,13 +91,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
         }));
       }))
       .def("__call__", run_tapes);
-  py::class_<BoundLayer>(module, "Layer", py::module_local())
+  py::class_<Handle>(module, "Layer", py::module_local())
       .def(py::init([](std::shared_ptr<Tapes> forward, std::shared_ptr<Tapes> backward, py::object derive) {
-        BoundLayer bound;
-        bound.layer->forward = std::move(forward);
-        bound.layer->backward = std::move(backward);
-        bound.layer->derive = callback(std::move(derive), tensors_of);
-        return bound;
+        return Handle::of({std::move(forward), std::move(backward), callback(std::move(derive), tensors_of)});
       }))
       .def("__call__", call_layer);
 }

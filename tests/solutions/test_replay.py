@@ -98,6 +98,22 @@ def test_a_second_derivative_reaches_the_weights_through_their_cast(device, laun
     assert launches
 
 
+def test_compiled_autograd_plays_each_layers_own_tapes(launches):
+    def gradients(model):
+        y = lower(model, x := given.detach().requires_grad_())
+        with torch._dynamo.config.patch(compiled_autograd=True):
+            torch.compile(lambda: y.backward(dy), backend="aot_eager")()
+        return x.grad, model.weight.grad, model.bias.grad
+
+    given, dy = sample("cpu"), cotangent("cpu")
+    torch.compiler.reset()
+    for _ in range(2):
+        step((models := pair("cpu"))[0], given, dy)
+        launches.clear()
+        torch.testing.assert_close(*map(gradients, models), **ROUGH)
+        assert launches.count("pointwise/product.cu") == 3
+
+
 def test_autograds_checks_and_a_hooks_error_come_through(launches):
     def refuse(tensor):
         raise KeyError("full")
