@@ -1,5 +1,6 @@
 """A torch.nn layer's numbers, and each of its passes by either route."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -43,9 +44,14 @@ def is_channels_last(tensor: torch.Tensor) -> bool:
     return tensors.is_channels_last(tensors.layout_of(tensor))
 
 
-def _triple(value: Any) -> tuple[int, ...]:
-    values = (value,) if isinstance(value, int) else tuple(value)
-    return values * 3 if len(values) == 1 else values
+def _integers(value: Any, count: int) -> tuple[int, ...]:
+    """PyTorch takes anything with `__index__`, and one number for all axes. A traced size is fixed by this."""
+    values = tuple(value) if isinstance(value, tuple | list) else (value,)
+    if torch.compiler.is_compiling() and not all(isinstance(each, int) for each in values):
+        raise TypeError  # The compiler takes NumPy's integers for tensors, whose values it does not know.
+    if len(values) not in (1, count):
+        raise TypeError
+    return tuple([operator.index(each) for each in values]) * (count // len(values))
 
 
 def settings_of(kind: type) -> tuple[str, ...]:
@@ -55,26 +61,46 @@ def settings_of(kind: type) -> tuple[str, ...]:
     return "kernel_size", "stride", "padding", "dilation", "output_padding", "groups", "padding_mode"
 
 
-def layer_of(module: Any) -> Layer | str:
-    """Or why our operators cannot take the module as it is now."""
-    if isinstance(module, nn.AvgPool3d):
-        sizes = map(_triple, (module.kernel_size, module.stride or module.kernel_size, module.padding))
-        counting = module.ceil_mode, module.count_include_pad, module.divisor_override
-        return Layer("pool", next(sizes), next(sizes), next(sizes), counting=counting)
+def _pool_of(module: Any) -> Layer:
+    kernel, stride, padding = (
+        _integers(value, 3) for value in (module.kernel_size, module.stride or module.kernel_size, module.padding)
+    )
+    divisor = None if module.divisor_override is None else _integers(module.divisor_override, 1)[0]
+    return Layer("pool", kernel, stride, padding, counting=(module.ceil_mode, module.count_include_pad, divisor))
+
+
+def _convolution_of(module: Any, output_padding: Any) -> Layer | str:
     if module.padding_mode != "zeros":
         return f"its padding_mode is {module.padding_mode!r}"
-    kernel, stride, padding, dilation = module.kernel_size, module.stride, module.padding, module.dilation
-    if isinstance(padding, str):
-        reaches = [(size - 1) * dilation[axis] * (padding == "same") for axis, size in enumerate(kernel)]
+    # A list could change in place, and a router's shortcuts would not notice.
+    if any(isinstance(value, list) for value in (module.stride, module.padding, module.dilation)):
+        return "its stride, padding or dilation is no longer a tuple"
+    axes = 2 if isinstance(module, nn.Conv2d) else 3
+    kernel, stride, dilation, output_padding = (
+        _integers(value, axes) for value in (module.kernel_size, module.stride, module.dilation, output_padding)
+    )
+    groups, channels = _integers((module.groups, module.in_channels), 2)
+    if isinstance(module.padding, str):
+        reaches = [(size - 1) * dilation[axis] * (module.padding == "same") for axis, size in enumerate(kernel)]
         if any(reach % 2 for reach in reaches):
             return "its padding differs from side to side"
         padding = tuple([reach // 2 for reach in reaches])
-    if not type(stride) is type(padding) is type(dilation) is tuple:
-        return "its stride, padding or dilation is no longer a tuple"
-    kind = "transposed" if module.transposed else "depthwise" if 1 < module.groups == module.in_channels else "dense"
-    if kind == "dense" and max(*kernel, *stride, module.groups) == 1 and not any(padding):
+    else:
+        padding = _integers(module.padding, axes)
+    kind = "transposed" if module.transposed else "depthwise" if 1 < groups == channels else "dense"
+    if kind == "dense" and max(*kernel, *stride, groups) == 1 and not any(padding):
         kind = "pointwise"
-    return Layer(kind, kernel, stride, padding, dilation, module.output_padding, module.groups)
+    return Layer(kind, kernel, stride, padding, dilation, output_padding, groups)
+
+
+def layer_of(module: Any, output_padding: Any = None) -> Layer | str:
+    """Or why our operators cannot take the module as it is now. A call may bring its own `output_padding`."""
+    try:
+        if isinstance(module, nn.AvgPool3d):
+            return _pool_of(module)
+        return _convolution_of(module, module.output_padding if output_padding is None else output_padding)
+    except TypeError:
+        return "its settings are not one integer for each axis"
 
 
 def _ours(layer: Layer) -> tuple[Convolution, tuple[Any, ...]]:

@@ -34,7 +34,7 @@ def layer_for(module: Any, x: torch.Tensor, output_size: Any = None) -> routes.L
     if output_size is None or isinstance(layer, str):
         return layer
     extra = module._output_padding(x, output_size, layer.stride, layer.padding, layer.kernel, 3, layer.dilation)
-    return layer._replace(output_padding=tuple(extra))
+    return routes.layer_of(module, extra)
 
 
 def _traced(self: Any, layer: routes.Layer, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor | None:
@@ -48,6 +48,7 @@ def _traced(self: Any, layer: routes.Layer, x: torch.Tensor, weight: Any, bias: 
     return compiled.run(layer, route, *forms.form_of(layer, x, weight).operands(x, weight, bias))
 
 
+@torch._disable_dynamo  # A compiler that gave up on `_forward` would try each function that it calls.
 def _eager(self: Any, layer: routes.Layer, x: torch.Tensor, weight: Any, bias: Any, usual: bool) -> torch.Tensor | None:
     """As `_traced`. A `usual` call has no argument but the input, and leaves a shortcut for the next one like it."""
     seen = self._router.prepare(layer, x, weight, bias) if _is_plain_call(x, weight) else None
@@ -62,7 +63,8 @@ def _eager(self: Any, layer: routes.Layer, x: torch.Tensor, weight: Any, bias: A
 
 
 def _forward(self: Any, input: torch.Tensor, *rest: Any, **keywords: Any) -> torch.Tensor:
-    (weight, bias), compiling, usual = parameters_of(self), torch.compiler.is_compiling(), not (rest or keywords)
+    (weight, bias), compiling = parameters_of(self), torch.compiler.is_compiling()
+    usual = len(rest) + len(keywords) == 0  # The compiler cannot trace `not` of a tuple that holds traced sizes.
     if usual and not compiling:
         settings, played = self._router.shortcuts.get(native.signature(input, weight, bias), (None, None))
         if settings == self._settings(self):

@@ -29,6 +29,10 @@ def unsupported(layer: Layer, x: torch.Tensor, weight: Any, bias: Any) -> str:
         weight.shape[0] if layer.kind == "transposed" else weight.shape[1] * layer.groups
     ):
         return "its input has the wrong number of channels"
+    if weight is not None and (
+        tuple(weight.shape[2:]) != layer.kernel or (layer.kind == "depthwise" and weight.shape[1] != 1)
+    ):
+        return "its weights no longer fit its kernel_size or in_channels"
     dtype = dtype_of(layer, x)
     if dtype not in C_TYPES or any(t is not None and dtype_of(layer, t) != dtype for t in (weight, bias)):
         return "its operands are not all of one floating type, from 16 bits up"

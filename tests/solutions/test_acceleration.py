@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -217,6 +218,42 @@ def test_autocast_output_size_and_weights_in_channels_last(device, launches):
         found = solutions.accelerate(model)(x, output_size=[4, 6, 5])
     torch.testing.assert_close(found, expected, rtol=0.02, atol=0.02)
     assert launches and found.is_contiguous(memory_format=torch.channels_last_3d)
+
+
+def test_an_output_size_that_the_compiler_traces(launches):
+    model, x = network("cpu")[4], sample("cpu")
+    sizes = [2, 8, 8], [2, 8, 9]
+    expected = [model(x, size) for size in sizes]
+    torch.compiler.reset()
+    compiled = torch.compile(solutions.accelerate(model), fullgraph=True, dynamic=True, backend="aot_eager")
+    torch.testing.assert_close([compiled(x, size) for size in sizes], expected)
+    assert launches
+
+
+@pytest.mark.parametrize(
+    ("index", "settings"),
+    [
+        (1, {"padding": tuple(np.arange(3).clip(max=1)), "stride": (np.int32(1),), "groups": np.int64(2)}),
+        (1, {"padding": (1,), "dilation": 1}),
+        (5, {"kernel_size": np.int64(2), "stride": [torch.tensor(2)], "divisor_override": np.int64(3)}),
+    ],
+)
+def test_settings_in_any_form_that_pytorch_takes(index, settings, launches):
+    model, x = network("cpu")[index], sample("cpu")
+    vars(model).update(settings)
+    expected = step(model, x)
+    torch.testing.assert_close(step(solutions.accelerate(model), x), expected)
+    assert launches
+    torch.compiler.reset()
+    torch.testing.assert_close(step(torch.compile(model, backend="aot_eager"), x), expected)
+
+
+@pytest.mark.parametrize(("groups", "shape"), [(1, (2, 2, 3, 3)), (2, (2, 2, 1, 1))])
+def test_weights_of_another_shape_than_the_settings_stay(groups, shape, launches):
+    model, x = nn.Conv2d(2, 2, 1, groups=groups), torch.randn(2, 2 * groups, 4, 4, dtype=torch.bfloat16)
+    model.weight = nn.Parameter(torch.randn(shape))
+    expected = model.bfloat16()(x)
+    assert torch.equal(solutions.accelerate(model, x)(x), expected) and "no longer fit" in solutions.report(model)
 
 
 def test_wrong_input_and_function_transforms_go_to_pytorch(launches):
