@@ -50,6 +50,8 @@ def prepare(sources: Sources, scratch: Path) -> tuple[list[str], list[str], list
         name.replace(".", "_") + ".cpp": prefix["torch/" in text or "ATen/" in text] + translate(text)
         for name, text in sources.units.items()
     }
+    # An empty unit would still parse the runtime, which takes a quarter of a small kernel's build.
+    units = {name: text for name, text in units.items() if not re.fullmatch(r"#line .*\s*", text)} or units
     defines = [flag for flag in sources.cflags + sources.cuda_cflags if flag.startswith(("-D", "-U"))]
     mirrors = [scratch / "mirror" / str(path)[1:] for path in sources.include_paths]
     folders = [scratch / "include", RUNTIME, *mirrors]
