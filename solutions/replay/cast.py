@@ -23,8 +23,7 @@ def _kernel(device: torch.device, *arguments: Any) -> Kernel:
 
 
 def _is_flat(tensor: torch.Tensor) -> bool:
-    last = tensor.dim() in (4, 5) and tensor.is_contiguous(memory_format=tensors.last_format(tensor))
-    return tensor.numel() > 0 and (last or tensor.is_contiguous())
+    return tensor.numel() > 0 and tensor.is_contiguous(memory_format=tensors.weight_format(tensor))
 
 
 def cast(weight: Any, bias: Any, dtype: torch.dtype) -> list[Any]:

@@ -101,7 +101,8 @@ def _built(choice: Choice, layer: Layer, operands: list[Any], form: forms.Form, 
         needed = [kernel for kernels in found for kernel in kernels or ()]
         if needed and layer.kind != "pool":
             native.start()
-        race.build([*needed, *casts(form.dtype, *operands[1:])], progress=False)
+            needed += casts(form.dtype, *operands[1:])
+        race.build(needed, progress=False)
     except ValueError as error:
         return staying(str(error))
     except (BuildError, ToolchainError) as error:
