@@ -49,7 +49,7 @@ def _integers(value: Any, count: int) -> tuple[int, ...]:
     values = tuple(value) if isinstance(value, tuple | list) else (value,)
     if torch.compiler.is_compiling() and not all(isinstance(each, int) for each in values):
         raise TypeError  # The compiler takes NumPy's integers for tensors, whose values it does not know.
-    if len(values) not in (1, count):
+    if len(values) not in (1, count) or any(isinstance(each, bool) for each in values):
         raise TypeError
     return tuple([operator.index(each) for each in values]) * (count // len(values))
 

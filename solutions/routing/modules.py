@@ -42,8 +42,8 @@ def _traced(self: Any, layer: routes.Layer, x: torch.Tensor, weight: Any, bias: 
     if torch.compiler._is_exporting_flag:  # In torch 2.11, is_exporting() is true in any compiled code.
         return None
     route = self._router.choose(layer, x, weight, bias).route
-    # A compiler fuses the bias and spares the host, which is all that a wide or small pointwise layer wins by.
-    if not any(route) or (layer.kind == "pointwise" and any(rules.slower(layer, x, weight))):
+    # A compiler fuses the bias and spares the host, so a pointwise layer must win without either.
+    if not any(route) or (layer.kind == "pointwise" and any(rules.slower(layer, x, weight, bias=None))):
         return None
     return compiled.run(layer, route, *forms.form_of(layer, x, weight).operands(x, weight, bias))
 

@@ -67,7 +67,7 @@ class Router:
             # An epoch's last batch may be smaller.
             if alike and timed.channels_last == is_channels_last(x) and 2 * x.shape[0] >= timed.size[0]:
                 return timed.choice
-        reasons = rules.slower(layer, x, weight)
+        reasons = rules.slower(layer, x, weight, bias)
         return Choice(tuple([not reason for reason in reasons]), reasons)
 
     def prepare(self, layer: Layer, x: torch.Tensor, weight: Any, bias: Any) -> Seen | None:

@@ -7,7 +7,7 @@ import torch
 
 from solutions.kernel import C_TYPES, INT32_LIMIT
 from solutions.routing.forms import dtype_of
-from solutions.routing.layer import Layer
+from solutions.routing.layer import Layer, is_channels_last
 
 DEVICES = ("cuda",)
 # On less input PyTorch takes tens of microseconds, and to save some of those is not worth a build.
@@ -16,7 +16,7 @@ LEAST_ELEMENTS = 1 << 21
 MOST_TAPS, MOST_MULTIPLIER, MOST_STRIDE = 31 * 31, 8, 4
 # Of a group at stride 1, of a strided layer's input, and of a transposed layer's output. Wider ones need a race.
 MOST_NARROW_CHANNELS, MOST_IMAGE_CHANNELS, MOST_UPSAMPLED_CHANNELS = 32, 4, 128
-MOST_POINTWISE_CHANNELS = 64
+MOST_POINTWISE_CHANNELS = 128  # On the narrower side.
 
 
 def unsupported(layer: Layer, x: torch.Tensor, weight: Any, bias: Any) -> str:
@@ -57,10 +57,12 @@ def _stencil(layer: Layer, x: torch.Tensor, weight: Any) -> str:
     return ""
 
 
-def _dense(layer: Layer, x: torch.Tensor, weight: Any) -> str:
+def _dense(layer: Layer, x: torch.Tensor, weight: Any, bias: Any) -> str:
     """Only where cuDNN's tiles stay part empty, and in a type that is sure to have the tensor cores."""
     if layer.kind == "pointwise":
-        gains = min(weight.shape[:2]) <= MOST_POINTWISE_CHANNELS
+        # The product alone is a tie. We spare PyTorch's passes for the bias, and cuDNN's transposes of a volume.
+        spares = bias is not None or (x.dim() == 5 and not is_channels_last(x))
+        gains = spares and min(weight.shape[:2]) <= MOST_POINTWISE_CHANNELS
     elif layer.kind == "transposed":
         gains = max(layer.stride) == 2 and layer.groups == 1 and weight.shape[1] <= MOST_UPSAMPLED_CHANNELS
     elif max(layer.stride) == 1:
@@ -72,11 +74,11 @@ def _dense(layer: Layer, x: torch.Tensor, weight: Any) -> str:
     return "cuDNN is often as fast on such dense layers (example inputs would time it)"
 
 
-def slower(layer: Layer, x: torch.Tensor, weight: Any) -> tuple[str, ...]:
+def slower(layer: Layer, x: torch.Tensor, weight: Any, bias: Any = None) -> tuple[str, ...]:
     """For each pass."""
     if x.numel() * (math.prod(layer.stride) if layer.kind == "transposed" else 1) < LEAST_ELEMENTS:
         return ("it is too small to gain much (example inputs would time it)",) * 3
     is_dense = layer.kind in ("dense", "pointwise") or (
         layer.kind == "transposed" and not layer.groups == x.shape[1] > 1
     )
-    return (_dense(layer, x, weight) if is_dense else _stencil(layer, x, weight),) * 3
+    return (_dense(layer, x, weight, bias) if is_dense else _stencil(layer, x, weight),) * 3

@@ -107,6 +107,21 @@ def test_rules_move_only_narrow_dense_layers_and_large_inputs(module, dtype, mov
     assert all(rules.slower(layer_of(module), small, module.weight))
 
 
+@pytest.mark.parametrize(
+    ("size", "layout", "moves_without_bias"),
+    [
+        ((8, 128, 16, 16, 16), torch.contiguous_format, True),
+        ((8, 128, 16, 16, 16), torch.channels_last_3d, False),
+        ((8, 128, 64, 64), torch.contiguous_format, False),
+    ],
+)
+def test_rules_move_a_pointwise_layer_for_its_bias_or_its_layout(size, layout, moves_without_bias):
+    module = (nn.Conv3d if len(size) == 5 else nn.Conv2d)(128, 256, 1)
+    x = torch.empty(size, device="meta", dtype=torch.bfloat16, memory_format=layout)
+    assert not any(rules.slower(layer_of(module), x, module.weight, module.bias))
+    assert [not reason for reason in rules.slower(layer_of(module), x, module.weight)] == [moves_without_bias] * 3
+
+
 def test_a_model_on_the_meta_device_still_runs():
     assert solutions.accelerate(network("meta"))(sample("meta")).shape == (2, 2, 2, 4, 4)
 
@@ -195,7 +210,18 @@ def test_under_inductor_a_gradient_comes_in_the_layout_of_the_input(launches, mo
     monkeypatch.setattr("torch._inductor.config.force_disable_caches", True)
     torch.compiler.reset()
     found = lowered(torch.compile(solutions.accelerate(model), fullgraph=True))
-    assert (found - expected).norm() < 0.03 * expected.norm() and layouts == [True] * 4
+    assert (found - expected).norm() < 0.03 * expected.norm() and layouts == [True] * 2
+
+
+@pytest.mark.parametrize(("kind", "size"), [(nn.Conv2d, (2, 5, 3, 3)), (nn.Conv3d, (2, 5, 1, 3, 3))])
+def test_under_the_compiler_a_bias_moves_no_pointwise_layer(kind, size, device, launches):
+    model = kind(5, 3, 1, device=device, dtype=torch.bfloat16)
+    x = torch.randn(size, device=device, dtype=torch.bfloat16, requires_grad=True)
+    expected = step(model, x)
+    torch.compiler.reset()
+    found = step(torch.compile(solutions.accelerate(model), fullgraph=True, backend="aot_eager"), x)
+    torch.testing.assert_close(found, expected, rtol=0.02, atol=0.06)
+    assert ("pointwise/product.cu" in launches) == (kind is nn.Conv3d)
 
 
 def test_second_derivatives_survive_the_eager_backend(launches):
@@ -254,6 +280,13 @@ def test_weights_of_another_shape_than_the_settings_stay(groups, shape, launches
     model.weight = nn.Parameter(torch.randn(shape))
     expected = model.bfloat16()(x)
     assert torch.equal(solutions.accelerate(model, x)(x), expected) and "no longer fit" in solutions.report(model)
+
+
+@pytest.mark.parametrize("setting", ["padding", "stride", "dilation"])
+def test_a_truth_value_for_a_setting_gets_pytorchs_error(setting, launches):
+    model = solutions.accelerate(nn.Conv2d(2, 2, 3, groups=2, **{setting: True}))
+    with pytest.raises(TypeError, match="conv2d"):
+        model(torch.randn(1, 2, 4, 4))
 
 
 def test_wrong_input_and_function_transforms_go_to_pytorch(launches):
