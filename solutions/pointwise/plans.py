@@ -135,6 +135,7 @@ def plan(layer: Pointwise, role: Role) -> Plan:
     settings |= _matrix("product", rows, columns, batched=True)
     settings |= {"depth": product.depth, "batch": product.batch, "slices": slices, "slice_steps": slice_steps}
     constants = {"kDepth": tiling.depth, "kStages": tiling.stages, "kSums": product.sums}
+    constants["kRaggedEnd"] = any(side.extent * product.depth % 8 for side in (product.left, product.right))
     constants |= {"kBlocks": _resident(product, tiling, layer.machine), "kHopper": layer.machine.capability >= (9, 0)}
     scratch_bytes = 4 * slices * rows * (columns + 1) if product.sums and slices > 1 else 0
     return Plan("pointwise/product.cu", layer.dtype, {**constants, **sides}, settings, scratch_bytes)

@@ -58,7 +58,7 @@ struct Tile {
   static_assert(kApart % 8 == 0 && kHeight % kApart == 0 && kOwn <= kVectors);
 
   int vector, place, rows, width, shift;  // `rows` of the matrix are left, counted from the thread's first.
-  int64_t start, stride;
+  int64_t start, stride, matrix_end;
 
   __device__ __forceinline__ Tile(const Matrix& matrix, int batch, int first_row, int first_column) {
     const int row = threadIdx.x / kVectors;
@@ -68,6 +68,7 @@ struct Tile {
     width = min(int(matrix.length) - first_column, kWidth);
     start = batch * matrix.batch_stride + int64_t(first_row + row) * int(matrix.length) + first_column;
     stride = kApart * matrix.length;
+    matrix_end = batch * matrix.batch_stride + matrix.rows * matrix.length;
     shift = start & 7;
   }
 
@@ -77,7 +78,15 @@ struct Tile {
     const auto copy = [&](int own, int at) {
       const int bytes = own * kApart < rows ? 2 * min(max(shift + width - 8 * at, 0), 8) : 0;
       const T* from = data + (start - shift + 8 * at) + own * stride;
-      copy_start<kShared>(shared + place + own * kApart * kPitch + at, bytes ? from : data, bytes);
+      from = bytes ? from : data;
+      uint4* const to = shared + place + own * kApart * kPitch + at;
+      // To compute-sanitizer, a partial cp.async reads all 16 bytes, so none may reach past the matrix's end.
+      if (kRaggedEnd && from - data + 8 > matrix_end) {
+#pragma unroll 1
+        for (int i = 0; i < 8; ++i) reinterpret_cast<T*>(to)[i] = 2 * i < bytes ? from[i] : narrow<T>(0.f);
+      } else {
+        copy_start<kShared>(to, from, bytes);
+      }
     };
 #pragma unroll
     for (int own = 0; own < kOwn; ++own) copy(own, vector);

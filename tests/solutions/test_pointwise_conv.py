@@ -1,9 +1,14 @@
+import os
 import random
+import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
 from torch import nn
 
+from harness.locate import ROOT
 from solutions import convolution, pointwise_conv
 from solutions.pointwise import plans
 from tests.solutions import oracle
@@ -49,6 +54,18 @@ def test_a_nan_stays_in_its_position(device, layout):
 def test_other_layers_are_refused():
     with pytest.raises(ValueError, match="pointwise"):
         ours(nn.Conv2d(2, 2, 3).bfloat16())(torch.randn(1, 2, 4, 4).bfloat16())
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_no_copy_reaches_past_a_tensor_that_ends_inside_a_vector():
+    program = f"from {__name__} import check\nfor size in (1, 1, 1, 1), (3, 5, 3, 7): check('cuda', size, 3, 'first')"
+    command = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1", sys.executable, "-c", program]
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300)
+    if "Device not supported" in run.stdout:
+        pytest.skip("compute-sanitizer cannot attach to this GPU")
+    assert run.returncode == 0, run.stdout + run.stderr
 
 
 @pytest.mark.gpu
