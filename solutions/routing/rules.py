@@ -16,7 +16,7 @@ LEAST_ELEMENTS = 1 << 21
 MOST_TAPS, MOST_MULTIPLIER, MOST_STRIDE = 31 * 31, 8, 4
 # Of a group at stride 1, of a strided layer's input, and of a transposed layer's output. Wider ones need a race.
 MOST_NARROW_CHANNELS, MOST_IMAGE_CHANNELS, MOST_UPSAMPLED_CHANNELS = 32, 4, 128
-MOST_POINTWISE_CHANNELS = 128  # On the narrower side.
+MOST_POINTWISE_CHANNELS = 64  # On the narrower side.
 
 
 def unsupported(layer: Layer, x: torch.Tensor, weight: Any, bias: Any) -> str:
@@ -60,9 +60,9 @@ def _stencil(layer: Layer, x: torch.Tensor, weight: Any) -> str:
 def _dense(layer: Layer, x: torch.Tensor, weight: Any, bias: Any) -> str:
     """Only where cuDNN's tiles stay part empty, and in a type that is sure to have the tensor cores."""
     if layer.kind == "pointwise":
-        # The product alone is a tie. We spare PyTorch's passes for the bias, and cuDNN's transposes of a volume.
+        # A wider layer still gains where we spare PyTorch's passes for the bias, or cuDNN's transposes of a volume.
         spares = bias is not None or (x.dim() == 5 and not is_channels_last(x))
-        gains = spares and min(weight.shape[:2]) <= MOST_POINTWISE_CHANNELS
+        gains = min(weight.shape[:2]) <= MOST_POINTWISE_CHANNELS * (2 if spares else 1)
     elif layer.kind == "transposed":
         gains = max(layer.stride) == 2 and layer.groups == 1 and weight.shape[1] <= MOST_UPSAMPLED_CHANNELS
     elif max(layer.stride) == 1:

@@ -92,7 +92,7 @@ def test_by_rules_it_is_the_same_model_and_can_be_undone(device, launches):
         (nn.Conv3d(128, 128, 3, groups=4), torch.bfloat16, True),
         (nn.Conv3d(128, 128, 3, groups=2), torch.bfloat16, False),
         (nn.Conv3d(32, 256, 1), torch.bfloat16, True),
-        (nn.Conv3d(512, 1024, 1), torch.bfloat16, False),
+        (nn.Conv3d(129, 1024, 1), torch.bfloat16, False),
         (nn.Conv3d(32, 32, 3), torch.float32, False),
         (nn.Conv3d(3, 96, 4, 4), torch.float16, True),
         (nn.Conv3d(32, 32, 3, 2), torch.float16, False),
@@ -115,7 +115,7 @@ def test_rules_move_only_narrow_dense_layers_and_large_inputs(module, dtype, mov
         ((8, 128, 64, 64), torch.contiguous_format, False),
     ],
 )
-def test_rules_move_a_pointwise_layer_for_its_bias_or_its_layout(size, layout, moves_without_bias):
+def test_rules_move_a_wider_pointwise_layer_for_its_bias_or_its_layout(size, layout, moves_without_bias):
     module = (nn.Conv3d if len(size) == 5 else nn.Conv2d)(128, 256, 1)
     x = torch.empty(size, device="meta", dtype=torch.bfloat16, memory_format=layout)
     assert not any(rules.slower(layer_of(module), x, module.weight, module.bias))
@@ -210,12 +210,12 @@ def test_under_inductor_a_gradient_comes_in_the_layout_of_the_input(launches, mo
     monkeypatch.setattr("torch._inductor.config.force_disable_caches", True)
     torch.compiler.reset()
     found = lowered(torch.compile(solutions.accelerate(model), fullgraph=True))
-    assert (found - expected).norm() < 0.03 * expected.norm() and layouts == [True] * 2
+    assert (found - expected).norm() < 0.03 * expected.norm() and layouts == [True] * 4
 
 
-@pytest.mark.parametrize(("kind", "size"), [(nn.Conv2d, (2, 5, 3, 3)), (nn.Conv3d, (2, 5, 1, 3, 3))])
+@pytest.mark.parametrize(("kind", "size"), [(nn.Conv2d, (2, 72, 3, 3)), (nn.Conv3d, (2, 72, 1, 3, 3))])
 def test_under_the_compiler_a_bias_moves_no_pointwise_layer(kind, size, device, launches):
-    model = kind(5, 3, 1, device=device, dtype=torch.bfloat16)
+    model = kind(72, 72, 1, device=device, dtype=torch.bfloat16)
     x = torch.randn(size, device=device, dtype=torch.bfloat16, requires_grad=True)
     expected = step(model, x)
     torch.compiler.reset()

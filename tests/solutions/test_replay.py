@@ -13,7 +13,6 @@ from harness.build import BuildError
 from solutions.kernel import Kernel
 from solutions.replay import cast, native, recording
 from solutions.routing import layer as routes
-from solutions.routing import rules
 from tests.solutions.oracle import arrange
 
 ROUGH = {"rtol": 0.02, "atol": 0.06}  # Both sides round to bfloat16.
@@ -44,7 +43,6 @@ def cotangent(device):
 
 @pytest.mark.parametrize("bias", [True, False])
 def test_a_warm_step_runs_no_python_of_ours_and_sees_new_values(bias, device, launches, monkeypatch):
-    monkeypatch.setattr(rules, "slower", lambda *_: ("",) * 3)
     ours, theirs = pair(device, bias)
     step(ours, sample(device), cotangent(device))
     for name in ("forward", "routed_gradients", "layer_of"):
