@@ -1,0 +1,64 @@
+"""What a release has stored opens, whole."""
+
+import json
+import pickle
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import solutions
+from harness import Record
+from harness.locate import ROOT
+from solutions.routing import rules
+
+HERE = Path(__file__).parent
+
+
+def test_a_record_of_format_1():
+    stored = json.loads((HERE / "format_1.jsonl").read_text())
+    assert Record.from_dict(stored).to_dict().items() >= stored.items()
+
+
+def test_pickled_records():
+    records, stored = pickle.loads((HERE / "records.pickle").read_bytes())
+    assert [type(record) for record in records] == [Record]
+    assert records[0].to_dict().items() >= stored.items()
+
+
+def test_an_accelerated_model_keeps_its_choices(monkeypatch):
+    monkeypatch.setattr(rules, "DEVICES", ("cpu",))
+    model, report, x, y = torch.load(HERE / "accelerated.pt", weights_only=False)
+    assert solutions.report(model) == report and report.startswith("5 of 5")
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(model(x), y, rtol=0.02, atol=0.02)
+    assert solutions.report(model) == report
+    assert {type(layer) for layer in solutions.restore(model)} == {nn.Conv3d, nn.ConvTranspose3d, nn.AvgPool3d}
+
+
+def test_pickled_modules_and_functions():
+    calls, functions = torch.load(HERE / "modules.pt", weights_only=False)
+    assert len(calls) == 6 and len(functions) == 9
+    for module, x, y in calls:
+        assert type(module) is getattr(solutions, type(module).__name__)
+        torch.testing.assert_close(module(x), y)
+    assert all(function is getattr(solutions, function.__name__) for function in functions)
+
+
+def test_a_pickle_opens_in_a_program_that_has_imported_nothing_of_ours():
+    program = "import sys, torch\nfor path in sys.argv[1:]: torch.load(path, weights_only=False)"
+    files = [HERE / "modules.pt", HERE / "accelerated.pt"]
+    assert subprocess.run([sys.executable, "-c", program, *files], cwd=ROOT, check=False).returncode == 0
+
+
+def test_a_batch_resumes(tmp_path):
+    folder = Path(shutil.copytree(HERE / "batch", tmp_path / "batch"))
+    (folder / "solutions" / "later.py").write_text("")
+    stored = (out := folder / "out.jsonl").read_text()
+    flags = [folder / "problem", "--solutions", folder / "solutions", "--out", out, "--device=cpu", "--no-timing"]
+    done = subprocess.run([sys.executable, "-m", "harness.batch", *flags], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and "2 of 3 solution(s) are in" in done.stderr
+    assert out.read_text().startswith(stored) and len(out.read_text().splitlines()) == 3
