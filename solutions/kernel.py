@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from harness.build import load_inline
+from harness.build import dry_run, load_inline
 from solutions.machine import Machine
 
 ROOT = Path(__file__).parent
@@ -72,11 +72,14 @@ class Plan:
 
 @functools.cache
 def _launcher(stem: str, source: str, machine: Machine) -> Callable[..., bytes | None]:
+    flags = ["-O3", "-diag-suppress=177"]  # Not every constant is used.
+    if dry_run.current:
+        return dry_run.current.launcher(source, flags, ROOT)
     path = load_inline(
         f"{stem}_{hashlib.sha256(source.encode()).hexdigest()[:8]}",
         cpp_sources="",
         cuda_sources=source,
-        extra_cuda_cflags=["-O3", "-diag-suppress=177"],  # Not every constant is used.
+        extra_cuda_cflags=flags,
         extra_include_paths=[str(ROOT)],
         no_implicit_headers=True,
         is_python_module=False,

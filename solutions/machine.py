@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from harness.build import dry_run
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -39,7 +41,7 @@ EMULATED = Machine((9, 0), 3, 227 << 10, emulated=True)
 @functools.cache
 def machine_of(device: torch.device) -> Machine:
     if device.type == "cpu":
-        return EMULATED
+        return Machine(*dry_run.current.gpu) if dry_run.current else EMULATED
     if device.type != "cuda":
         raise ValueError(f"input must be on a CUDA device or the CPU, but is on {device}")
     gpu: Any = torch.cuda.get_device_properties(device)

@@ -27,9 +27,13 @@ def code_only(text: str) -> str:
     return _COMMENT_OR_STRING.sub(lambda found: re.sub(r"[^\n]", " ", found[0]), text)
 
 
+def without_comments(text: str) -> str:
+    """`text` with its comments blanked, and every other character in its place."""
+    return _COMMENT_OR_STRING.sub(lambda found: code_only(found[0]) if found[0][0] == "/" else found[0], text)
+
+
 def translate(text: str) -> str:
-    text = _COMMENT_OR_STRING.sub(lambda found: code_only(found[0]) if found[0][0] == "/" else found[0], text)
-    text = _DYNAMIC_SHARED.sub(_dynamic_shared, _launches(text))
+    text = _DYNAMIC_SHARED.sub(_dynamic_shared, _launches(without_comments(text)))
     for pattern, replacement in _REWRITES:
         text = re.sub(pattern, replacement, text)
     return text

@@ -303,8 +303,7 @@ KG_LAUNCHER launch(const Call* call, const Settings* s, const T* source, const T
                       Divisor(s->cells_h),
                       Divisor(s->cells_w)};
   const int shared_bytes = (2 * kStageVectors + s->most_taps + 1) * sizeof(uint4);
-  keep_shared<implicit_gemm>(shared_bytes);
-  pack_filters<<<ceil_div(vectors, 128), 128, 0, stream>>>(weight, packed, *s, vectors);
-  launch_dependent<kHopper>(implicit_gemm, passes * s->row_blocks, kThreads, shared_bytes, stream, params);
+  start<pack_filters>(ceil_div(vectors, 128), 128, 0, stream, weight, packed, *s, vectors);
+  start<implicit_gemm, kHopper>(passes * s->row_blocks, kThreads, shared_bytes, stream, params);
   return launch_error();
 }

@@ -63,7 +63,7 @@ KG_LAUNCHER launch(const Call* call, const Filters* filters, const T* source, co
   const Extent out = call->out.size;
   const int64_t items = out.n * filters->groups * ceil_div(out.c / filters->groups, kChannels) * out.d * out.h * out.w;
   const int blocks = std::min(ceil_div(items, kGeneralThreads), 256 * call->multiprocessors);
-  dense_general<<<blocks, kGeneralThreads, 0, stream>>>(source, weight, bias, target, call->in, call->out, *filters,
-                                                        items);
+  start<dense_general>(blocks, kGeneralThreads, 0, stream, source, weight, bias, target, call->in, call->out, *filters,
+                       items);
   return launch_error();
 }

@@ -56,6 +56,6 @@ KG_LAUNCHER launch(const Call* call, const void*, const T* source, T* target, vo
   const Divisor channel_tiles(ceil_div(size.c, kTileChannels)), position_tiles(ceil_div(volume, kPositions));
   const Params params{source,        target,         call->in.stride, volume,         int(size.c),
                       channel_tiles, position_tiles, Divisor(size.w), Divisor(size.h)};
-  repack<<<size.n * channel_tiles.value * position_tiles.value, kThreads, 0, stream>>>(params);
+  start<repack>(size.n * channel_tiles.value * position_tiles.value, kThreads, 0, stream, params);
   return launch_error();
 }

@@ -334,8 +334,7 @@ KG_LAUNCHER launch(const Call* call, const Settings* s, const T* source, const T
                       Divisor(s->tiles_h),
                       Divisor(s->tiles_w)};
   constexpr int kBytes = kSharedBytes + 4 * kConsumers * kRelayWords * sizeof(float);
-  keep_shared<staged_gemm>(kBytes);
-  pack_stages<<<ceil_div(vectors, 128), 128, 0, stream>>>(weight, s->weight_stride, packed, vectors);
-  launch_dependent<true>(staged_gemm, s->blocks, kThreads, kBytes, stream, params);
+  start<pack_stages>(ceil_div(vectors, 128), 128, 0, stream, weight, s->weight_stride, packed, vectors);
+  start<staged_gemm, true>(s->blocks, kThreads, kBytes, stream, params);
   return launch_error();
 }

@@ -274,8 +274,8 @@ KG_LAUNCHER launch(const Call* call, const Settings* s, const T* big, const T* s
   const Cover cover{extents(call->in.size), extents(call->out.size), int(call->in.size.n), int(s->share)};
   const Params params{Source(big, call->in), Source(small, call->out), parts, parts + s->parts * sums, cover,
                       Divisor(groups)};
-  keep_shared<staged_weights>(kSharedBytes);
-  staged_weights<<<s->parts * groups * kTapGroups * kSlabs * kColumnBlocks, kThreads, kSharedBytes, stream>>>(params);
+  start<staged_weights>(s->parts * groups * kTapGroups * kSlabs * kColumnBlocks, kThreads, kSharedBytes, stream,
+                        params);
   add_parts(s->filters, {parts, int(s->parts), sums}, gradient, cover,
             {params.bias_parts, int(s->parts * kCovering), kCovering ? groups * kBiasChannels : 0}, bias_gradient,
             stream);

@@ -48,14 +48,3 @@ __device__ constexpr int channel_of(int column) {
              ? column
              : column - column % (4 * kStore) + column % 8 / 2 * kStore + column % (4 * kStore) / 8 * 2 + column % 2;
 }
-
-// allow_shared costs the host microseconds, so this asks again only for more, or on another device.
-template <auto kKernel>
-void keep_shared(int bytes) {
-  static thread_local int allowed_device = -1, allowed_bytes = 0;
-  int device = 0;
-  cudaGetDevice(&device);
-  if (device == allowed_device && bytes <= allowed_bytes) return;
-  allow_shared(kKernel, bytes);
-  allowed_device = device, allowed_bytes = bytes;
-}

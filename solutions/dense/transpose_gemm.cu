@@ -241,8 +241,7 @@ KG_LAUNCHER launch(const Call* call, const Tiles* tiles, const T* x, const T* we
                       Divisor(in.w),
                       Divisor(in.h)};
   constexpr int kSharedBytes = 2 * kStageVectors * sizeof(uint4);
-  keep_shared<transpose_gemm>(kSharedBytes);
-  pack_weights<<<ceil_div(vectors, 128), 128, 0, stream>>>(weight, tiles->weight_stride, packed, vectors);
-  launch_dependent<kHopper>(transpose_gemm, tiles->blocks, kThreads, kSharedBytes, stream, params);
+  start<pack_weights>(ceil_div(vectors, 128), 128, 0, stream, weight, tiles->weight_stride, packed, vectors);
+  start<transpose_gemm, kHopper>(tiles->blocks, kThreads, kSharedBytes, stream, params);
   return launch_error();
 }

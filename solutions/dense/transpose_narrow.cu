@@ -235,7 +235,6 @@ KG_LAUNCHER launch(const Call* call, const Bands* bands, const T* x, const T* we
                       Divisor(ceil_div(out.w, W::kStride))};
   const int shared_bytes =
       kWeightVectors * sizeof(uint4) + 2 * D::kStride * kTapTiles * 16 * (bands->threads + 4) * sizeof(float);
-  keep_shared<transpose_narrow>(shared_bytes);
-  transpose_narrow<<<in.n * pieces * bands->count * out.c, bands->threads, shared_bytes, stream>>>(params);
+  start<transpose_narrow>(in.n * pieces * bands->count * out.c, bands->threads, shared_bytes, stream, params);
   return launch_error();
 }

@@ -206,8 +206,7 @@ KG_LAUNCHER launch(const Call* call, const Settings* s, const T* x, const T* dy,
                       Divisor(groups)};
   constexpr int kSharedBytes = kRowUnits * sizeof(Reach) + kStages * kPositions * kPitch * sizeof(T);
   const int blocks = s->parts * groups * row_blocks.value * column_blocks.value;
-  keep_shared<weight_gemm>(kSharedBytes);
-  weight_gemm<<<blocks, kThreads, kSharedBytes, stream>>>(params);
+  start<weight_gemm>(blocks, kThreads, kSharedBytes, stream, params);
   add_parts(s->filters, Parts<float>(parts, s->parts, groups * Columns::kChannels * rows), gradient, AllParts{},
             {nullptr, 0, 0}, nullptr, stream);
   return launch_error();

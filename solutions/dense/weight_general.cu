@@ -23,6 +23,6 @@ KG_LAUNCHER launch(const Call* call, const Filters* f, const T* x, const T* dy, 
                     f->windows.w.size};
   const int blocks = std::min(elements_of(size), 256 * call->multiprocessors);
   const TapSum<T> sum{x, dy, call->in, call->out, f->windows};
-  dense_weight_general<<<blocks, kGeneralThreads, 0, stream>>>(sum, gradient, *f, size);
+  start<dense_weight_general>(blocks, kGeneralThreads, 0, stream, sum, gradient, *f, size);
   return launch_error();
 }

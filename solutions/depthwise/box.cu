@@ -15,7 +15,6 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) depthwise_boxes(const 
 KG_LAUNCHER launch(const Call* call, const Cover* cover, const T* source, const T* weight, const T* bias, T* target,
                    void*, cudaStream_t stream) {
   const Params params(source, call->in, weight, target, call->out, *cover);
-  allow_shared(depthwise_boxes, 16 * kSharedVectors);
-  depthwise_boxes<<<params.blocks(), kThreads, 16 * kSharedVectors, stream>>>(params, bias);
+  start<depthwise_boxes>(params.blocks(), kThreads, 16 * kSharedVectors, stream, params, bias);
   return launch_error();
 }

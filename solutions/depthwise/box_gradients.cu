@@ -77,8 +77,7 @@ struct Settings {
 KG_LAUNCHER launch(const Call* call, const Settings* settings, const T* x, const T* dy, T* weight_gradient,
                    T* bias_gradient, const T* weight, T* dx, float* parts, cudaStream_t stream) {
   const Params params(dy, call->out, weight, dx, call->in, settings->cover);
-  allow_shared(depthwise_box_gradients, 16 * kSharedVectors);
-  depthwise_box_gradients<<<params.blocks(), kThreads, 16 * kSharedVectors, stream>>>(params, x, parts);
+  start<depthwise_box_gradients>(params.blocks(), kThreads, 16 * kSharedVectors, stream, params, x, parts);
   add_parts({{x, dy, call->in, call->out, settings->windows}, weight_gradient, bias_gradient}, parts, params.parts,
             stream);
   return launch_error();

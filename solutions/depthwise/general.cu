@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kGeneralThreads)
 
 KG_LAUNCHER launch(const Call* call, const Windows* windows, const T* source, const T* weight, const T* bias, T* target,
                    void*, cudaStream_t stream) {
-  depthwise_general<<<general_blocks(*call), kGeneralThreads, 0, stream>>>(source, weight, bias, target, call->in,
-                                                                           call->out, *windows);
+  start<depthwise_general>(general_blocks(*call), kGeneralThreads, 0, stream, source, weight, bias, target, call->in,
+                           call->out, *windows);
   return launch_error();
 }

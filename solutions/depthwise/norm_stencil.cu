@@ -123,12 +123,12 @@ KG_LAUNCHER launch(const Call* call, const Settings* s, const T* source, const T
   const Params params{source, weight, nullptr, target, Grid(*call, s->walk)};
   Line* lines = reinterpret_cast<Line*>(moments + s->channels * params.grid.spots);
   const int blocks = params.grid.channel_blocks.value * s->walk.parts, volumes = s->batch * s->channels;
-  allow_shared(depthwise_moments, kSharedBytes);
-  depthwise_moments<<<blocks, kThreads, kSharedBytes, stream>>>(params, moments);
-  join_moments<<<volumes, kJoinThreads, 0, stream>>>(moments, params.grid.spots / s->batch, *s, scale, offset, lines);
+  start<depthwise_moments>(blocks, kThreads, kSharedBytes, stream, params, moments);
+  start<join_moments>(volumes, kJoinThreads, 0, stream, moments, params.grid.spots / s->batch, *s, scale, offset,
+                      lines);
   const int inner = kChannelsLast ? s->channels : 1;
   const int per_slab = ceil_div(s->positions * inner, kApplyThreads * kApplyVectors * kVector);
-  apply_norm_gelu<<<volumes / inner * per_slab, kApplyThreads, 0, stream>>>(target, lines, s->positions * inner,
-                                                                            Divisor(per_slab), Divisor(inner));
+  start<apply_norm_gelu>(volumes / inner * per_slab, kApplyThreads, 0, stream, target, lines, s->positions * inner,
+                         Divisor(per_slab), Divisor(inner));
   return launch_error();
 }

@@ -13,7 +13,6 @@ KG_LAUNCHER launch(const Call* call, const Walk* walk, const T* source, const T*
                    void*, cudaStream_t stream) {
   const Params params{source, weight, bias, target, Grid(*call, *walk)};
   const int blocks = params.grid.channel_blocks.value * walk->parts;
-  allow_shared(depthwise_stencil, kSharedBytes);
-  depthwise_stencil<<<blocks, kThreads, kSharedBytes, stream>>>(params);
+  start<depthwise_stencil>(blocks, kThreads, kSharedBytes, stream, params);
   return launch_error();
 }

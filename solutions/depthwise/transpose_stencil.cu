@@ -126,7 +126,6 @@ KG_LAUNCHER launch(const Call* call, const Band* band, const T* x, const T* weig
                       Divisor(out.c),
                       Divisor(out.c / in.c)};
   const int shared_bytes = kStretches * band->pitch * sizeof(T);
-  allow_shared(transpose_stencil, shared_bytes);
-  transpose_stencil<<<out.n * out.c * slices * bands, kThreads, shared_bytes, stream>>>(params);
+  start<transpose_stencil>(out.n * out.c * slices * bands, kThreads, shared_bytes, stream, params);
   return launch_error();
 }

@@ -14,6 +14,6 @@ KG_LAUNCHER launch(const Call* call, const Windows* windows, const T* x, const T
                    T* bias_gradient, void*, cudaStream_t stream) {
   const WeightSums sums{{x, dy, call->in, call->out, *windows}, weight_gradient, bias_gradient};
   const int blocks = std::min(sums.count(), 256 * call->multiprocessors);
-  depthwise_weight_general<<<blocks, kGeneralThreads, 0, stream>>>(sums);
+  start<depthwise_weight_general>(blocks, kGeneralThreads, 0, stream, sums);
   return launch_error();
 }

@@ -142,7 +142,7 @@ KG_LAUNCHER launch(const Call* call, const Settings* settings, const T* x, const
   const Params params{x, dy, parts, Grid(*call, settings->walk)};
   const WeightSums sums{{x, dy, call->in, call->out, settings->windows}, weight_gradient, bias_gradient};
   const int blocks = params.grid.channel_blocks.value * params.grid.parts * kSplits;
-  depthwise_weight_parts<<<blocks, kThreads, 0, stream>>>(params);
+  start<depthwise_weight_parts>(blocks, kThreads, 0, stream, params);
   add_parts(sums, parts, params.grid.parts, stream);
   return launch_error();
 }

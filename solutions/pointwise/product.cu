@@ -198,12 +198,10 @@ KG_LAUNCHER launch(const Call*, const Settings* s, const T* left, const T* right
   const Params params{
       *s, left, right, product, bias, parts, row_tiles, column_tiles, Divisor(ceil_div(s->depth, kDepth))};
   const int shared_bytes = 16 * std::max<int>(std::min<int64_t>(s->slice_steps, kStages) * kStageSize, Output::kSize);
-  // The limit belongs to the function, which layers of other sizes share.
-  if (shared_bytes > 48 << 10) allow_shared(pointwise_product, 16 * std::max(kStages * kStageSize, Output::kSize));
-  pointwise_product<<<row_tiles.value * column_tiles.value * s->slices, kThreads, shared_bytes, stream>>>(params);
+  start<pointwise_product>(row_tiles.value * column_tiles.value * s->slices, kThreads, shared_bytes, stream, params);
   if (kSums && parts) {
     const Totals totals{Parts<float>(parts, s->slices, rows * (columns + 1)), product, bias, rows * columns};
-    launch_dependent<kHopper>(pointwise_totals, totals.parts.blocks(), kGeneralThreads, 0, stream, totals);
+    start<pointwise_totals, kHopper>(totals.parts.blocks(), kGeneralThreads, 0, stream, totals);
   }
   return launch_error();
 }

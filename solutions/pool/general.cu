@@ -36,6 +36,7 @@ __global__ void __launch_bounds__(kGeneralThreads)
 }  // namespace
 
 KG_LAUNCHER launch(const Call* call, const Divisors* divisors, const T* source, T* target, void*, cudaStream_t stream) {
-  pool_general<<<general_blocks(*call), kGeneralThreads, 0, stream>>>(source, target, call->in, call->out, *divisors);
+  start<pool_general>(general_blocks(*call), kGeneralThreads, 0, stream, source, target, call->in, call->out,
+                      *divisors);
   return launch_error();
 }

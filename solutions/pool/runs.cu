@@ -75,6 +75,6 @@ __global__ void __launch_bounds__(kThreads)
 KG_LAUNCHER launch(const Call*, const Runs* runs, const T* source, T* target, void*, cudaStream_t stream) {
   const Divisor channel_blocks(ceil_div(runs->inner, kLanes * kChannels));
   const int blocks = channel_blocks.value * ceil_div(runs->count, kBlockRuns);
-  pool_runs<<<blocks, kThreads, 0, stream>>>(source, target, *runs, channel_blocks);
+  start<pool_runs>(blocks, kThreads, 0, stream, source, target, *runs, channel_blocks);
   return launch_error();
 }

@@ -122,6 +122,6 @@ struct Settings {
 KG_LAUNCHER launch(const Call* call, const Settings* settings, const T* source, T* target, void*, cudaStream_t stream) {
   const Params params{source, target, Grid(*call, settings->walk), settings->divisors,
                       Sum<T>(1. / settings->divisors.constant)};
-  pool_stencil<<<params.grid.channel_blocks.value * params.grid.parts, kThreads, 0, stream>>>(params);
+  start<pool_stencil>(params.grid.channel_blocks.value * params.grid.parts, kThreads, 0, stream, params);
   return launch_error();
 }

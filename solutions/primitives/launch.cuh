@@ -1,6 +1,9 @@
 // What every launcher takes, and how it starts kernels. `solutions/kernel.py` mirrors Extent, Tensor and Call.
 #pragma once
 
+#include <map>
+#include <mutex>
+
 #include "numeric.cuh"
 
 struct Extent {
@@ -20,32 +23,50 @@ struct Call {
 // A launcher returns null, or the text of a CUDA error. nvcc would hide one that takes a type of its own file.
 #define KG_LAUNCHER extern "C" __attribute__((visibility("default"))) const char*
 
-inline const char* launch_error() {
-  const cudaError_t error = cudaGetLastError();
-  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+// Asking for shared memory costs the host microseconds, so this asks only for more than the kernel has had. The limit
+// belongs to the function on one device, and all threads share it.
+template <auto kKernel>
+void allow_shared(int bytes) {
+  if (bytes <= 48 << 10) return;
+  static std::mutex mutex;
+  static std::map<int, int> allowed;
+  int device = 0;
+  cudaGetDevice(&device);
+  const std::lock_guard lock(mutex);
+  if (bytes <= allowed[device]) return;
+  if (cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes) == cudaSuccess)
+    allowed[device] = bytes;
 }
 
-template <class Kernel>
-void allow_shared(Kernel kernel, int bytes) {
-  if (bytes > 48 << 10) cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
-}
-
-// With kOverlap (sm_90 and later) the kernel starts while the one before it runs, and must call await_predecessor()
-// before it reads anything which that one writes.
-template <bool kOverlap, class Params>
-void launch_dependent(void (*kernel)(Params), int blocks, int threads, int shared_bytes, cudaStream_t stream,
-                      const Params& params) {
+// Every kernel starts here. With kOverlap (sm_90 and later) it starts while the one before it runs, and must call
+// await_predecessor() before it reads anything which that one writes.
+template <auto kKernel, bool kOverlap = false, class... Arguments>
+void start(int blocks, int threads, int shared_bytes, cudaStream_t stream, const Arguments&... arguments) {
+#ifdef KG_DRY_RUN
+  dry_run::note(kKernel, {blocks, threads, shared_bytes, kOverlap}, arguments...);
+#else
+  allow_shared<kKernel>(shared_bytes);
 #ifndef KG_EMULATED
   if constexpr (kOverlap) {
     cudaLaunchAttribute attribute;
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;
     const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), size_t(shared_bytes), stream, &attribute, 1};
-    cudaLaunchKernelEx(&config, kernel, params);
+    cudaLaunchKernelEx(&config, kKernel, arguments...);
     return;
   }
 #endif
-  kernel<<<blocks, threads, shared_bytes, stream>>>(params);
+  kKernel<<<blocks, threads, shared_bytes, stream> > >(arguments...);
+#endif
+}
+
+inline const char* launch_error() {
+#ifdef KG_DRY_RUN
+  return dry_run::notes();
+#else
+  const cudaError_t error = cudaGetLastError();
+  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+#endif
 }
 
 __device__ __forceinline__ void release_dependents() {

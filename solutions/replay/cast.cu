@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads) cast_parameters(const Run first, con
 KG_LAUNCHER launch(const Call*, const Counts* counts, const From* first, To* first_cast, const From* second,
                    To* second_cast, void*, cudaStream_t stream) {
   const int blocks = ceil_div(counts->first, kThreads * kEach), more = ceil_div(counts->second, kThreads * kEach);
-  cast_parameters<<<blocks + more, kThreads, 0, stream>>>(Run{first, first_cast, counts->first},
-                                                          Run{second, second_cast, counts->second}, blocks);
+  start<cast_parameters>(blocks + more, kThreads, 0, stream, Run{first, first_cast, counts->first},
+                         Run{second, second_cast, counts->second}, blocks);
   return launch_error();
 }
