@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 FORMAT = 1
+TIMING_METHOD = 1  # Raise it with any change to how times are taken: every stored row is then stale.
 Status = Literal["correct", "incorrect", "build_error", "runtime_error", "timeout", "not_judged"]
 Times = dict[str, list[float]]  # Milliseconds of each round, by baseline.
 
@@ -82,6 +83,8 @@ class Record:
     date: str | None = None
     batch_key: str | None = None
     batch_records: int | None = None
+    timing_method: int = 1  # That of the records which were stored without this field.
+    gpu: dict[str, Any] | None = None
 
     @property
     def run(self) -> str:

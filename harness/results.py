@@ -39,7 +39,11 @@ def slug(name: str) -> str:
     return re.sub(r"\W+", "-", name).strip("-") or "unnamed"
 
 
-def _row(record: Record) -> tuple[str, ...]:
+def path_of(record: Record, folder: Path) -> Path:
+    return folder / slug(record.problem) / f"{slug(record.device).lower()}.jsonl"
+
+
+def row_of(record: Record) -> tuple[str, ...]:
     return record.problem, record.device, record.solution, record.layout, record.pass_, record.case, record.dtype
 
 
@@ -57,10 +61,10 @@ def store(records: Iterable[Record], folder: Path) -> None:
 def _merge(records: Iterable[Record], folder: Path) -> None:
     files: dict[Path, dict[tuple[str, ...], Record]] = {}
     for record in records:
-        path = folder / slug(record.problem) / f"{slug(record.device).lower()}.jsonl"
+        path = path_of(record, folder)
         if path not in files:
-            files[path] = {_row(old): old for old in read(path)} if path.exists() else {}
-        files[path][_row(record)] = record
+            files[path] = {row_of(old): old for old in read(path)} if path.exists() else {}
+        files[path][row_of(record)] = record
     for path, rows in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         scratch = path.with_suffix(".partial")

@@ -7,11 +7,14 @@ import os
 import re
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from harness.build.cache import digest
+from harness.build.tokens import token_digest
 from harness.locate import ROOT
 
+LIBRARY = ROOT / "solutions"
 MAX_SOURCE_BYTES = 2 << 20
 _NATIVE_FILE = re.compile(r"[\w./ -]{1,200}\.(cu|cuh|h|cpp|hpp)")
 
@@ -59,9 +62,8 @@ def _names_in(path: Path, text: bytes) -> list[list[str]]:
     return list(_named_files(path, text))
 
 
-def used_files(path: Path) -> dict[Path, bytes]:
-    """`path`, and the Python and CUDA files that it names, directly or not, beside it or in `solutions`."""
-    library = ROOT / "solutions"
+def used_files(path: Path, library: Path = LIBRARY) -> dict[Path, bytes]:
+    """`path`, and the Python and CUDA files that it names, directly or not, beside it or in the `library`."""
     texts: dict[Path, bytes] = {}
     pending = [path.resolve()]
     while pending:
@@ -80,5 +82,24 @@ def used_files(path: Path) -> dict[Path, bytes]:
     return texts
 
 
-def source_hash(path: Path) -> str:
-    return hashlib.sha256(b"\0".join(sorted(used_files(path).values()))).hexdigest()[:16]
+def source_hash(path: Path, library: Path = LIBRARY) -> str:
+    return hashlib.sha256(b"\0".join(sorted(used_files(path, library).values()))).hexdigest()[:16]
+
+
+def _meaning(path: Path, text: bytes) -> str:
+    if path.suffix != ".py":
+        return token_digest(text.decode(errors="replace"), file_names=True)
+    try:
+        tree = ast.parse(text)
+    except (SyntaxError, ValueError):
+        return text.hex()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
+            del node.body[0]
+    return ast.unparse(tree)
+
+
+def hash_without_comments(paths: Iterable[Path], library: Path) -> str:
+    """As `source_hash`, for several files, but blind to comments, docstrings and formatting."""
+    files = {file: text for path in paths for file, text in used_files(path, library).items()}
+    return digest(sorted((file.name, _meaning(file, text)) for file, text in files.items()))[:16]

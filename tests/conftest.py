@@ -10,6 +10,7 @@ from harness.options import Options
 def pytest_addoption(parser):
     add = parser.getgroup("leaderboard", "tests/leaderboard").addoption
     add("--store", action="store_true", help="store the run in results/, and render LEADERBOARD.md")
+    add("--only-stale", action="store_true", help="leave out the rows that are stored for this device and not stale")
     add("--timing-seconds", type=float, default=0.5, help="for one run's rounds, as in harness.eval")
     add("--compile-timeout", type=float, default=Options.compile_timeout, help="as in harness.eval")
     add("--leaderboard-root", type=Path, default=ROOT, help="the folder of problems/ and results/")

@@ -16,7 +16,7 @@ from harness.judge.rehearsal import Rehearsal
 from harness.judge.trial import Trial
 from harness.judge.venue import Venue
 from harness.options import Run
-from harness.record import KernelTime, Record, Samples, Times
+from harness.record import TIMING_METHOD, KernelTime, Record, Samples, Times
 from harness.runner.requests import Drop
 from harness.source import MAX_SOURCE_BYTES, source_hash
 
@@ -53,6 +53,8 @@ class Session:
             seed=options.seed,
             source_hash=source_hash(self.path),
             reference_hash=source_hash(self.problem.path),
+            timing_method=TIMING_METHOD,
+            gpu=self.venue.gpu,
             date=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         )
         try:

@@ -10,6 +10,7 @@ import torch
 
 from harness.build import toolchain
 from harness.build.cache import cache_root
+from harness.build.dry_run import Gpu
 from harness.build.errors import ToolchainError
 from harness.device.turns import Turns
 from harness.judge.baselines import Baselines
@@ -32,8 +33,9 @@ class Venue:
         timed: Mapping[str, Times],
     ) -> None:
         self.timed = timed
-        card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
-        folder = cache_root() / "turns" / card if card else None
+        card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+        self.gpu = Gpu.of(card)._asdict() if card else None
+        folder = cache_root() / "turns" / str(card.uuid) if card else None
         self.turns = Turns(folder, lambda: progress("waiting for another evaluation on this GPU"))
         self.problem, self.options, self.device, self.server, self.progress = problem, options, device, server, progress
         self.baselines = Baselines(server, problem.path, options, device)

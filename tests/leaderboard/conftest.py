@@ -11,6 +11,7 @@ from harness import leaderboard, results
 from harness.errors import UsageError
 from harness.evaluation import measured
 from harness.judge.problem import Problem
+from harness.leaderboard.ledger import Checkout
 from harness.locate import Job, entries
 from harness.options import BASELINES, Options, Run
 
@@ -37,11 +38,25 @@ def rows_of(reference):
         yield from (Row(solution, run, baseline) for run in runs for baseline in (None, *baselines))
 
 
+def valid_rows(root):
+    """The solution and the run of each row that is stored for this device and is not stale."""
+    checkout, device = Checkout(root), torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
+    valid = [r for r in results.load(root / "results") if r.device == device and not checkout.is_stale(r)]
+    # A problem that lists no types runs in its own, which only the record names.
+    return {
+        (checkout.files(r)[0], Run(r.case, dtype, r.layout, r.pass_ == "backward"))
+        for r in valid
+        for dtype in (r.dtype, None)
+    }
+
+
 def pytest_generate_tests(metafunc):
-    parameters = []
-    for reference in sorted(metafunc.config.getoption("leaderboard_root").absolute().glob("problems/*/reference.py")):
+    parameters, root = [], metafunc.config.getoption("leaderboard_root").resolve()
+    skipped = valid_rows(root) if metafunc.config.getoption("only_stale") else set()
+    for reference in sorted(root.glob("problems/*/reference.py")):
         try:
-            parameters += [pytest.param(r, id=f"{r.group}-{r.baseline or r.solution.stem}") for r in rows_of(reference)]
+            rows = [row for row in rows_of(reference) if (row.solution, row.run) not in skipped]
+            parameters += [pytest.param(row, id=f"{row.group}-{row.baseline or row.solution.stem}") for row in rows]
         except UsageError as error:
             parameters.append(pytest.param(error, id=reference.parent.name))
     metafunc.parametrize("row", parameters)
@@ -88,4 +103,5 @@ def evaluation(request):
     with contextlib.closing(Evaluations([row for row in rows if isinstance(row, Row)], request.config)) as evaluations:
         yield evaluations
     if request.config.getoption("store"):
+        leaderboard.revalidate(request.config.getoption("leaderboard_root"))
         leaderboard.write(request.config.getoption("leaderboard_root"))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from harness.chart import Bands
+from harness.leaderboard.chart import Bands
 from harness.record import Record
 from harness.results import slug
 from harness.scores import FAST_P, fast_p, geometric_mean
@@ -15,7 +15,7 @@ INTRODUCTION = """\
 
 Geometric means of speed-ups in device time. *Tuned* is the faster of `cudnn.benchmark` and `torch.compile` in the
 same run, and a speed-up in **bold** is a loss. *Of floor* is the floor over the time. fast_p is the share of rows that
-are correct and over p times as fast as tuned. A *stale* row was measured on source that has changed since.
+are correct and over p times as fast as tuned. The work behind a *stale* row may have changed since.
 A mean covers only the rows that are stored, which may be a part of a problem's cases and passes.
 `python -m harness.leaderboard` renders this page, and [docs/timing.md](docs/timing.md) has the method."""
 

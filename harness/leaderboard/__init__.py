@@ -5,30 +5,18 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from harness import chart, command, page, results, spreadsheet
+from harness import command, results
 from harness.errors import UsageError
+from harness.leaderboard import chart, page, spreadsheet
+from harness.leaderboard.ledger import Checkout
+from harness.leaderboard.revalidation import revalidate
 from harness.record import Record
-from harness.source import source_hash
-
-
-def _staleness(root: Path) -> page.IsStale:
-    @functools.cache
-    def current_hash(problem: str, file: str) -> str | None:
-        path = root / "problems" / problem / file
-        return source_hash(path) if path.is_file() else None
-
-    def is_stale(record: Record) -> bool:
-        """A file that lies elsewhere cannot be compared."""
-        files = (record.solution, record.source_hash), ("reference.py", record.reference_hash)
-        return any(current_hash(record.problem, file) not in (None, measured) for file, measured in files)
-
-    return is_stale
 
 
 def _outdated(root: Path) -> dict[Path, Callable[[], bytes]]:
     """Each file that does not agree with results/, and what makes its content."""
     records = results.load(root / "results")
-    text, path = page.render(records, _staleness(root)), root / "LEADERBOARD.md"
+    text, path = page.render(records, Checkout(root).is_stale), root / "LEADERBOARD.md"
     files: dict[Path, Callable[[], bytes]] = {}
     if not path.exists() or path.read_text(encoding="utf-8", errors="replace") != text:
         files[path] = lambda: text.encode(errors="replace")
@@ -43,6 +31,14 @@ def write(root: Path) -> None:
         path.write_bytes(content())
 
 
+def _print_revalidation(rows: Sequence[tuple[Record, str]]) -> None:
+    stale = [(record, doubt) for record, doubt in rows if doubt]
+    for record, doubt in stale:
+        print(f"{' '.join(results.row_of(record))}: {doubt}")
+    remedy = f" Measure the other {len(stale)}: pytest tests/leaderboard --benchmark-only --only-stale --store"
+    print(f"{len(rows) - len(stale)} of {len(rows)} rows are kept.{remedy * bool(stale)}")
+
+
 def _run(argv: Sequence[str] | None) -> int:
     parser = command.Parser("leaderboard", __doc__)
     parser.add_argument("--root", type=Path, default=Path(), help="the folder of results/ (default: the current one)")
@@ -50,6 +46,7 @@ def _run(argv: Sequence[str] | None) -> int:
     action("--add", action="append", default=[], metavar="FILE|-", help="first store the output of `eval --json`")
     action("--check", action="store_true", help="write nothing, and fail if the page is out of date")
     action("--csv", action="store_true", help="write nothing, and print every stored record as CSV")
+    action("--revalidate", action="store_true", help="first keep the rows whose work has outlived a change of source")
     arguments = parser.parse_args(argv)
     root: Path = arguments.root
     new = [
@@ -62,19 +59,19 @@ def _run(argv: Sequence[str] | None) -> int:
     if not new and not (root / "results").is_dir():
         raise UsageError(f"{root.absolute()} has no results folder: run this in a checkout, or name one with --root")
     if arguments.csv:
-        sys.stdout.write(spreadsheet.render(results.load(root / "results"), _staleness(root)))
+        sys.stdout.write(spreadsheet.render(results.load(root / "results"), Checkout(root).is_stale))
+    elif arguments.revalidate:
+        _print_revalidation(revalidate(root))
+        write(root)
     elif not arguments.check:
         results.store(new, root / "results")
         write(root)
     elif outdated := _outdated(root):
-        print(f"{min(outdated)} does not agree with results/: run `python -m harness.leaderboard`", file=sys.stderr)
+        remedy = "run `python -m harness.leaderboard`, with --revalidate if the source has changed"
+        print(f"{min(outdated)} does not agree with results/: {remedy}", file=sys.stderr)
         return 1
     return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     return command.run(lambda: _run(argv))
-
-
-if __name__ == "__main__":
-    sys.exit(main())

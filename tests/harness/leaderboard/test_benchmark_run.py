@@ -33,6 +33,13 @@ def test_selecting_storing_and_comparing(tmp_path, write, reference):
     assert ours["stats"]["min"] <= right.time_ms / 1e3 * (1 + 1e-9) <= ours["stats"]["max"]
     assert ours["extra_info"]["time_ms"] == pytest.approx(right.time_ms)
 
+    stored = results.load(tmp_path / "results")
+    write("problems/p/solution_wrong.py", reference, "ModelNew = Model")
+    done = run("--only-stale", "--store", "-k", "p-default")
+    assert "1 passed" in done.stdout
+    assert results.load(tmp_path / "results")[0] == stored[0]
+    assert [row.status for row in results.load(tmp_path / "results")] == ["correct", "correct"]
+
     (saved,) = tmp_path.glob("saved/*/*.json")
     earlier = json.loads(saved.read_text())
     earlier["benchmarks"][0]["stats"]["median"] = 1e-12

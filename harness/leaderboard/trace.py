@@ -1,0 +1,91 @@
+"""The work behind a row: what its solution launches, with which arguments, and what its reference computes."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from harness.build.cache import digest
+from harness.build.dry_run import Argument, Gpu, Unit
+from harness.errors import UsageError
+from harness.evaluation import messages
+from harness.locate import Job
+from harness.options import Options, Run
+from harness.process.worker import Ended
+from harness.record import Record
+
+_FAKE_ADDRESS = re.compile(r"\b4b47([0-9a-f]{3})(?=[0-9a-f]{9}\b)")
+
+
+def fake_address(allocation: int, offset: int) -> int:
+    """Makes an address that can be found again among a kernel's arguments, however the launcher passes it on."""
+    return 0x4B47 << 48 | allocation << 36 | offset
+
+
+class Unplannable(Exception):
+    """Only a run on a GPU can tell what this solution does."""
+
+
+class Row(NamedTuple):
+    run: Run
+    mode: str
+    tf32: bool
+
+
+class Launch(NamedTuple):
+    unit: Unit
+    arguments: list[Argument]
+
+    def words(self) -> list[str]:
+        return [f"{word:016x}" for each in self.arguments for word in (each if isinstance(each, list) else [each])]
+
+
+@dataclass
+class Trace:
+    steps: list[str | Launch]  # There are none if the reference has lost the row's case.
+    sizes: list[int]  # Of each allocation, in bytes.
+    torch: str  # The version, on which PyTorch's own steps depend.
+
+    def units(self) -> set[Unit]:
+        return {step.unit for step in self.steps if isinstance(step, Launch)}
+
+    def _digest(self, describe: Callable[[Launch], str]) -> str:
+        """Allocations are numbered by their first use, so one that no step uses changes nothing."""
+        numbers: dict[str, int] = {}
+
+        def renumbered(found: re.Match[str]) -> str:
+            return f"{numbers.setdefault(found[1], len(numbers))}[{self.sizes[int(found[1], 16)]}]+"
+
+        text = "\n".join(step if isinstance(step, str) else describe(step) for step in self.steps)
+        return digest(_FAKE_ADDRESS.sub(renumbered, text))[:16]
+
+    def text_digest(self) -> str:
+        """Needs no compiler. If two of these are equal, so is the work."""
+        return self._digest(lambda launch: f"{launch.unit.text_digest} {launch.words()}")
+
+    def code_digest(self) -> str:
+        """Builds the kernels. With one compiler, two of these are equal exactly if the work is."""
+        return self._digest(lambda launch: f"{launch.unit.code_digest()} {launch.unit.launches(launch.arguments)}")
+
+
+def traces(problem: Path, library: Path, gpu: Gpu, records: Sequence[Record]) -> Iterator[Trace]:
+    """Yields the trace of each record, all of which are of one solution in the folder `problem`."""
+    job = Job(problem.name, problem / "reference.py", (problem / records[0].solution,))
+    rows = [Row(Run(r.case, r.dtype, r.layout, r.pass_ == "backward"), r.mode or "eval", bool(r.tf32)) for r in records]
+    unit = functools.cache(lambda source, flags, include_path: Unit(source, flags, include_path, gpu.capability))
+
+    def launch(source: str, flags: list[str], include_path: str, arguments: list[Argument]) -> Launch:
+        return Launch(unit(source, tuple(flags), include_path), arguments)
+
+    try:
+        for message in messages("tracer", job, Options(device="cpu"), library.parent, gpu, rows):
+            if "unplannable" in message:
+                raise Unplannable(message["unplannable"])
+            if "error" in message:
+                raise UsageError(f"{job.solutions[0]} cannot be planned: {message['error']}")
+            steps = [step if isinstance(step, str) else launch(*step) for step in message["steps"]]
+            yield Trace(steps, message["sizes"], message["torch"])
+    except Ended as ended:
+        raise UsageError(f"the process that planned {job.solutions[0]} ended early: {ended.output[-300:]}") from None
