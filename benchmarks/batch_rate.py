@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import results
+from harness.scoring import results
 
 REFERENCE = """
 import torch

@@ -14,8 +14,8 @@ from torch import nn
 
 import solutions
 from benchmarks.stopwatch import milliseconds
-from harness.models import convert
 from harness.options import DTYPES
+from harness.problem.models import convert
 
 # In the form of the problems' cases. One with `out_channels` is dense, with `groups` depthwise, and else pooling.
 LAYERS: dict[str, dict[str, Any]] = {

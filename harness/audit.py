@@ -10,11 +10,11 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
-from harness import command
+from harness.cli import command
 from harness.errors import UsageError
 from harness.evaluation import messages, reference_ended, seeded
-from harness.locate import Job, find_reference
 from harness.options import Options
+from harness.problem.locate import Job, find_reference
 from harness.process.worker import Ended
 
 FLAGS = ("--case", "--dtype", "--mode", "--device", "--seed", "--atol", "--rtol", "--no-tf32")

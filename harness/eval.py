@@ -6,10 +6,10 @@ Exit status: 0 all correct; 1 a solution failed; 2 bad usage or a broken problem
 import sys
 from collections.abc import Sequence
 
-from harness import command, table
+from harness.cli import command, table
 from harness.errors import UsageError
 from harness.evaluation import Progress, stream
-from harness.locate import locate
+from harness.problem.locate import locate
 from harness.record import Record
 
 

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import UsageError
-from harness.locate import Job, locate
 from harness.options import Options
+from harness.problem.locate import Job, locate
+from harness.problem.source import write_source
 from harness.process.worker import Ended, Server, Worker
 from harness.record import Record, Samples
-from harness.source import write_source
 
 Source = str | Path
 

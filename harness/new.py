@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness import command
+from harness.cli import command
 from harness.errors import UsageError
 
 TEMPLATES = Path(__file__).parent / "templates"

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness.locate import ROOT
 from harness.options import Options
+from harness.problem.locate import ROOT
 
 
 def pytest_addoption(parser):

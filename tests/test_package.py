@@ -6,7 +6,7 @@ import subprocess
 import sys
 import zipfile
 
-from harness.locate import ROOT
+from harness.problem.locate import ROOT
 
 PACKAGES = ("harness", "solutions", "problems")
 

@@ -17,7 +17,6 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from harness import command
 from harness.batch import tasks
 from harness.batch.cluster import Cluster
 from harness.batch.local import Local
@@ -25,9 +24,10 @@ from harness.batch.log import Log
 from harness.batch.summary import Summary
 from harness.batch.tasks import Task
 from harness.build.cache import digest
+from harness.cli import command
 from harness.errors import UsageError
 from harness.options import Options
-from harness.source import source_hash
+from harness.problem.source import source_hash
 
 
 def _parser() -> command.Parser:

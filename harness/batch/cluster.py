@@ -11,10 +11,10 @@ from typing import Any
 from harness.batch import work
 from harness.batch.tasks import Task
 from harness.errors import UsageError, one_line
-from harness.locate import ROOT
 from harness.options import Options
+from harness.problem.locate import ROOT
+from harness.problem.source import used_files
 from harness.record import Times
-from harness.source import used_files
 
 RETRIES = 3  # Of a job whose worker or machine died.
 

@@ -13,8 +13,8 @@ from harness.batch.tasks import Task
 from harness.build.cache import FAILED_BUILDS
 from harness.errors import UsageError, one_line
 from harness.evaluation import messages
-from harness.locate import Job
 from harness.options import Options
+from harness.problem.locate import Job
 from harness.process.worker import Ended, Server, Worker
 
 AHEAD = 3  # Solutions under way for each builder, so that neither the builders nor a GPU wait for the other.

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from harness import results
 from harness.errors import UsageError
 from harness.record import Record
+from harness.scoring import results
 
 _START = b'{"format": '
 

@@ -5,9 +5,9 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from harness import scores
 from harness.batch.tasks import Task
 from harness.record import Record
+from harness.scoring import scores
 
 BASELINES = ("eager", "tuned")
 

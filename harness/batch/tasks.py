@@ -9,8 +9,8 @@ from pathlib import Path
 
 from harness.build.cache import digest
 from harness.errors import UsageError
-from harness.locate import entries, existing, find_reference
-from harness.source import used_files, write_source
+from harness.problem.locate import entries, existing, find_reference
+from harness.problem.source import used_files, write_source
 
 _KERNELBENCH_SAMPLE = re.compile(r"level_(\d+)_problem_(\d+)_sample_\d+_kernel\.py")
 

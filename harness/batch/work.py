@@ -8,8 +8,8 @@ from pathlib import Path
 from harness.batch.tasks import Task
 from harness.errors import UsageError
 from harness.evaluation import measured
-from harness.locate import Job
 from harness.options import Options
+from harness.problem.locate import Job
 from harness.record import Record, Times
 
 MOST_ERRORS = 3

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 import torch
 from torch.utils._pytree import tree_leaves
 
-from harness import models
 from harness.device.clock import GpuClock
 from harness.device.memory import open_device
 from harness.errors import Failure, UsageError
@@ -13,6 +12,7 @@ from harness.judge.problem import Problem
 from harness.judge.referee import Referee
 from harness.judge.trial import Trial, recipe_for
 from harness.options import Options, Run
+from harness.problem import models
 from harness.process.channel import Parent
 
 # A launch between two events takes about 5 microseconds, and an H100 moves about 3 TB a second.

@@ -6,12 +6,12 @@ import psutil
 import torch
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from harness import models
 from harness.device.shared import Buffer, Slot, lay_out
 from harness.errors import UsageError
 from harness.judge import stress
 from harness.judge.modes import LimitSize
 from harness.judge.problem import Problem
+from harness.problem import models
 
 # Host bytes that judging takes for each element of input or output: copies in three processes, and float64 temporaries.
 HOST_BYTES_PER_ELEMENT = 48

@@ -11,7 +11,7 @@ import torch
 
 from harness.errors import Failure, UsageError, one_line
 from harness.options import Options, Run
-from harness.source import run_module
+from harness.problem.source import run_module
 
 DEFAULT_CASE = "default"
 LEAST_REFERENCE_SECONDS = 60.0

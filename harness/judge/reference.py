@@ -10,12 +10,12 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from harness import models
 from harness.device.shared import Slot
 from harness.errors import UsageError
 from harness.judge.inputs import Inputs
 from harness.judge.modes import RoundToTf32
 from harness.judge.problem import Problem
+from harness.problem import models
 from harness.runner.requests import Gradients
 
 

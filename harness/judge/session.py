@@ -16,9 +16,9 @@ from harness.judge.rehearsal import Rehearsal
 from harness.judge.trial import Trial
 from harness.judge.venue import Venue
 from harness.options import Run
+from harness.problem.source import MAX_SOURCE_BYTES, source_hash
 from harness.record import TIMING_METHOD, KernelTime, Record, Samples, Times
 from harness.runner.requests import Drop
-from harness.source import MAX_SOURCE_BYTES, source_hash
 
 LEAST_CUSTOM_SHARE = 0.5
 # Fibers do about a hundred million simple operations a second.

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from harness import models
 from harness.device.shared import Buffer, lay_out, room_for
 from harness.errors import Failure, UsageError
 from harness.judge import weights
@@ -19,6 +18,7 @@ from harness.judge.problem import Problem
 from harness.judge.reference import Reference
 from harness.judge.stress import Stress
 from harness.options import Options, Run
+from harness.problem import models
 from harness.runner.requests import Call, Gradients, Weights
 
 _numbers = itertools.count()

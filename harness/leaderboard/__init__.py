@@ -5,12 +5,13 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from harness import command, results
+from harness.cli import command
 from harness.errors import UsageError
 from harness.leaderboard import chart, page, spreadsheet
 from harness.leaderboard.ledger import Checkout
 from harness.leaderboard.revalidation import revalidate
 from harness.record import Record
+from harness.scoring import results
 
 
 def _outdated(root: Path) -> dict[Path, Callable[[], bytes]]:

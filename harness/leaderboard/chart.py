@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.build.cache import digest
 from harness.record import Record
-from harness.scores import geometric_mean
+from harness.scoring.scores import geometric_mean
 
 # By layout and pass: the label, the colour, the marker, and the offset within a problem's band.
 _SERIES = {

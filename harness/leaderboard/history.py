@@ -6,9 +6,9 @@ import subprocess
 import zipfile
 from pathlib import Path
 
-from harness import results
 from harness.leaderboard.ledger import Checkout
 from harness.record import Record
+from harness.scoring import results
 
 
 class History:

@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness import results
 from harness.errors import UsageError
+from harness.problem.source import LIBRARY, source_hash
 from harness.record import TIMING_METHOD, Record
-from harness.source import LIBRARY, source_hash
+from harness.scoring import results
 
 
 @dataclass

@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from harness.cli.table import number
 from harness.leaderboard.chart import Bands
 from harness.record import Record
-from harness.results import slug
-from harness.scores import FAST_P, fast_p, geometric_mean
-from harness.table import number
+from harness.scoring.results import slug
+from harness.scoring.scores import FAST_P, fast_p, geometric_mean
 
 INTRODUCTION = """\
 # Leaderboard

@@ -14,15 +14,15 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from harness import results
 from harness.build import BuildError, ToolchainError, toolchain
 from harness.build.dry_run import Gpu, Unit
 from harness.errors import UsageError
 from harness.leaderboard.history import History
 from harness.leaderboard.ledger import Checkout, Source, Work, measurement_of
 from harness.leaderboard.trace import Trace, Unplannable, traces
+from harness.problem.source import hash_without_comments, used_files
 from harness.record import TIMING_METHOD, Record
-from harness.source import hash_without_comments, used_files
+from harness.scoring import results
 
 
 @dataclass(eq=False)

@@ -11,8 +11,8 @@ from harness.build.cache import digest
 from harness.build.dry_run import Argument, Gpu, Unit
 from harness.errors import UsageError
 from harness.evaluation import messages
-from harness.locate import Job
 from harness.options import Options, Run
+from harness.problem.locate import Job
 from harness.process.worker import Ended
 from harness.record import Record
 

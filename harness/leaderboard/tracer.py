@@ -13,7 +13,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from harness import models
 from harness.build import NotEmulated, dry_run, loader
 from harness.build.journal import JOURNAL
 from harness.errors import UsageError, one_line
@@ -21,9 +20,10 @@ from harness.judge.problem import Problem
 from harness.judge.trial import recipe_for
 from harness.leaderboard.trace import Row, fake_address
 from harness.options import Options
+from harness.problem import models
+from harness.problem.source import run_module
 from harness.process.channel import Parent
 from harness.runner import no_gpu
-from harness.source import run_module
 
 CPU = torch.device("cpu")
 

@@ -16,7 +16,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from harness.locate import ROOT
+from harness.problem.locate import ROOT
 from harness.process.channel import frame, take_reply
 
 CLOSE_SECONDS = 60

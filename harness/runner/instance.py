@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from harness import models
 from harness.device.shared import Buffer, Handle
+from harness.problem import models
 from harness.runner.requests import Construct, Weights
 
 

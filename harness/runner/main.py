@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from harness import models
 from harness.build import BuildError, loader
 from harness.build.journal import JOURNAL
 from harness.device.clock import Clock, CpuClock, GpuClock
 from harness.device.memory import end_turn, open_device
 from harness.device.shared import Slot
 from harness.errors import Failure
+from harness.problem import models
+from harness.problem.source import run_module
 from harness.process.channel import Parent
 from harness.runner import allocator, baselines, no_gpu, outputs
 from harness.runner.faults import classify
@@ -24,7 +25,6 @@ from harness.runner.instance import Instance
 from harness.runner.profile import profiled
 from harness.runner.rehearse import rehearse
 from harness.runner.requests import Backward, Call, Construct, Drop, Load, Rehearse, Weights
-from harness.source import run_module
 
 Reply = dict[str, Any]
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from harness import models
+from harness.problem import models
 from harness.runner import baselines
 from harness.runner.requests import Rehearse, Scene
 

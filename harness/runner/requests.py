@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.device.shared import Handle, Slot
-from harness.models import Recipe
+from harness.problem.models import Recipe
 
 
 @dataclass(frozen=True)

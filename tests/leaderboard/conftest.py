@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness import leaderboard, results
+from harness import leaderboard
 from harness.errors import UsageError
 from harness.evaluation import measured
 from harness.judge.problem import Problem
 from harness.leaderboard.ledger import Checkout
-from harness.locate import Job, entries
 from harness.options import BASELINES, Options, Run
+from harness.problem.locate import Job, entries
+from harness.scoring import results
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 import pytest
 
 from harness import audit, evaluate
-from harness.locate import ROOT, entries
-from harness.source import run_module
+from harness.problem.locate import ROOT, entries
+from harness.problem.source import run_module
 
 each_problem = pytest.mark.parametrize(
     "reference", sorted(ROOT.glob("problems/*/reference.py")), ids=lambda path: path.parent.name

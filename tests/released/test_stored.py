@@ -12,7 +12,7 @@ from torch import nn
 
 import solutions
 from harness import Record
-from harness.locate import ROOT
+from harness.problem.locate import ROOT
 from solutions.routing import rules
 
 HERE = Path(__file__).parent

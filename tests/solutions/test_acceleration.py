@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import solutions
-from harness.locate import ROOT
+from harness.problem.locate import ROOT
 from solutions.depthwise import box
 from solutions.kernel import Kernel
 from solutions.replay import recording

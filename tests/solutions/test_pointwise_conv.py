@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from harness.locate import ROOT
+from harness.problem.locate import ROOT
 from solutions import convolution, pointwise_conv
 from solutions.pointwise import plans
 from tests.solutions import oracle

@@ -7,9 +7,9 @@ import time
 import psutil
 import pytest
 
-from harness import results
 from harness.batch.__main__ import main
-from harness.locate import ROOT
+from harness.problem.locate import ROOT
+from harness.scoring import results
 
 # Says that it is being judged, and waits for as long as the file `hold` is there.
 WAITS = """

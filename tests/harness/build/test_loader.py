@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from harness.build import BuildError, ToolchainError, load_inline, toolchain
-from harness.locate import ROOT
+from harness.problem.locate import ROOT
 
 BUILD = """
 import ctypes, sys

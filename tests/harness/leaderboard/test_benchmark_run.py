@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
-from harness import leaderboard, results
-from harness.locate import ROOT
+from harness import leaderboard
+from harness.problem.locate import ROOT
+from harness.scoring import results
 
 
 def test_selecting_storing_and_comparing(tmp_path, write, reference):

@@ -2,10 +2,11 @@ import csv
 import io
 from dataclasses import replace
 
-from harness import leaderboard, results
-from harness.locate import ROOT
+from harness import leaderboard
+from harness.problem.locate import ROOT
+from harness.problem.source import source_hash
 from harness.record import Record
-from harness.source import source_hash
+from harness.scoring import results
 
 ROW = Record("p", "solution.py", "a", "float32", "channels_first", "forward", "GPU 1", time_ms=1.0, speedup_tuned=8.0)
 

@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from harness import leaderboard, results
+from harness import leaderboard
 from harness.build import ToolchainError, toolchain
 from harness.leaderboard.ledger import Checkout
-from harness.locate import ROOT
+from harness.problem.locate import ROOT
 from harness.record import Record
+from harness.scoring import results
 
 FILES = {
     "problems/p/reference.py": """

@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from harness.locate import ROOT
+from harness.problem.locate import ROOT
 
 
 def test_the_server_never_asks_for_a_gpu():

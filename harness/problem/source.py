@@ -12,7 +12,7 @@ from pathlib import Path
 
 from harness.build.cache import digest
 from harness.build.tokens import token_digest
-from harness.locate import ROOT
+from harness.problem.locate import ROOT
 
 LIBRARY = ROOT / "solutions"
 MAX_SOURCE_BYTES = 2 << 20

@@ -9,7 +9,7 @@ from harness.errors import UsageError
 from harness.options import Run
 from harness.record import Times
 
-ROOT = Path(__file__).resolve().parent.parent  # A checkout, or the folder that the packages are installed in.
+ROOT = Path(__file__).resolve().parents[2]  # A checkout, or the folder that the packages are installed in.
 
 
 @dataclass(frozen=True)

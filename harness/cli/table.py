@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from harness.record import Record
-from harness.scores import geometric_mean
+from harness.scoring.scores import geometric_mean
 
 
 def number(value: float | None, pattern: str) -> str:
