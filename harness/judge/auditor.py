@@ -9,8 +9,8 @@ from harness.device.clock import GpuClock
 from harness.device.memory import open_device
 from harness.errors import Failure, UsageError
 from harness.judge.problem import Problem
-from harness.judge.referee import Referee
 from harness.judge.trial import Trial, recipe_for
+from harness.judge.verifier import Verifier
 from harness.options import Options, Run
 from harness.problem import models
 from harness.process.channel import Parent
@@ -37,7 +37,7 @@ def _constant(output: torch.Tensor) -> torch.Tensor:
 
 class _Audit:
     def __init__(self, trial: Trial) -> None:
-        self.trial, self.reference, self.referee = trial, trial.reference, Referee(trial)
+        self.trial, self.reference, self.verifier = trial, trial.reference, Verifier(trial)
         movable = [name for name, _, _ in trial.manifest]
         trial.draw_weights(movable)
         self.other_parameters = dict(self.reference.model.named_parameters())
@@ -52,7 +52,7 @@ class _Audit:
         if [y.shape for y in answer] != [y.shape for y in self.expected]:
             return False
         try:
-            self.referee.verify(answer, self.expected)
+            self.verifier.verify(answer, self.expected)
         except Failure:
             return False
         return True

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from harness.judge.contender import Contender
+from harness.judge.runner_client import RunnerClient
 from harness.options import BASELINES, Options
 from harness.runner.requests import Drop
 
@@ -20,28 +20,28 @@ class Baselines:
         self._server, self._reference, self._options = server, reference, options
         usual = BASELINES if device.type == "cuda" else ("eager",)
         self.names = tuple(usual if options.baselines is None else options.baselines)
-        self._contenders: dict[str, Contender] = {}
+        self._runners: dict[str, RunnerClient] = {}
 
     def _host(self, name: str) -> str:
         return "compile" if name == "cudnn" and "compile" in self.names else name
 
-    def __getitem__(self, name: str) -> Contender:
+    def __getitem__(self, name: str) -> RunnerClient:
         """Starts its process, if there is none."""
-        if (host := self._host(name)) not in self._contenders:
-            self._contenders[host] = Contender(self._server, self._reference, host, self._options)
-        return self._contenders[host]
+        if (host := self._host(name)) not in self._runners:
+            self._runners[host] = RunnerClient(self._server, self._reference, host, self._options)
+        return self._runners[host]
 
-    def start(self) -> list[Contender]:
+    def start(self) -> list[RunnerClient]:
         return [self[name] for name in self.names]
 
     def settle(self) -> None:
         """A baseline that is still starting uses the GPU, and would disturb another evaluation's timing."""
-        for contender in self.start():
-            contender.settle()
+        for runner in self.start():
+            runner.settle()
 
     def discard(self, name: str) -> None:
-        self._contenders.pop(self._host(name)).close()
+        self._runners.pop(self._host(name)).close()
 
     def drop(self, model: int) -> None:
-        for contender in self._contenders.values():
-            contender.ask(Drop(model))
+        for runner in self._runners.values():
+            runner.ask(Drop(model))

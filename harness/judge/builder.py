@@ -7,11 +7,11 @@ import socket
 import torch
 
 from harness.errors import Failure, UsageError
-from harness.judge.contender import Contender
+from harness.judge.precompiler import example_call
 from harness.judge.problem import Problem
-from harness.judge.rehearsal import scene_of
+from harness.judge.runner_client import RunnerClient
 from harness.process.channel import Parent
-from harness.runner.requests import Rehearse
+from harness.runner.requests import Precompile
 
 
 def main(parent: Parent, server: socket.socket) -> None:
@@ -20,10 +20,10 @@ def main(parent: Parent, server: socket.socket) -> None:
     with contextlib.suppress(Failure, UsageError):
         problem = Problem(job.name, job.reference, options)
         runs = problem.plan(options, on_gpu=capability is not None)
-        scene = scene_of(problem, runs[0], options, torch.device("meta"))
+        example = example_call(problem, runs[0], options, torch.device("meta"))
         for path in job.solutions:
-            with contextlib.closing(Contender(server, path, None, options, ahead_for=capability or ())) as solution:
-                solution.ask(Rehearse([scene] if scene else [], tf32=True))
+            with contextlib.closing(RunnerClient(server, path, None, options, ahead_for=capability or ())) as runner:
+                runner.ask(Precompile([example] if example else [], tf32=True))
     parent.send(end=True)
 
 

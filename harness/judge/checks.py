@@ -7,9 +7,9 @@ import torch
 
 from harness.errors import Failure, UsageError
 from harness.judge import compare
-from harness.judge.bout import Bout, Result
-from harness.judge.referee import Inconclusive
+from harness.judge.checked_solution import CheckedSolution, Result
 from harness.judge.stress import Stress, ladders
+from harness.judge.verifier import Inconclusive
 
 MISMATCHES = ("mismatch", "not_finite")
 # Where nothing is timed, these calls look for answers that are wrong only now and then.
@@ -20,11 +20,11 @@ class StressBrokeDevice(Exception):
     """The reference asserted on the device, which ends this process's use of it."""
 
 
-def _check(bout: Bout, expected: list[torch.Tensor] | None = None) -> None:
+def _check(solution: CheckedSolution, expected: list[torch.Tensor] | None = None) -> None:
     """One call on the current draw."""
-    expected = expected or bout.reference.exact()
-    bout.trial.make_room(expected)
-    bout.verify(bout.call(poison=True), expected)
+    expected = expected or solution.reference.exact()
+    solution.trial.make_room(expected)
+    solution.verify(solution.call(poison=True), expected)
 
 
 def _passes(attempt: Callable[[], None]) -> bool:
@@ -37,104 +37,104 @@ def _passes(attempt: Callable[[], None]) -> bool:
     return True
 
 
-def on_fresh_inputs(bout: Bout) -> None:
-    bout.trial.draw()
-    _check(bout)
+def on_fresh_inputs(solution: CheckedSolution) -> None:
+    solution.trial.draw()
+    _check(solution)
 
 
-def _on_later_call(bout: Bout, failure: Failure) -> Failure:
+def _on_later_call(solution: CheckedSolution, failure: Failure) -> Failure:
     """The verdict on a solution that was right on its first call, and is wrong on an ordinary later one."""
     if failure.reason not in MISMATCHES:
         return failure
-    return failure.during(f"its first call was right, but call {bout.calls} was not", "intermittent")
+    return failure.during(f"its first call was right, but call {solution.calls} was not", "intermittent")
 
 
-def confirm(bout: Bout, result: Result) -> Result:
+def confirm(solution: CheckedSolution, result: Result) -> Result:
     """Checks an ordinary later call."""
     try:
-        bout.verify_quickly(result)
+        solution.verify_quickly(result)
     except Failure as failure:
-        raise _on_later_call(bout, failure) from None
+        raise _on_later_call(solution, failure) from None
     return result
 
 
-def again(bout: Bout) -> None:
-    bout.trial.draw()
-    confirm(bout, bout.call(poison=True))
+def again(solution: CheckedSolution) -> None:
+    solution.trial.draw()
+    confirm(solution, solution.call(poison=True))
 
 
-def on_repeats(bout: Bout) -> None:
+def on_repeats(solution: CheckedSolution) -> None:
     deadline = time.monotonic() + REPEAT_SECONDS
     for count in range(MOST_REPEATS):
-        if count >= (LEAST_REPEATS // 2 if bout.solution.emulated else LEAST_REPEATS) and time.monotonic() > deadline:
+        if count >= (LEAST_REPEATS // 2 if solution.runner.emulated else LEAST_REPEATS) and time.monotonic() > deadline:
             break
-        again(bout)
+        again(solution)
 
 
-def on_new_weights(bout: Bout) -> None:
-    trial = bout.trial
-    if bout.sharing.method == "none":
+def on_new_weights(solution: CheckedSolution) -> None:
+    trial = solution.trial
+    if solution.sharing.method == "none":
         return
-    for movable in (list(bout.sharing.names), []):
+    for movable in (list(solution.sharing.names), []):
         trial.draw_weights(movable)
         trial.draw()
-        expected = bout.reference.exact()
+        expected = solution.reference.exact()
         if all(map(compare.representable, expected, trial.dtypes)):
             break
-    in_place = bout.sharing.method != "seed" and not trial.options.frozen_weights
-    bout.reload() if in_place else bout.rebuild()
+    in_place = solution.sharing.method != "seed" and not trial.options.frozen_weights
+    solution.reload() if in_place else solution.rebuild()
     try:
-        _check(bout, expected)
+        _check(solution, expected)
     except Failure as failure:
         if failure.reason not in MISMATCHES:
             raise
-        verdict = _on_later_call(bout, failure)
-        if _passes(lambda: _check(bout, expected)):
+        verdict = _on_later_call(solution, failure)
+        if _passes(lambda: _check(solution, expected)):
             raise verdict from None
         if in_place:
-            bout.rebuild()
-            if _passes(lambda: _check(bout, expected)):
-                context = "it keeps using weights that load_state_dict has replaced (--frozen-weights allows that)"
-                raise failure.during(context, "stale_weights") from None
+            solution.rebuild()
+            if _passes(lambda: _check(solution, expected)):
+                cause = "it keeps using weights that load_state_dict has replaced (--frozen-weights allows that)"
+                raise failure.during(cause, "stale_weights") from None
         raise failure.during("on redrawn weights") from None
 
 
-def _stressed_answer(bout: Bout, stress: Stress) -> list[torch.Tensor] | None:
+def _stressed_answer(solution: CheckedSolution, stress: Stress) -> list[torch.Tensor] | None:
     """The oracle's answer to a stressed draw, or None where the reference fails or is not finite."""
-    reference, oracle = bout.reference, bout.reference.oracle
-    bout.trial.draw(stress)
+    reference, oracle = solution.reference, solution.reference.oracle
+    solution.trial.draw(stress)
     try:
         try:
             expected = reference.exact()
         except UsageError:
             expected, reference.oracle = None, oracle
-        finite = expected is not None and all(map(compare.representable, expected, bout.trial.dtypes))
-        if bout.trial.device.type == "cuda":
+        finite = expected is not None and all(map(compare.representable, expected, solution.trial.dtypes))
+        if solution.trial.device.type == "cuda":
             torch.cuda.synchronize()
     except torch.AcceleratorError as error:
         raise StressBrokeDevice from error
     return expected if finite else None
 
 
-def on_stressed_inputs(bout: Bout) -> int:
+def on_stressed_inputs(solution: CheckedSolution) -> int:
     """Returns how many stressed draws could be used."""
     used = 0
-    for ladder in ladders(bout.reference.dtype):
+    for ladder in ladders(solution.reference.dtype):
         for stress in ladder:
             expected = None  # Frees the last answer before the next is computed.
-            if (expected := _stressed_answer(bout, stress)) is None:
+            if (expected := _stressed_answer(solution, stress)) is None:
                 continue
             try:
-                _check(bout, expected)
+                _check(solution, expected)
             except Inconclusive:
                 continue
             except Failure as failure:
                 if failure.reason in MISMATCHES:
                     # The stress is to blame only if the failure repeats on it, and not on ordinary inputs.
-                    verdict = _on_later_call(bout, failure)
-                    if _passes(lambda answer=expected: _check(bout, answer)):  # type: ignore[misc]
+                    verdict = _on_later_call(solution, failure)
+                    if _passes(lambda answer=expected: _check(solution, answer)):  # type: ignore[misc]
                         raise verdict from None
-                    again(bout)
+                    again(solution)
                 blamed = failure.status in ("incorrect", "runtime_error") and failure.reason != "out_of_memory"
                 raise failure.during(str(stress), "stress_input" if blamed else None) from None
             used += 1

@@ -11,8 +11,8 @@ from torch.cuda import jiterator
 from harness.build.cache import cache_root, digest, scratch_beside
 from harness.build.errors import ToolchainError
 from harness.errors import UsageError
-from harness.judge.referee import Referee
 from harness.judge.trial import Trial
+from harness.judge.verifier import Verifier
 from harness.record import Record
 
 COPY_BYTES = 1 << 30
@@ -109,12 +109,12 @@ def moved_bytes(trial: Trial) -> int:
     """A backward pass need not read an input that its gradients do not depend on, such as that of a pooling layer."""
     reference, unread = trial.reference, 0
     if reference.gradients and not reference.gradients.parameters:
-        usual, referee = reference.native(), Referee(trial)
+        usual, verifier = reference.native(), Verifier(trial)
         for slot in (slot for slot in trial.inputs.slots if slot.dtype.is_floating_point):
             trial.inputs.view(slot).zero_()
             with contextlib.suppress(UsageError):
                 pairs = enumerate(zip(reference.native(), usual, strict=True))
-                unread += slot.nbytes * all(referee.within_least(index, *pair) for index, pair in pairs)
+                unread += slot.nbytes * all(verifier.within_least(index, *pair) for index, pair in pairs)
             trial.redraw()
     return trial.moved_bytes - unread
 

@@ -10,9 +10,9 @@ from harness.device.driver import DriverError
 from harness.device.memory import end_turn, open_device
 from harness.errors import UsageError
 from harness.judge.checks import StressBrokeDevice
+from harness.judge.context import JobContext
 from harness.judge.problem import Problem
 from harness.judge.session import Session
-from harness.judge.venue import Venue
 from harness.process.channel import Parent
 
 
@@ -28,11 +28,11 @@ def main(parent: Parent, server: socket.socket) -> None:
         parent.send(end=True)
         return
     parent.send(total=len(runs) * len(job.solutions))
-    venue = Venue(problem, options, open_device(), server, lambda step: parent.send(step=step), job.baselines)
+    context = JobContext(problem, options, open_device(), server, lambda step: parent.send(step=step), job.baselines)
     try:
-        venue.open(runs)
+        context.open(runs)
         for number, path in enumerate(job.solutions):
-            session = Session(venue, path, runs)
+            session = Session(context, path, runs)
             try:
                 for index, run in enumerate(runs, number * len(runs)):
                     if index >= done:
@@ -40,7 +40,7 @@ def main(parent: Parent, server: socket.socket) -> None:
                         record = session.judge(run)
                         parent.send(record=record.to_dict(), samples=session.samples and asdict(session.samples))
                         gc.collect()
-                        end_turn(venue.device)
+                        end_turn(context.device)
             except UsageError as error:
                 parent.send(error=str(error))
             session.close()

@@ -10,11 +10,11 @@ import torch
 
 from harness.errors import Failure
 from harness.judge import checks, floor, timing
-from harness.judge.bout import Bout
-from harness.judge.contender import Contender
-from harness.judge.rehearsal import Rehearsal
+from harness.judge.checked_solution import CheckedSolution
+from harness.judge.context import JobContext
+from harness.judge.precompiler import Precompiler
+from harness.judge.runner_client import RunnerClient
 from harness.judge.trial import Trial
-from harness.judge.venue import Venue
 from harness.options import Run
 from harness.problem.source import MAX_SOURCE_BYTES, source_hash
 from harness.record import TIMING_METHOD, KernelTime, Record, Samples, Times
@@ -28,14 +28,15 @@ FINAL_REASONS = ("timeout", "build_timeout", "emulation_timeout")
 
 
 class Session:
-    def __init__(self, venue: Venue, path: Path, runs: list[Run]) -> None:
-        self.venue, self.path, self.runs = venue, path, runs
-        self.options, self.problem, self.device = venue.options, venue.problem, venue.device
+    def __init__(self, context: JobContext, path: Path, runs: list[Run]) -> None:
+        self.context, self.path, self.runs = context, path, runs
+        self.options, self.problem, self.device = context.options, context.problem, context.device
         self._final: Failure | None = None
         self.samples: Samples | None = None  # Behind the last record.
         self._passed: set[Run] = set()
-        self._next: Contender | None = None  # The process for the run after this one.
-        self._rehearsal, self._rehearsed = Rehearsal(venue.server, self.problem, self.options, self.device), False
+        self._next: RunnerClient | None = None  # The process for the run after this one.
+        self._precompiler = Precompiler(context.server, self.problem, self.options, self.device)
+        self._precompiling = False
 
     def judge(self, run: Run) -> Record:
         options, self.samples = self.options, None
@@ -54,7 +55,7 @@ class Session:
             source_hash=source_hash(self.path),
             reference_hash=source_hash(self.problem.path),
             timing_method=TIMING_METHOD,
-            gpu=self.venue.gpu,
+            gpu=self.context.gpu,
             date=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         )
         try:
@@ -64,66 +65,66 @@ class Session:
                 message = f"the file has {size:,} bytes, and the limit is {MAX_SOURCE_BYTES:,}"
                 raise Failure("build_error", "source_too_large", message)
             with _within_memory(), contextlib.ExitStack() as stack:
-                self._contest(run, record, stack)
+                self._evaluate(run, record, stack)
         except Failure as failure:
             record.status, record.reason, record.message = failure.status, failure.reason, failure.message
             if failure.reason in FINAL_REASONS and not self._final:
                 self._final = failure.during(f"not run, since on the case {run.case}")
-        record.versions = self.venue.versions()
+        record.versions = self.context.versions()
         return record
 
     def close(self) -> None:
         if self._next:
             self._next.close()
 
-    def _start(self) -> Contender:
-        return Contender(self.venue.server, self.path, None, self.options)
+    def _start(self) -> RunnerClient:
+        return RunnerClient(self.context.server, self.path, None, self.options)
 
-    def _contest(self, run: Run, record: Record, stack: contextlib.ExitStack) -> None:
+    def _evaluate(self, run: Run, record: Record, stack: contextlib.ExitStack) -> None:
         # Each run gets a new process, which starts while the reference is prepared and ends before its buffers do.
-        solution, self._next = stack.enter_context(contextlib.closing(self._next or self._start())), None
-        self.venue.progress("running the reference")
+        runner, self._next = stack.enter_context(contextlib.closing(self._next or self._start())), None
+        self.context.progress("running the reference")
         trial = stack.enter_context(Trial(self.problem, run, self.options, self.device))
-        stack.callback(solution.close)
+        stack.callback(runner.close)
         record.dtype, record.tf32 = str(trial.reference.dtype).removeprefix("torch."), trial.reference.tf32
         others = self._other_cases(run)
-        stack.callback(self._rehearsal.close)
+        stack.callback(self._precompiler.close)
 
         def on_event(event: str) -> None:
             if event == "emulating":
                 record.emulated = True
                 _require_small(trial)
             elif event == "building":
-                self.venue.progress("building")
-                if solution.report and not self._rehearsed and self.device.type == "cuda":
-                    self._rehearsed = True
-                    self._rehearsal.start(self.path, None, self._still_to_build(run))
+                self.context.progress("building")
+                if runner.report and not self._precompiling and self.device.type == "cuda":
+                    self._precompiling = True
+                    self._precompiler.start(self.path, None, self._still_to_build(run))
 
-        solution.on_event = on_event
-        self._load(solution)
+        runner.on_event = on_event
+        self._load(runner)
         if self.device.type == "cuda" and run != self.runs[-1]:
             self._next = self._start()  # It makes its context during the checks.
         try:
-            bout = Bout(trial, solution)
-            stack.callback(_enter_checks, bout, record)
-            self._check(bout, others, record)
-            self.venue.progress("building for later runs")
-            self._rehearsal.finish()
-            self.venue.rehearsal.finish()
+            solution = CheckedSolution(trial, runner)
+            stack.callback(_enter_checks, solution, record)
+            self._check(solution, others, record)
+            self.context.progress("building for later runs")
+            self._precompiler.finish()
+            self.context.precompiler.finish()
             if self._next:
                 self._next.settle()
-            self._measure(bout, record)
+            self._measure(solution, record)
         except Failure as failure:
-            if failure.status == "incorrect" and solution.report.get("doubtful"):
+            if failure.status == "incorrect" and runner.report.get("doubtful"):
                 message = "it may count on a warp running in lockstep, which is not emulated; on the CPU"
                 raise Failure("not_judged", "needs_gpu", f"{message}: {failure.message}") from None
             raise
         self._passed.add(run)
 
-    def _load(self, solution: Contender) -> None:
-        self.venue.progress("loading the solution")
+    def _load(self, runner: RunnerClient) -> None:
+        self.context.progress("loading the solution")
         try:
-            solution.await_load()
+            runner.await_load()
         except Failure as failure:
             if failure.reason == "exception":
                 failure = failure.during("on import", "import_error")
@@ -142,78 +143,82 @@ class Session:
         wanted = [each for run in runs for each in (run, *(replace(run, case=c) for c in self._other_cases(run)))]
         return list(dict.fromkeys(wanted))[1:]
 
-    def _check(self, bout: Bout, others: list[str], record: Record) -> None:
-        progress, run = self.venue.progress, bout.trial.run
+    def _check(self, solution: CheckedSolution, others: list[str], record: Record) -> None:
+        progress, run = self.context.progress, solution.trial.run
         progress("checking fresh inputs")
-        checks.on_fresh_inputs(bout)
-        checks.again(bout)
+        checks.on_fresh_inputs(solution)
+        checks.again(solution)
         progress("checking redrawn weights")
-        checks.on_new_weights(bout)
+        checks.on_new_weights(solution)
         progress("checking stressed inputs")
         record.stress_draws = (
-            checks.on_stressed_inputs(bout) if self.options.stress and self.problem.allows_stress else 0
+            checks.on_stressed_inputs(solution) if self.options.stress and self.problem.allows_stress else 0
         )
         for case in others:
             progress(f"checking the case {case}")
             try:
                 with _within_memory(), Trial(self.problem, replace(run, case=case), self.options, self.device) as trial:
-                    if bout.solution.emulated:
+                    if solution.runner.emulated:
                         _require_small(trial)
-                    checks.on_fresh_inputs(Bout(trial, bout.solution))
-                    bout.solution.ask(Drop(trial.number))
+                    checks.on_fresh_inputs(CheckedSolution(trial, solution.runner))
+                    solution.runner.ask(Drop(trial.number))
             except Failure as failure:
                 if failure.reason != "too_large":
                     raise failure.during(f"on the problem's other case {case} (--only-case leaves it out)") from None
                 record.flags.append(f"case_skipped:{case}")
             self._passed.add(replace(run, case=case))
 
-    def _measure(self, bout: Bout, record: Record) -> None:
-        solution, samples, least = bout.solution, None, None
+    def _measure(self, solution: CheckedSolution, record: Record) -> None:
+        runner, samples, least = solution.runner, None, None
         notes: list[str] = []
-        if solution.emulated or not self.options.timing or not bout.trial.elements:
-            self.venue.progress("checking repeated calls")
-            checks.on_repeats(bout)
+        if runner.emulated or not self.options.timing or not solution.trial.elements:
+            self.context.progress("checking repeated calls")
+            checks.on_repeats(solution)
         else:
-            samples, least = self._time(bout, self.venue.timed.get(record.run), notes)
-        if solution.emulated:
-            if not solution.report["launches"] and bout.trial.elements:
+            samples, least = self._time(solution, self.context.timed.get(record.run), notes)
+        if runner.emulated:
+            if not runner.report["launches"] and solution.trial.elements:
                 raise Failure("not_judged", "needs_gpu", "it built CUDA but launched none, so a GPU may run other code")
             notes.append("the CUDA source ran on the CPU under emulation, so there is no time")
-        self._profile(bout, record)
+        self._profile(solution, record)
         if samples:
             timing.enter(samples, self.device, record)
             if least:
                 least.enter(record)
         self.samples, record.message = samples, "; ".join(notes)
 
-    def _time(self, bout: Bout, timed: Times | None, notes: list[str]) -> tuple[Samples, floor.Floor | None]:
+    def _time(
+        self, solution: CheckedSolution, timed: Times | None, notes: list[str]
+    ) -> tuple[Samples, floor.Floor | None]:
         """`timed` holds the baselines' times, if they were taken beside another solution."""
-        baselines = self.venue.baselines
+        baselines = self.context.baselines
         if not timed:
             baselines.settle()
-        late = bout.trial.run in self.venue.rehearsal.late
-        with self.venue.turns.alone():
-            self.venue.progress("timing")
-            samples = timing.measure(bout, baselines, () if timed else baselines.names, notes, compiles=not late)
-            least = floor.of(bout.trial) if self.device.type == "cuda" else None
-        baselines.drop(bout.trial.number)
+        late = solution.trial.run in self.context.precompiler.late
+        with self.context.turns.alone():
+            self.context.progress("timing")
+            samples = timing.measure(solution, baselines, () if timed else baselines.names, notes, compiles=not late)
+            least = floor.of(solution.trial) if self.device.type == "cuda" else None
+        baselines.drop(solution.trial.number)
         return replace(samples, baselines=timed, paired=False) if timed else samples, least
 
-    def _profile(self, bout: Bout, record: Record) -> None:
+    def _profile(self, solution: CheckedSolution, record: Record) -> None:
         """Comes last, because the profiler slows every later launch of its process."""
         options, on_gpu = self.options, self.device.type == "cuda"
-        if not on_gpu and bout.trial.elements and not bout.solution.report["extensions"]:
+        if not on_gpu and solution.trial.elements and not solution.runner.report["extensions"]:
             record.custom_share = 0.0
-        if (options.profile and not bout.solution.emulated) or (on_gpu and (options.timing or options.require_custom)):
-            self.venue.progress("profiling")
-            bout.trial.draw()
-            with self.venue.turns.alone() if options.profile or options.require_custom else contextlib.nullcontext():
-                result = checks.confirm(bout, bout.call(profile=True))
+        if (options.profile and not solution.runner.emulated) or (
+            on_gpu and (options.timing or options.require_custom)
+        ):
+            self.context.progress("profiling")
+            solution.trial.draw()
+            with self.context.turns.alone() if options.profile or options.require_custom else contextlib.nullcontext():
+                result = checks.confirm(solution, solution.call(profile=True))
             kernels = [KernelTime(**row) for row in result.reply["kernels"]]
             record.kernels = kernels if options.profile else None
             if on_gpu and (total := sum(kernel.time_ms for kernel in kernels)):
                 record.custom_share = sum(kernel.time_ms for kernel in kernels if kernel.custom) / total
-        if not options.require_custom or not bout.trial.elements:
+        if not options.require_custom or not solution.trial.elements:
             return
         if record.custom_share is None and on_gpu:
             raise Failure(
@@ -224,11 +229,12 @@ class Session:
             raise Failure("incorrect", "not_custom", message)
 
 
-def _enter_checks(bout: Bout, record: Record) -> None:
-    reference = bout.reference
+def _enter_checks(solution: CheckedSolution, record: Record) -> None:
+    reference = solution.reference
     record.oracle = record.dtype if reference.oracle == "native" else reference.oracle
-    record.weights, record.checked_calls, record.extra_memory_bytes = bout.sharing.method, bout.calls, bout.extra_bytes
-    record.atol, record.rtol = bout.referee.tolerances or (None, None)
+    record.weights, record.checked_calls = solution.sharing.method, solution.calls
+    record.extra_memory_bytes = solution.extra_bytes
+    record.atol, record.rtol = solution.verifier.tolerances or (None, None)
 
 
 def _require_small(trial: Trial) -> None:

@@ -9,8 +9,8 @@ import torch
 from harness.errors import Failure
 from harness.judge import checks, statistics
 from harness.judge.baselines import Baselines
-from harness.judge.bout import Bout, run, seat
-from harness.judge.contender import Contender
+from harness.judge.checked_solution import CheckedSolution, construct_model, run
+from harness.judge.runner_client import RunnerClient
 from harness.record import Record, Samples
 
 LEAST_ROUNDS, ENOUGH_ROUNDS, MOST_ROUNDS = 10, 100, 1000
@@ -39,39 +39,41 @@ class CacheFlush:
             self._ballast.sum().item()
 
 
-def measure(bout: Bout, baselines: Baselines, names: Sequence[str], notes: list[str], compiles: bool) -> Samples:
+def measure(
+    solution: CheckedSolution, baselines: Baselines, names: Sequence[str], notes: list[str], compiles: bool
+) -> Samples:
     """Against the baselines of these `names`. One that fails is left out, and named in `notes`.
 
     `compiles` is false where torch.compile is known to take too long.
     """
-    trial, flush = bout.trial, CacheFlush(bout.trial.device)
+    trial, flush = solution.trial, CacheFlush(solution.trial.device)
     samples = Samples(baselines={name: [] for name in names if compiles or name != "compile"})
     limit = trial.options.compile_timeout
     too_slow = f"torch.compile took more than {limit:g} s (--compile-timeout), so it is not among the baselines"
     notes += [too_slow] * (len(samples.baselines) < len(names))
-    seated: set[Contender] = set()
+    constructed: set[RunnerClient] = set()
 
     def baseline_ms(name: str, first: bool = False) -> float:
-        contender, compiled = baselines[name], name == "compile"
+        runner, compiled = baselines[name], name == "compile"
         try:
             if first:
-                contender.reset_limits(limit if compiled else None)
-            if contender not in seated:
-                seat(trial, contender)
-                seated.add(contender)
-            reply = run(trial, contender, contender.names, flush, outputs=None, spin=True, compiled=compiled)
+                runner.reset_limits(limit if compiled else None)
+            if runner not in constructed:
+                construct_model(trial, runner)
+                constructed.add(runner)
+            reply = run(trial, runner, runner.names, flush, outputs=None, spin=True, compiled=compiled)
             time_ms = reply["time_ms"]
         except Failure as failure:
             late = first and compiled and failure.reason == "timeout"
             notes.append(too_slow if late else f"the {name} baseline failed: {failure.message.splitlines()[0][:200]}")
             # After a plain exception, the process can still serve the baseline that shares it.
-            if failure.reason != "exception" or contender not in seated:
+            if failure.reason != "exception" or runner not in constructed:
                 baselines.discard(name)
             del samples.baselines[name]
             time_ms = 0.0
         if first:
-            contender.reset_limits()
-        if bout.reference.mutates_inputs:
+            runner.reset_limits()
+        if solution.reference.mutates_inputs:
             trial.redraw()
         return max(time_ms, LEAST_MS)
 
@@ -89,17 +91,17 @@ def measure(bout: Bout, baselines: Baselines, names: Sequence[str], notes: list[
         # Behind the spin, a call that synchronises would count the spin as its own host time.
         if trial.device.type == "cuda" and len(samples.solution) >= HOST_EVERY * len(samples.host):
             trial.draw()
-            samples.host.append(checks.confirm(bout, bout.call()).reply["host_ms"])
+            samples.host.append(checks.confirm(solution, solution.call()).reply["host_ms"])
         trial.draw()
         times, result = {}, None
         for name in order.sample(["", *samples.baselines], 1 + len(samples.baselines)):
             if name:
                 times[name] = baseline_ms(name)
             else:
-                result = bout.call(flush, spin=True)
+                result = solution.call(flush, spin=True)
         assert result
-        checks.confirm(bout, result)
-        if not bout.solution.built:
+        checks.confirm(solution, result)
+        if not solution.runner.built:
             samples.solution.append(max(result.reply["time_ms"], LEAST_MS))
             for name, taken in samples.baselines.items():
                 taken.append(times[name])

@@ -22,9 +22,9 @@ from harness.process.channel import Parent
 from harness.runner import allocator, baselines, no_gpu, outputs
 from harness.runner.faults import classify
 from harness.runner.instance import Instance
+from harness.runner.precompile import precompile
 from harness.runner.profile import profiled
-from harness.runner.rehearse import rehearse
-from harness.runner.requests import Backward, Call, Construct, Drop, Load, Rehearse, Weights
+from harness.runner.requests import Backward, Call, Construct, Drop, Load, Precompile, Weights
 
 Reply = dict[str, Any]
 
@@ -62,8 +62,8 @@ class Runner:
                 self.instances[request.model].load(request)
             case Drop():
                 self._drop(request.model)
-            case Rehearse():
-                return {"late": rehearse(request, self.factory, self.baseline, self.device)}
+            case Precompile():
+                return {"late": precompile(request, self.factory, self.baseline, self.device)}
             case Call():
                 return self._forward(request)
             case Backward():

@@ -41,19 +41,19 @@ class Drop:
 
 
 @dataclass(frozen=True)
-class Scene:
+class ExampleCall:
     recipe: Recipe
     arguments: list[Any]  # With a meta tensor for each tensor.
     backward: bool
 
 
 @dataclass(frozen=True)
-class Rehearse:
-    """Make a model and call it once for each scene, for the builds that this sets off."""
+class Precompile:
+    """Make a model and call it once for each example, for the builds that this sets off."""
 
-    scenes: list[Scene]
+    examples: list[ExampleCall]
     tf32: bool
-    seconds: float = 0  # For each scene, or 0 for no limit. The reply lists those that ran out.
+    seconds: float = 0  # For each example, or 0 for no limit. The reply lists those that ran out.
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def explain(ended: Ended) -> Failure:
     return Failure("runtime_error", "crashed", f"its process crashed with {name}{hint}{output}")
 
 
-class Contender:
+class RunnerClient:
     """A solution or a baseline. Its process is stopped between its turns, so it cannot work ahead or slow others."""
 
     def __init__(
@@ -138,8 +138,8 @@ class Contender:
         self._worker.close()
 
 
-def close_all(contenders: list[Contender]) -> None:
-    for contender in contenders:
-        contender.dismiss()
-    for contender in contenders:
-        contender.close()
+def close_all(runners: list[RunnerClient]) -> None:
+    for runner in runners:
+        runner.dismiss()
+    for runner in runners:
+        runner.close()

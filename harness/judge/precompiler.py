@@ -10,50 +10,52 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from harness.errors import Failure, UsageError
-from harness.judge.contender import Contender, close_all
 from harness.judge.problem import Problem
+from harness.judge.runner_client import RunnerClient, close_all
 from harness.judge.trial import recipe_for
 from harness.options import Options, Run
-from harness.runner.requests import Rehearse, Scene
+from harness.runner.requests import ExampleCall, Precompile
 
 # What a helper is taken to need on the GPU: a context, and some times its inputs. Together they get half of it.
 CONTEXT_BYTES, INPUT_COPIES = 1 << 30, 8
 
 
-def scene_of(problem: Problem, run: Run, options: Options, device: torch.device) -> Scene | None:
+def example_call(problem: Problem, run: Run, options: Options, device: torch.device) -> ExampleCall | None:
     try:
         with device:
             arguments = tree_map_only(torch.Tensor, lambda t: t.to("meta"), problem.inputs(run.case))
-        return Scene(recipe_for(problem, run, options, seed=0), arguments, run.backward)
+        return ExampleCall(recipe_for(problem, run, options, seed=0), arguments, run.backward)
     except (UsageError, torch.OutOfMemoryError, MemoryError):
         return None
 
 
-class Rehearsal:
+class Precompiler:
     """Helpers that call a model once for each run, on zeros. No answer or error of theirs counts."""
 
     def __init__(self, server: socket.socket, problem: Problem, options: Options, device: torch.device) -> None:
         self._server, self._problem, self._options, self._device = server, problem, options, device
-        self._helpers: dict[Contender, list[Run]] = {}
+        self._helpers: dict[RunnerClient, list[Run]] = {}
         self.late: set[Run] = set()  # Those that torch.compile did not finish in time.
 
     def start(self, path: Path, baseline: str | None, runs: Sequence[Run]) -> None:
-        scenes = {run: scene for run in runs if (scene := scene_of(self._problem, run, self._options, self._device))}
+        examples = {
+            run: example for run in runs if (example := example_call(self._problem, run, self._options, self._device))
+        }
         # The two passes of a run share builds, so one helper takes both.
         groups: dict[object, list[Run]] = {}
-        for run in scenes:
+        for run in examples:
             groups.setdefault((run.case, run.dtype, run.layout), []).append(run)
         count = min(len(os.sched_getaffinity(0)) - 1, len(groups))
         if count and self._device.type == "cuda":
-            inputs = (tree_leaves(scene.arguments) for scene in scenes.values())
+            inputs = (tree_leaves(example.arguments) for example in examples.values())
             largest = max(sum(t.nbytes for t in leaves if isinstance(t, torch.Tensor)) for leaves in inputs)
             count = min(count, torch.cuda.mem_get_info()[0] // 2 // (CONTEXT_BYTES + INPUT_COPIES * largest))
         tf32 = self._options.tf32 and self._problem.allows_tf32 is not False
         for index in range(count):
-            helper = Contender(self._server, path, baseline, self._options)
+            helper = RunnerClient(self._server, path, baseline, self._options)
             share = self._helpers[helper] = [run for group in list(groups.values())[index::count] for run in group]
             helper.post(
-                Rehearse([scenes[run] for run in share], tf32, self._options.compile_timeout if baseline else 0)
+                Precompile([examples[run] for run in share], tf32, self._options.compile_timeout if baseline else 0)
             )
 
     def finish(self) -> None:

@@ -16,7 +16,7 @@ class Inconclusive(Failure):
     """A mismatch on a draw on which PyTorch itself is not reliable."""
 
 
-class Referee:
+class Verifier:
     def __init__(self, trial: Trial) -> None:
         self.trial, self.reference = trial, trial.reference
         self.tolerances: tuple[float, float] | None = None  # Of the first output of the first answer.

@@ -14,15 +14,15 @@ from harness.build.dry_run import Gpu
 from harness.build.errors import ToolchainError
 from harness.device.turns import Turns
 from harness.judge.baselines import Baselines
+from harness.judge.precompiler import Precompiler
 from harness.judge.problem import Problem
-from harness.judge.rehearsal import Rehearsal
 from harness.options import Options, Run
 from harness.record import Times
 
-LEAST_RUNS_TO_REHEARSE = 4  # A helper takes about as long to start as the baseline takes to compile three.
+LEAST_RUNS_TO_PRECOMPILE = 4  # A helper takes about as long to start as the baseline takes to compile three.
 
 
-class Venue:
+class JobContext:
     def __init__(
         self,
         problem: Problem,
@@ -39,15 +39,15 @@ class Venue:
         self.turns = Turns(folder, lambda: progress("waiting for another evaluation on this GPU"))
         self.problem, self.options, self.device, self.server, self.progress = problem, options, device, server, progress
         self.baselines = Baselines(server, problem.path, options, device)
-        self.rehearsal = Rehearsal(server, problem, options, device)
+        self.precompiler = Precompiler(server, problem, options, device)
 
     def open(self, runs: Sequence[Run]) -> None:
         """Baselines take seconds to start, and can do so during the first checks."""
         self.turns.share()
         if self.device.type == "cuda" and self.options.timing and not self.timed:
             self.baselines.start()
-            if "compile" in self.baselines.names and len(runs) >= LEAST_RUNS_TO_REHEARSE:
-                self.rehearsal.start(self.problem.path, "compile", runs[1:])
+            if "compile" in self.baselines.names and len(runs) >= LEAST_RUNS_TO_PRECOMPILE:
+                self.precompiler.start(self.problem.path, "compile", runs[1:])
 
     def versions(self) -> dict[str, str]:
         versions = {"python": platform.python_version(), "torch": str(torch.__version__)}

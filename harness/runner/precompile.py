@@ -10,18 +10,18 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from harness.problem import models
 from harness.runner import baselines
-from harness.runner.requests import Rehearse, Scene
+from harness.runner.requests import ExampleCall, Precompile
 
 
-def _play(scene: Scene, factory: Any, baseline: str | None, device: torch.device) -> None:
+def _call(example: ExampleCall, factory: Any, baseline: str | None, device: torch.device) -> None:
     def zeros(like: torch.Tensor) -> torch.Tensor:
         tensor = torch.zeros_like(like, device=device)
-        tensor = models.convert(tensor, device, scene.recipe.dtype, scene.recipe.channels_last)
-        return tensor.requires_grad_(scene.backward and tensor.is_floating_point())
+        tensor = models.convert(tensor, device, example.recipe.dtype, example.recipe.channels_last)
+        return tensor.requires_grad_(example.backward and tensor.is_floating_point())
 
-    model = models.build(factory, scene.recipe, device)
-    arguments = tree_map_only(torch.Tensor, zeros, scene.arguments)
-    with torch.set_grad_enabled(scene.backward):
+    model = models.build(factory, example.recipe, device)
+    arguments = tree_map_only(torch.Tensor, zeros, example.arguments)
+    with torch.set_grad_enabled(example.backward):
         outputs = models.flatten(baselines.callable_of(model, baseline)(*arguments))
     leaves = [leaf for leaf in (*tree_leaves(arguments), *model.parameters()) if isinstance(leaf, torch.Tensor)]
     models.gradients(outputs, [torch.zeros_like(output) for output in outputs], leaves)
@@ -44,15 +44,15 @@ def _limit(seconds: float) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-def rehearse(request: Rehearse, factory: Any, baseline: str | None, device: torch.device) -> list[int]:
-    """Returns the indices of the scenes that ran out of time."""
+def precompile(request: Precompile, factory: Any, baseline: str | None, device: torch.device) -> list[int]:
+    """Returns the indices of the examples that ran out of time."""
     torch.backends.cudnn.allow_tf32 = request.tf32
     torch.backends.cudnn.benchmark = False  # Its choices die with this process.
     late = []
-    for index, scene in enumerate(request.scenes):
+    for index, example in enumerate(request.examples):
         try:
             with contextlib.suppress(Exception), _limit(request.seconds):
-                _play(scene, factory, baseline, device)
+                _call(example, factory, baseline, device)
         except _Late:
             late.append(index)
         torch.cuda.empty_cache()

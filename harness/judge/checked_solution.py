@@ -10,9 +10,9 @@ from harness.device.memory import end_turn
 from harness.device.shared import Slot
 from harness.errors import Failure
 from harness.judge import weights
-from harness.judge.contender import Contender
-from harness.judge.referee import Referee
+from harness.judge.runner_client import RunnerClient
 from harness.judge.trial import Trial
+from harness.judge.verifier import Verifier
 from harness.runner.requests import Backward, Construct
 
 
@@ -22,58 +22,58 @@ class Result:
     reply: dict[str, Any]
 
 
-def seat(trial: Trial, contender: Contender) -> weights.Sharing:
-    """Gives the contender a new model with the trial's weights."""
-    guess = contender.names or {name: name for name, _, _ in trial.manifest}
+def construct_model(trial: Trial, runner: RunnerClient) -> weights.Sharing:
+    """Gives the runner a new model with the trial's weights."""
+    guess = runner.names or {name: name for name, _, _ in trial.manifest}
     known = {name for name, _, _ in trial.manifest}
     preload = trial.weights_for({ours: theirs for ours, theirs in guess.items() if ours in known})
     try:
-        manifest = contender.ask(Construct(trial.recipe, preload))["manifest"]
+        manifest = runner.ask(Construct(trial.recipe, preload))["manifest"]
     except Failure as failure:
         if failure.reason != "exception":
             raise
         raise failure.during("in ModelNew's constructor", "constructor_error") from None
     sharing = weights.match(trial.manifest, manifest)
-    contender.names = sharing.names
+    runner.names = sharing.names
     end_turn(trial.device)
-    contender.ask(trial.weights_for(sharing.names))
+    runner.ask(trial.weights_for(sharing.names))
     return sharing
 
 
 def run(
-    trial: Trial, contender: Contender, names: dict[str, str], before: Callable[[], None] | None = None, **flags: Any
+    trial: Trial, runner: RunnerClient, names: dict[str, str], before: Callable[[], None] | None = None, **flags: Any
 ) -> dict[str, Any]:
     """One call on the current inputs. `before` runs just ahead of the pass that is timed."""
     call = trial.call_for(names, **flags)
     end_turn(trial.device)
     if call.gradients:
-        contender.ask(call)
+        runner.ask(call)
     if before:
         before()
-    return contender.ask(Backward(call) if call.gradients else call)
+    return runner.ask(Backward(call) if call.gradients else call)
 
 
-class Bout:
-    def __init__(self, trial: Trial, solution: Contender) -> None:
-        self.trial, self.reference, self.solution = trial, trial.reference, solution
+class CheckedSolution:
+    def __init__(self, trial: Trial, runner: RunnerClient) -> None:
+        self.trial, self.reference, self.runner = trial, trial.reference, runner
         self.calls = 0
         self.extra_bytes: int | None = None
-        self.referee = Referee(trial)
+        self.verifier = Verifier(trial)
         self.rebuild()
         gradients = self.reference.gradients
         if gradients and self.sharing.method == "seed":
             trial.keep_gradients(gradients.inputs, [])
 
     def rebuild(self) -> None:
-        self.sharing = seat(self.trial, self.solution)
+        self.sharing = construct_model(self.trial, self.runner)
 
     def reload(self) -> None:
         end_turn(self.trial.device)
-        self.solution.ask(self.trial.weights_for(self.sharing.names))
+        self.runner.ask(self.trial.weights_for(self.sharing.names))
 
     def call(self, before: Callable[[], None] | None = None, **flags: Any) -> Result:
         """Calls the solution, and checks that it left its inputs and weights alone."""
-        reply = run(self.trial, self.solution, self.sharing.names, before, **flags)
+        reply = run(self.trial, self.runner, self.sharing.names, before, **flags)
         self.calls += 1
         if self.reference.mutates_inputs:
             self.trial.redraw()
@@ -115,12 +115,12 @@ class Bout:
     def verify(self, result: Result, expected: list[torch.Tensor] | None = None) -> None:
         """Against the oracle."""
         expected = expected or self.reference.exact()
-        self.referee.verify(self._tensors(result, expected), expected)
+        self.verifier.verify(self._tensors(result, expected), expected)
 
     def verify_quickly(self, result: Result) -> None:
         """An answer that agrees with PyTorch's own needs no oracle."""
         native = self.reference.native()
         pairs = enumerate(zip(self._tensors(result, native), native, strict=True))
-        if not all(self.referee.within_least(index, actual, wanted) for index, (actual, wanted) in pairs):
+        if not all(self.verifier.within_least(index, actual, wanted) for index, (actual, wanted) in pairs):
             del native, pairs
             self.verify(result)
