@@ -13,36 +13,36 @@ from dataclasses import replace
 from harness.cli import command
 from harness.errors import UsageError
 from harness.evaluation import messages, reference_ended, seeded
+from harness.judge.messages import Audited, Error, Finding, Progress, Request
 from harness.options import Options
 from harness.problem.locate import Job, find_reference
-from harness.process.worker import Ended
+from harness.process.channel import Ended
 
 FLAGS = ("--case", "--dtype", "--mode", "--device", "--seed", "--atol", "--rtol", "--no-tf32")
 
 
 def _audit(job: Job, options: Options, progress: command.ProgressLine) -> tuple[int, str]:
     """The exit status, and the report."""
-    cases: dict[str, list[list[str]]] = {}
+    cases: dict[str, list[Finding]] = {}
     audited = 0
     try:
-        for message in messages("auditor", job, options):
-            if "error" in message:
-                raise UsageError(message["error"])
-            if "step" in message:
-                progress.show(f"{job.name}: {message['step']}")
+        for message in messages("auditor", Request(job, options), Audited | Progress | Error):
+            if isinstance(message, Error):
+                raise UsageError(message.message)
+            if isinstance(message, Progress):
+                progress.show(message.doing)
                 continue
-            label = " ".join(filter(None, (message["case"], message["dtype"])))
-            cases.setdefault(label, []).extend(message["findings"])
-            audited += "more" not in message and all(level != "skipped" for level, _ in message["findings"])
+            cases.setdefault(" ".join(filter(None, (message.case, message.dtype))), []).extend(message.findings)
+            audited += message.ran
     except Ended as ended:
         raise reference_ended(ended, job) from None
-    levels = [level for findings in cases.values() for level, _ in findings]
+    levels = [finding.level for findings in cases.values() for finding in findings]
     status = 1 if "fail" in levels else 0 if audited else 3
     verdict = {0: "can tell right from wrong", 1: "cannot tell right from wrong", 3: "was not audited"}[status]
     warnings = f", with {levels.count('warning')} warning(s)" * ("warning" in levels)
     lines = [f"{job.name} {verdict}{warnings} (seed {options.seed})"]
     for label, findings in cases.items():
-        lines += [f"  {label}: {': '.join(finding)}" for finding in findings or [["ok"]]]
+        lines += [f"  {label}: {each.level}: {each.text}" for each in findings] or [f"  {label}: ok"]
     return status, "\n".join(lines)
 
 

@@ -1,6 +1,8 @@
 """What ends an evaluation early."""
 
-from harness.record import Status
+from typing import Literal
+
+FailedStatus = Literal["incorrect", "build_error", "runtime_error", "timeout", "not_judged"]
 
 
 class UsageError(Exception):
@@ -10,9 +12,9 @@ class UsageError(Exception):
 class Failure(Exception):
     """A verdict other than `correct`."""
 
-    def __init__(self, status: Status, reason: str, message: str) -> None:
+    def __init__(self, status: FailedStatus, reason: str, message: str) -> None:
         super().__init__(message)
-        self.status = status
+        self.status: FailedStatus = status
         self.reason = reason
         self.message = message
 

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from harness.cli import command, table
 from harness.errors import UsageError
-from harness.evaluation import Progress, stream
+from harness.evaluation import stream
+from harness.judge.messages import Progress
 from harness.problem.locate import locate
 from harness.record import Record
 
@@ -35,16 +36,16 @@ def _run(argv: Sequence[str] | None) -> int:
     errors, progress = command.Errors(), command.ProgressLine()
     try:
         for item in (item for job in jobs for item in stream(job, options)):
-            if isinstance(item, Record) and item.reason == "missing_class":
-                item = UsageError(f"the solution {item.message}")  # More likely the wrong file than a wrong solution.
             if isinstance(item, Progress):
                 progress.show(f"{item.done + 1}/{item.total} {item.doing}")
             elif isinstance(item, UsageError):
                 errors.report(item)
-            elif isinstance(item, Record):
-                records.append(item)
+            elif item.record.reason == "missing_class":  # That is more likely the wrong file than a wrong solution.
+                errors.report(f"the solution {item.record.message}")
+            else:
+                records.append(item.record)
                 if arguments.json:
-                    progress.write(item.to_json())
+                    progress.write(item.record.to_json())
     finally:
         progress.close()
         if records and not arguments.json:

@@ -6,33 +6,28 @@ import secrets
 import signal
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from harness.errors import UsageError
+from harness.judge.messages import End, Error, Judged, JudgeRequest, Progress, Request, RetryWithoutStress
 from harness.options import Options
 from harness.problem.locate import Job, locate
 from harness.problem.source import write_source
-from harness.process.worker import Ended, Server, Worker
+from harness.process.channel import Ended
+from harness.process.worker import Server, Worker
 from harness.record import Record, Samples
 
 Source = str | Path
 
 
-@dataclass(frozen=True)
-class Progress:
-    done: int
-    total: int
-    doing: str
-
-
-def messages(entry: str, job: Job, options: Options, *rest: object) -> Iterator[dict[str, Any]]:
-    """Of a new worker that is given these. Raises Ended if it dies."""
-    environment = {**job.environment, **({"CUDA_VISIBLE_DEVICES": ""} if options.device == "cpu" else {})}
-    with contextlib.closing(Worker(Server.connection(), entry, environment)) as worker:
-        worker.send((job, options, *rest))
-        while "end" not in (message := worker.receive(None)):
+def messages(entry: str, request: Request, kind: Any) -> Iterator[Any]:
+    """Starts a worker on `request`, and yields its messages, which are of this `kind`. Raises Ended if it dies."""
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if request.options.device == "cpu" else {}
+    with contextlib.closing(Worker(Server.connection(), entry, {**request.job.environment, **hidden})) as worker:
+        worker.send(request)
+        while not isinstance(message := worker.receive(kind | End), End):
             yield message
 
 
@@ -48,41 +43,28 @@ def seeded(options: Options) -> Options:
     return replace(options, seed=secrets.randbits(31)) if options.seed is None else options
 
 
-def stream(job: Job, options: Options) -> Iterator[Record | Samples | Progress | UsageError]:
-    """Yields each record as it is ready, after its samples. An error ends only the solution or problem concerned."""
-    options = seeded(options)
-    done, total, run, again = 0, 0, job.name, True
-    while again:
-        again = False
+def stream(job: Job, options: Options) -> Iterator[Judged | Progress | UsageError]:
+    """Yields each record as it is ready. An error ends only the solution or the problem that it concerns."""
+    request = JudgeRequest(job, seeded(options), done=0)
+    pending = [request]
+    while pending:
         try:
-            for message in messages("judge", job, options, done):
-                total, done, run = message.get("total", total), message.get("index", done), message.get("run", run)
-                if "record" in message:
-                    if message["samples"]:
-                        yield Samples(**message["samples"])
-                    yield Record.from_dict(message["record"])
-                elif "step" in message:
-                    yield Progress(done, total, f"{run}: {message['step']}")
-                elif "error" in message:
-                    yield UsageError(message["error"])
-                elif "retry_without_stress" in message:
-                    options, again = replace(options, stress=False), True
+            for message in messages("judge", pending.pop(), Judged | Progress | Error | RetryWithoutStress):
+                if isinstance(message, RetryWithoutStress):
+                    pending.append(JudgeRequest(job, replace(request.options, stress=False), message.done))
                     break
+                yield UsageError(message.message) if isinstance(message, Error) else message
         except Ended as ended:
             yield reference_ended(ended, job)
 
 
 def measured(job: Job, options: Options) -> Iterator[tuple[Record, Samples | None]]:
-    """As `stream`, but it raises the first error."""
-    samples = None
+    """Yields each record with its samples, and raises the first error."""
     for item in stream(job, options):
         if isinstance(item, UsageError):
             raise item
-        if isinstance(item, Samples):
-            samples = item
-        elif isinstance(item, Record):
-            yield item, samples
-            samples = None
+        if isinstance(item, Judged):
+            yield item.record, item.samples
 
 
 def _as_path(given: Source, place: Path) -> Path:

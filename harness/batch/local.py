@@ -13,9 +13,11 @@ from harness.batch.tasks import Task
 from harness.build.cache import FAILED_BUILDS
 from harness.errors import UsageError, one_line
 from harness.evaluation import messages
+from harness.judge.messages import BuildRequest, End, VisibleGpu
 from harness.options import Options
 from harness.problem.locate import Job
-from harness.process.worker import Ended, Server, Worker
+from harness.process.channel import Ended
+from harness.process.worker import Server, Worker
 
 AHEAD = 3  # Solutions under way for each builder, so that neither the builders nor a GPU wait for the other.
 
@@ -23,11 +25,11 @@ AHEAD = 3  # Solutions under way for each builder, so that neither the builders 
 class Local:
     def __init__(self, options: Options, builders: int, scratch: Path) -> None:
         self._options, self._builders, self._scratch = options, builders, scratch
-        self._gpus: list[tuple[str, list[int]]] = []
+        self._gpus: list[VisibleGpu] = []
         if options.device != "cpu":
             try:
                 with contextlib.closing(Worker(Server.connection(), "survey")) as survey:
-                    self._gpus = survey.receive(None)["gpus"]
+                    self._gpus = survey.receive(list[VisibleGpu])
             except Ended as ended:
                 raise UsageError(f"PyTorch could not list the GPUs: {ended.output.strip()[-300:]}") from None
         if options.device == "cuda" and not self._gpus:
@@ -35,14 +37,15 @@ class Local:
         self.on_gpu = bool(self._gpus)
         self._shared, self._cores = work.Shared(), threading.Semaphore(builders)
         self._free: queue.SimpleQueue[str] = queue.SimpleQueue()
-        for name in [name for name, _ in self._gpus] or [""] * (1 if options.timing else builders):
+        for name in [gpu.name for gpu in self._gpus] or [""] * (1 if options.timing else builders):
             self._free.put(name)
 
     def _build(self, job: Job) -> None:
         """For the first GPU. One of another kind builds for itself."""
         hidden = replace(job, environment={**job.environment, "CUDA_VISIBLE_DEVICES": ""})
+        request = BuildRequest(hidden, self._options, self._gpus[0].capability if self._gpus else None)
         with self._cores, contextlib.suppress(Ended):
-            list(messages("builder", hidden, self._options, tuple(self._gpus[0][1]) if self._gpus else None))
+            list(messages("builder", request, End))
 
     @contextlib.contextmanager
     def _device(self) -> Iterator[str]:

@@ -4,6 +4,10 @@ import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
+
+# "emulating" comes before an emulated extension is built or loaded, and "building" and "built" come around a build.
+BuildEvent = Literal["emulating", "building", "built"]
 
 
 @dataclass(frozen=True)
@@ -21,8 +25,7 @@ class Extension:
 class Journal:
     loaded: list[Extension] = field(default_factory=list)
     failures: list[Exception] = field(default_factory=list)
-    # Gets "emulating" before an emulated extension is built or loaded, and "building" and "built" around a build.
-    notify: Callable[[str], None] = lambda event: None
+    notify: Callable[[BuildEvent], None] = lambda event: None
 
 
 JOURNAL = Journal()

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 from harness.device.clock import GpuClock
 from harness.device.memory import open_device
 from harness.errors import Failure, UsageError
+from harness.judge.messages import Audited, End, Error, Finding, Progress, Request
 from harness.judge.problem import Problem
 from harness.judge.trial import Trial, recipe_for
 from harness.judge.verifier import Verifier
@@ -17,8 +18,6 @@ from harness.process.channel import Parent
 
 # A launch between two events takes about 5 microseconds, and an H100 moves about 3 TB a second.
 LEAST_MS, NOMINAL_BYTES_PER_MS = 0.01, 3e9
-
-Finding = tuple[str, str]  # "fail", "warning" or "skipped", and what was found.
 
 
 def _damaged(output: torch.Tensor) -> torch.Tensor:
@@ -60,7 +59,7 @@ class _Audit:
     def wrong_answers(self) -> Iterator[Finding]:
         own = self.reference.native()
         if not self.accepts(own):
-            yield "fail", "PyTorch's own answer is rejected, so the reference is too sensitive to rounding"
+            yield Finding("fail", "PyTorch's own answer is rejected, so the reference is too sensitive to rounding")
         damages: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
             "an answer of zeros": torch.zeros_like,
             "a constant answer": _constant,
@@ -68,9 +67,9 @@ class _Audit:
         }
         for name, damage in damages.items():
             if self.accepts([damage(output) for output in own]):
-                yield "fail", f"{name} is accepted"
+                yield Finding("fail", f"{name} is accepted")
         if self.accepts(self.other_answer):
-            yield "fail", "another input's answer is accepted"
+            yield Finding("fail", "another input's answer is accepted")
 
     @torch.no_grad()
     def ignored(self) -> Iterator[Finding]:
@@ -82,14 +81,16 @@ class _Audit:
             if tensor.shape != other.shape or not tensor.numel() or 0 in tensor.stride():
                 continue
             if torch.equal(tensor, other):
-                yield "warning", f"{name} is the same on every draw, so a solution need not read it"
+                yield Finding("warning", f"{name} is the same on every draw, so a solution need not read it")
                 continue
             kept = tensor.clone()
             tensor.copy_(other)
             answer = self.reference.native()
             tensor.copy_(kept)
             if self.accepts(answer):
-                yield "warning", f"the output ignores {name}: with other values of it, it stays within the tolerance"
+                yield Finding(
+                    "warning", f"the output ignores {name}: with other values of it, it stays within the tolerance"
+                )
 
 
 def _measured_ms(trial: Trial) -> float:
@@ -119,7 +120,7 @@ def _estimated_ms(problem: Problem, run: Run, options: Options) -> float | None:
 
 def _too_short(milliseconds: float | None, what: str) -> Iterator[Finding]:
     if milliseconds is not None and milliseconds < LEAST_MS:
-        yield "warning", f"too short to time: {what} {milliseconds * 1e3:.2g} µs, and a launch about 5 µs"
+        yield Finding("warning", f"too short to time: {what} {milliseconds * 1e3:.2g} µs, and a launch about 5 µs")
 
 
 def _findings(problem: Problem, run: Run, options: Options, device: torch.device) -> Iterator[Finding]:
@@ -127,27 +128,30 @@ def _findings(problem: Problem, run: Run, options: Options, device: torch.device
         with Trial(problem, run, options, device) as trial:
             audit = _Audit(trial)
             if not any(output.numel() for output in audit.expected):
-                yield "skipped", "its output is empty"
+                yield Finding("skipped", "its output is empty")
                 return
             yield from audit.wrong_answers()
             yield from audit.ignored()
             if device.type == "cuda" and run.case in problem.cases:
                 yield from _too_short(_measured_ms(trial), "PyTorch takes")
     except (torch.OutOfMemoryError, MemoryError):
-        yield "skipped", "it is too large for this machine's memory"
+        yield Finding("skipped", "it is too large for this machine's memory")
 
 
 def main(parent: Parent) -> None:
-    job, options = parent.receive()
+    request: Request = parent.receive()
+    job, options = request.job, request.options
     try:
         problem, device = Problem(job.name, job.reference, options), open_device()
-        for run in problem.plan(options, device.type == "cuda"):
-            parent.send(step=run.case)
-            parent.send(case=run.case, dtype=run.dtype, findings=list(_findings(problem, run, options, device)))
+        runs = problem.plan(options, device.type == "cuda")
+        for index, run in enumerate(runs):
+            parent.send(Progress(index, len(runs), f"{job.name}: {run.case}"))
+            findings = list(_findings(problem, run, options, device))
+            parent.send(Audited(run.case, run.dtype, findings, ran=all(each.level != "skipped" for each in findings)))
         for run in problem.plan(options, on_gpu=True) if device.type != "cuda" else []:
             estimate = _estimated_ms(problem, run, options) if run.case in problem.cases else None
             if findings := list(_too_short(estimate, "on an H100 its bytes would take")):
-                parent.send(case=run.case, dtype=run.dtype, findings=findings, more=True)
+                parent.send(Audited(run.case, run.dtype, findings, ran=False))
     except UsageError as error:
-        parent.send(error=str(error))
-    parent.send(end=True)
+        parent.send(Error(str(error)))
+    parent.send(End())

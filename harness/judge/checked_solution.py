@@ -1,7 +1,6 @@
 """One solution against the reference on one trial: calls it, and says whether what came back is right."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,16 +9,17 @@ from harness.device.memory import end_turn
 from harness.device.shared import Slot
 from harness.errors import Failure
 from harness.judge import weights
-from harness.judge.runner_client import RunnerClient
+from harness.judge.runner_client import RunnerClient, bad_reply
 from harness.judge.trial import Trial
 from harness.judge.verifier import Verifier
-from harness.runner.requests import Backward, Construct
+from harness.runner.replies import Called
+from harness.runner.requests import Backward, Construct, Forward
 
 
-@dataclass
-class Result:
-    outputs: list[Slot | None]
-    reply: dict[str, Any]
+def _dtype(name: str) -> torch.dtype:
+    if not isinstance(dtype := getattr(torch, name.removeprefix("torch."), None), torch.dtype):
+        raise bad_reply()
+    return dtype
 
 
 def construct_model(trial: Trial, runner: RunnerClient) -> weights.Sharing:
@@ -28,7 +28,7 @@ def construct_model(trial: Trial, runner: RunnerClient) -> weights.Sharing:
     known = {name for name, _, _ in trial.manifest}
     preload = trial.weights_for({ours: theirs for ours, theirs in guess.items() if ours in known})
     try:
-        manifest = runner.ask(Construct(trial.recipe, preload))["manifest"]
+        manifest = runner.ask(Construct(trial.recipe, preload)).manifest
     except Failure as failure:
         if failure.reason != "exception":
             raise
@@ -42,12 +42,12 @@ def construct_model(trial: Trial, runner: RunnerClient) -> weights.Sharing:
 
 def run(
     trial: Trial, runner: RunnerClient, names: dict[str, str], before: Callable[[], None] | None = None, **flags: Any
-) -> dict[str, Any]:
+) -> Called:
     """One call on the current inputs. `before` runs just ahead of the pass that is timed."""
     call = trial.call_for(names, **flags)
     end_turn(trial.device)
     if call.gradients:
-        runner.ask(call)
+        runner.ask(Forward(call))
     if before:
         before()
     return runner.ask(Backward(call) if call.gradients else call)
@@ -71,7 +71,7 @@ class CheckedSolution:
         end_turn(self.trial.device)
         self.runner.ask(self.trial.weights_for(self.sharing.names))
 
-    def call(self, before: Callable[[], None] | None = None, **flags: Any) -> Result:
+    def call(self, before: Callable[[], None] | None = None, **flags: Any) -> Called:
         """Calls the solution, and checks that it left its inputs and weights alone."""
         reply = run(self.trial, self.runner, self.sharing.names, before, **flags)
         self.calls += 1
@@ -79,20 +79,13 @@ class CheckedSolution:
             self.trial.redraw()
         elif self.trial.inputs.changed():
             raise Failure("incorrect", "changed_input", "it changed its input, or wrote beside it")
-        if reply["changed_weights"]:
-            raise Failure(
-                "incorrect", "changed_weights", f"it changed its weights: {', '.join(reply['changed_weights'])}"
-            )
-        if reply["extra_bytes"] is not None and self.calls > 1:  # A first call may build, tune and make handles.
-            self.extra_bytes = max(self.extra_bytes or 0, reply["extra_bytes"])
-        slots = [
-            each
-            and Slot(each["offset"], tuple(each["shape"]), tuple(each["stride"]), getattr(torch, each["dtype"][6:]))
-            for each in reply["outputs"]
-        ]
-        return Result(slots, reply)
+        if reply.changed_weights:
+            raise Failure("incorrect", "changed_weights", f"it changed its weights: {', '.join(reply.changed_weights)}")
+        if reply.extra_bytes is not None and self.calls > 1:  # A first call may build, tune and make handles.
+            self.extra_bytes = max(self.extra_bytes or 0, reply.extra_bytes)
+        return reply
 
-    def _tensors(self, result: Result, expected: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _tensors(self, result: Called, expected: list[torch.Tensor]) -> list[torch.Tensor]:
         if len(result.outputs) != len(expected):
             message = f"it returned {len(result.outputs)} outputs, and the reference {len(expected)}"
             raise Failure("incorrect", "wrong_output_count", message)
@@ -106,18 +99,21 @@ class CheckedSolution:
                 raise Failure(
                     "incorrect", "wrong_shape", f"{label} has shape {list(slot.shape)}, not {list(wanted.shape)}"
                 )
-            if slot.dtype != dtype:
+            if _dtype(slot.dtype) != dtype:
                 raise Failure("incorrect", "wrong_dtype", f"{label} has dtype {slot.dtype}, not {dtype}")
-            slots.append(slot)
+            slots.append(Slot(slot.offset, slot.shape, slot.stride, dtype))
         assert self.trial.outputs
-        return [self.trial.outputs.view(slot) for slot in slots]
+        try:
+            return [self.trial.outputs.view(slot) for slot in slots]
+        except ValueError:
+            raise bad_reply() from None
 
-    def verify(self, result: Result, expected: list[torch.Tensor] | None = None) -> None:
+    def verify(self, result: Called, expected: list[torch.Tensor] | None = None) -> None:
         """Against the oracle."""
         expected = expected or self.reference.exact()
         self.verifier.verify(self._tensors(result, expected), expected)
 
-    def verify_quickly(self, result: Result) -> None:
+    def verify_quickly(self, result: Called) -> None:
         """An answer that agrees with PyTorch's own needs no oracle."""
         native = self.reference.native()
         pairs = enumerate(zip(self._tensors(result, native), native, strict=True))

@@ -7,9 +7,10 @@ import torch
 
 from harness.errors import Failure, UsageError
 from harness.judge import compare
-from harness.judge.checked_solution import CheckedSolution, Result
+from harness.judge.checked_solution import CheckedSolution
 from harness.judge.stress import Stress, ladders
 from harness.judge.verifier import Inconclusive
+from harness.runner.replies import Called
 
 MISMATCHES = ("mismatch", "not_finite")
 # Where nothing is timed, these calls look for answers that are wrong only now and then.
@@ -49,7 +50,7 @@ def _on_later_call(solution: CheckedSolution, failure: Failure) -> Failure:
     return failure.during(f"its first call was right, but call {solution.calls} was not", "intermittent")
 
 
-def confirm(solution: CheckedSolution, result: Result) -> Result:
+def confirm(solution: CheckedSolution, result: Called) -> Called:
     """Checks an ordinary later call."""
     try:
         solution.verify_quickly(result)

@@ -2,7 +2,6 @@
 
 import gc
 import socket
-from dataclasses import asdict
 
 import torch
 
@@ -11,42 +10,53 @@ from harness.device.memory import end_turn, open_device
 from harness.errors import UsageError
 from harness.judge.checks import StressBrokeDevice
 from harness.judge.context import JobContext
+from harness.judge.messages import End, Error, Judged, JudgeRequest, Progress, RetryWithoutStress
 from harness.judge.problem import Problem
 from harness.judge.session import Session
 from harness.process.channel import Parent
 
 
+class _Reporter:
+    """Tells the supervisor which run the judge is on, and what it is doing."""
+
+    def __init__(self, parent: Parent, total: int, name: str) -> None:
+        self._parent, self._total = parent, total
+        self.index, self.run = 0, name
+
+    def __call__(self, step: str) -> None:
+        self._parent.send(Progress(self.index, self._total, f"{self.run}: {step}"))
+
+
 def main(parent: Parent, server: socket.socket) -> None:
-    job, options, done = parent.receive()
+    request: JudgeRequest = parent.receive()
+    job, options = request.job, request.options
     try:
         problem = Problem(job.name, job.reference, options)
         if options.device == "cuda" and not torch.cuda.is_available():
             raise UsageError("--device cuda was given, but PyTorch sees no GPU")
         runs = list(job.runs) or problem.plan(options, torch.cuda.is_available())
     except UsageError as error:
-        parent.send(error=str(error))
-        parent.send(end=True)
+        parent.send(Error(str(error)))
+        parent.send(End())
         return
-    parent.send(total=len(runs) * len(job.solutions))
-    context = JobContext(problem, options, open_device(), server, lambda step: parent.send(step=step), job.baselines)
+    progress = _Reporter(parent, len(runs) * len(job.solutions), job.name)
+    context = JobContext(problem, options, open_device(), server, progress, job.baselines)
     try:
         context.open(runs)
         for number, path in enumerate(job.solutions):
             session = Session(context, path, runs)
             try:
                 for index, run in enumerate(runs, number * len(runs)):
-                    if index >= done:
-                        parent.send(run=f"{job.name} {path.name} {run.case}", index=index)
-                        record = session.judge(run)
-                        parent.send(record=record.to_dict(), samples=session.samples and asdict(session.samples))
+                    if index >= request.done:
+                        progress.index, progress.run = index, f"{job.name} {path.name} {run.case}"
+                        parent.send(Judged(session.judge(run), session.samples))
                         gc.collect()
                         end_turn(context.device)
             except UsageError as error:
-                parent.send(error=str(error))
+                parent.send(Error(str(error)))
             session.close()
-        parent.send(end=True)
     except StressBrokeDevice:
-        parent.send(retry_without_stress=True)
+        parent.send(RetryWithoutStress(progress.index))
     except DriverError as error:
-        parent.send(error=f"the GPU cannot be used to judge: {error}")
-        parent.send(end=True)
+        parent.send(Error(f"the GPU cannot be used to judge: {error}"))
+    parent.send(End())

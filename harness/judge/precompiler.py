@@ -14,6 +14,7 @@ from harness.judge.problem import Problem
 from harness.judge.runner_client import RunnerClient, close_all
 from harness.judge.trial import recipe_for
 from harness.options import Options, Run
+from harness.runner.replies import Precompiled
 from harness.runner.requests import ExampleCall, Precompile
 
 # What a helper is taken to need on the GPU: a context, and some times its inputs. Together they get half of it.
@@ -62,7 +63,7 @@ class Precompiler:
         """Nothing may be timed until this has returned."""
         with contextlib.suppress(Failure, UsageError):
             for helper, runs in self._helpers.items():
-                late = helper.await_post().get("late", ())
+                late = helper.await_post(Precompiled).late
                 self.late.update(run for index, run in enumerate(runs) if index in late)
         self.close()
 

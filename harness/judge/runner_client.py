@@ -7,13 +7,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from harness.build.journal import BuildEvent
 from harness.errors import Failure
 from harness.options import Options
+from harness.process.channel import Ended
 from harness.process.keeper import MAX_OUTPUT_BYTES
-from harness.process.worker import Ended, Worker
-from harness.runner.requests import Load
+from harness.process.worker import Worker
+from harness.runner.replies import Builds, Event, Failed, Loaded
+from harness.runner.requests import Load, R, Request
 
-_STATUSES = ("incorrect", "build_error", "runtime_error", "not_judged")
+
+def bad_reply() -> Failure:
+    return Failure("runtime_error", "bad_reply", "it wrote to the harness's channel")
 
 
 def explain(ended: Ended) -> Failure:
@@ -47,10 +52,11 @@ class RunnerClient:
     ) -> None:
         self.path, self.baseline, self._options = path, baseline, options
         self.names: dict[str, str] = {}  # Its names for the reference's weights.
-        self.on_event: Callable[[str], None] = lambda event: None
+        self.on_event: Callable[[BuildEvent], None] = lambda event: None
         self.emulated = False
         self.built = False  # During the last request.
-        self.report: dict[str, Any] = {}
+        self.replied = False  # To any request, the first of which imports its file.
+        self.builds = Builds()  # As of its last reply.
         self.reset_limits()
         self._worker = Worker(server, "runner")
         self._worker.send(Load(path, baseline, ahead_for))
@@ -72,54 +78,53 @@ class RunnerClient:
         if not self._loaded:
             self._loaded = True
             try:
-                if not self._reply().get("found"):
+                if not self._reply(Loaded).found:
                     message = f"{self.path.name} does not define the class ModelNew"
                     raise Failure("build_error", "missing_class", message)
             except Failure as failure:
                 self._load_failure = failure
                 self._worker.close()  # One that ran out of time is still at work.
 
-    def post(self, request: object) -> None:
+    def post(self, request: Request[Any]) -> None:
         """Sends a request without waiting, to a runner that is asked nothing else."""
         self._worker.send(request)
 
-    def await_post(self) -> dict[str, Any]:
+    def await_post(self, kind: type[R]) -> R:
         self.await_load()
         self._worker.signal(signal.SIGCONT)
-        return self._reply()
+        return self._reply(kind)
 
-    def ask(self, request: object) -> dict[str, Any]:
+    def ask(self, request: Request[R]) -> R:
         self.await_load()
         self._worker.signal(signal.SIGCONT)
         self._worker.send(request)
-        return self._reply()
+        return self._reply(request.reply_type())
 
-    def _reply(self) -> dict[str, Any]:
+    def _reply(self, kind: type[R]) -> R:
         builds, self.built = 0, False
         while True:
             account, began = "building" if builds > 0 else "running", time.monotonic()
             try:
                 if self._seconds_left[account] <= 0:
                     raise TimeoutError
-                reply = self._worker.receive(self._seconds_left[account])
+                reply = self._worker.receive(kind | Event | Failed, self._seconds_left[account])
             except TimeoutError:
                 raise self._timeout(account) from None
             except Ended as ended:
                 raise explain(ended) from None
             except ValueError:
-                raise Failure("runtime_error", "bad_reply", "it wrote to the harness's channel") from None
+                raise bad_reply() from None
             self._seconds_left[account] -= time.monotonic() - began
-            if "event" not in reply:
+            if not isinstance(reply, Event):
                 break
-            builds += (reply["event"] == "building") - (reply["event"] == "built")
+            builds += (reply.name == "building") - (reply.name == "built")
             self.built |= builds > 0
-            self.emulated |= reply["event"] == "emulating"
-            self.on_event(reply["event"])
+            self.emulated |= reply.name == "emulating"
+            self.on_event(reply.name)
         self._worker.signal(signal.SIGSTOP)
-        if "failure" in reply:
-            status, reason, message = reply["failure"]
-            raise Failure(status if status in _STATUSES else "runtime_error", str(reason), str(message))  # type: ignore[arg-type]
-        self.report = reply
+        if isinstance(reply, Failed):
+            raise Failure(reply.status, reply.reason, reply.message)
+        self.replied, self.builds = True, reply.builds
         return reply
 
     def _timeout(self, account: str) -> Failure:

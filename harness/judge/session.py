@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from harness.build.journal import BuildEvent
 from harness.errors import Failure
 from harness.judge import checks, floor, timing
 from harness.judge.checked_solution import CheckedSolution
@@ -17,7 +18,7 @@ from harness.judge.runner_client import RunnerClient
 from harness.judge.trial import Trial
 from harness.options import Run
 from harness.problem.source import MAX_SOURCE_BYTES, source_hash
-from harness.record import TIMING_METHOD, KernelTime, Record, Samples, Times
+from harness.record import TIMING_METHOD, Record, Samples, Times
 from harness.runner.requests import Drop
 
 LEAST_CUSTOM_SHARE = 0.5
@@ -90,13 +91,13 @@ class Session:
         others = self._other_cases(run)
         stack.callback(self._precompiler.close)
 
-        def on_event(event: str) -> None:
+        def on_event(event: BuildEvent) -> None:
             if event == "emulating":
                 record.emulated = True
                 _require_small(trial)
             elif event == "building":
                 self.context.progress("building")
-                if runner.report and not self._precompiling and self.device.type == "cuda":
+                if runner.replied and not self._precompiling and self.device.type == "cuda":
                     self._precompiling = True
                     self._precompiler.start(self.path, None, self._still_to_build(run))
 
@@ -115,7 +116,7 @@ class Session:
                 self._next.settle()
             self._measure(solution, record)
         except Failure as failure:
-            if failure.status == "incorrect" and runner.report.get("doubtful"):
+            if failure.status == "incorrect" and runner.builds.doubtful:
                 message = "it may count on a warp running in lockstep, which is not emulated; on the CPU"
                 raise Failure("not_judged", "needs_gpu", f"{message}: {failure.message}") from None
             raise
@@ -177,7 +178,7 @@ class Session:
         else:
             samples, least = self._time(solution, self.context.timed.get(record.run), notes)
         if runner.emulated:
-            if not runner.report["launches"] and solution.trial.elements:
+            if not runner.builds.launches and solution.trial.elements:
                 raise Failure("not_judged", "needs_gpu", "it built CUDA but launched none, so a GPU may run other code")
             notes.append("the CUDA source ran on the CPU under emulation, so there is no time")
         self._profile(solution, record)
@@ -205,7 +206,7 @@ class Session:
     def _profile(self, solution: CheckedSolution, record: Record) -> None:
         """Comes last, because the profiler slows every later launch of its process."""
         options, on_gpu = self.options, self.device.type == "cuda"
-        if not on_gpu and solution.trial.elements and not solution.runner.report["extensions"]:
+        if not on_gpu and solution.trial.elements and not solution.runner.builds.extensions:
             record.custom_share = 0.0
         if (options.profile and not solution.runner.emulated) or (
             on_gpu and (options.timing or options.require_custom)
@@ -214,7 +215,7 @@ class Session:
             solution.trial.draw()
             with self.context.turns.alone() if options.profile or options.require_custom else contextlib.nullcontext():
                 result = checks.confirm(solution, solution.call(profile=True))
-            kernels = [KernelTime(**row) for row in result.reply["kernels"]]
+            kernels = result.kernels or []
             record.kernels = kernels if options.profile else None
             if on_gpu and (total := sum(kernel.time_ms for kernel in kernels)):
                 record.custom_share = sum(kernel.time_ms for kernel in kernels if kernel.custom) / total

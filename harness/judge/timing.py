@@ -62,7 +62,7 @@ def measure(
                 construct_model(trial, runner)
                 constructed.add(runner)
             reply = run(trial, runner, runner.names, flush, outputs=None, spin=True, compiled=compiled)
-            time_ms = reply["time_ms"]
+            time_ms = reply.time_ms
         except Failure as failure:
             late = first and compiled and failure.reason == "timeout"
             notes.append(too_slow if late else f"the {name} baseline failed: {failure.message.splitlines()[0][:200]}")
@@ -91,7 +91,7 @@ def measure(
         # Behind the spin, a call that synchronises would count the spin as its own host time.
         if trial.device.type == "cuda" and len(samples.solution) >= HOST_EVERY * len(samples.host):
             trial.draw()
-            samples.host.append(checks.confirm(solution, solution.call()).reply["host_ms"])
+            samples.host.append(checks.confirm(solution, solution.call()).host_ms)
         trial.draw()
         times, result = {}, None
         for name in order.sample(["", *samples.baselines], 1 + len(samples.baselines)):
@@ -102,7 +102,7 @@ def measure(
         assert result
         checks.confirm(solution, result)
         if not solution.runner.built:
-            samples.solution.append(max(result.reply["time_ms"], LEAST_MS))
+            samples.solution.append(max(result.time_ms, LEAST_MS))
             for name, taken in samples.baselines.items():
                 taken.append(times[name])
     return samples

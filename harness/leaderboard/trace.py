@@ -11,9 +11,10 @@ from harness.build.cache import digest
 from harness.build.dry_run import Argument, Gpu, Unit
 from harness.errors import UsageError
 from harness.evaluation import messages
+from harness.judge.messages import Error, Request
 from harness.options import Options, Run
 from harness.problem.locate import Job
-from harness.process.worker import Ended
+from harness.process.channel import Ended
 from harness.record import Record
 
 _FAKE_ADDRESS = re.compile(r"\b4b47([0-9a-f]{3})(?=[0-9a-f]{9}\b)")
@@ -32,6 +33,27 @@ class Row(NamedTuple):
     run: Run
     mode: str
     tf32: bool
+
+
+@dataclass(frozen=True)
+class TraceRequest(Request):
+    folder: Path  # It holds the library.
+    gpu: Gpu
+    rows: list[Row]
+
+
+@dataclass(frozen=True)
+class Traced:
+    """Carries one row's trace from the tracer. A step is a note, or a launch's source, flags, folder and arguments."""
+
+    steps: list[str | tuple[str, list[str], str, list[Argument]]]
+    sizes: list[int]
+    torch: str
+
+
+@dataclass(frozen=True)
+class Untraceable:
+    reason: str
 
 
 class Launch(NamedTuple):
@@ -79,13 +101,14 @@ def traces(problem: Path, library: Path, gpu: Gpu, records: Sequence[Record]) ->
     def launch(source: str, flags: list[str], include_path: str, arguments: list[Argument]) -> Launch:
         return Launch(unit(source, tuple(flags), include_path), arguments)
 
+    request = TraceRequest(job, Options(device="cpu"), library.parent, gpu, rows)
     try:
-        for message in messages("tracer", job, Options(device="cpu"), library.parent, gpu, rows):
-            if "unplannable" in message:
-                raise Unplannable(message["unplannable"])
-            if "error" in message:
-                raise UsageError(f"{job.solutions[0]} cannot be planned: {message['error']}")
-            steps = [step if isinstance(step, str) else launch(*step) for step in message["steps"]]
-            yield Trace(steps, message["sizes"], message["torch"])
+        for message in messages("tracer", request, Traced | Untraceable | Error):
+            if isinstance(message, Untraceable):
+                raise Unplannable(message.reason)
+            if isinstance(message, Error):
+                raise UsageError(f"{job.solutions[0]} cannot be planned: {message.message}")
+            steps = [step if isinstance(step, str) else launch(*step) for step in message.steps]
+            yield Trace(steps, message.sizes, message.torch)
     except Ended as ended:
         raise UsageError(f"the process that planned {job.solutions[0]} ended early: {ended.output[-300:]}") from None

@@ -16,9 +16,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from harness.build import NotEmulated, dry_run, loader
 from harness.build.journal import JOURNAL
 from harness.errors import UsageError, one_line
+from harness.judge.messages import End, Error
 from harness.judge.problem import Problem
 from harness.judge.trial import recipe_for
-from harness.leaderboard.trace import Row, fake_address
+from harness.leaderboard.trace import Row, Traced, TraceRequest, Untraceable, fake_address
 from harness.options import Options
 from harness.problem import models
 from harness.problem.source import run_module
@@ -113,17 +114,18 @@ def _refuse_builds(event: str) -> None:
 
 
 def main(parent: Parent) -> None:
-    job, options, folder, gpu, rows = parent.receive()
-    sys.path.insert(0, str(folder))
+    request: TraceRequest = parent.receive()
+    job = request.job
+    sys.path.insert(0, str(request.folder))
     loader.install()
     no_gpu.pose_as_gpu()
     JOURNAL.notify = _refuse_builds
     tracer = Tracer()
-    dry_run.current = dry_run.DryRun(gpu, tracer.note_launch)
+    dry_run.current = dry_run.DryRun(request.gpu, tracer.note_launch)
     try:
-        problem = Problem(job.name, job.reference, options)
+        problem = Problem(job.name, job.reference, request.options)
         solution = run_module(job.solutions[0], "kernelgauge_solution").ModelNew
-        for row in rows:
+        for row in request.rows:
             tracer.steps, tracer.storages = [], []
             if row.run.case in (*problem.cases, *problem.check_cases):
                 tracer.note("declared", [problem.allows_tf32, problem.flops(row.run.case)])
@@ -132,9 +134,9 @@ def main(parent: Parent) -> None:
                     tracer.notes_strides = factory is solution
                     _trace(tracer, factory, problem, row)
             sizes = [storage.nbytes() for storage in tracer.storages]
-            parent.send(steps=tracer.steps, sizes=sizes, torch=torch.__version__)
+            parent.send(Traced(tracer.steps, sizes, torch.__version__))
     except NotEmulated as error:
-        parent.send(unplannable=str(error))
+        parent.send(Untraceable(str(error)))
     except Exception as error:
-        parent.send(error=str(error) if isinstance(error, UsageError) else one_line(error))
-    parent.send(end=True)
+        parent.send(Error(str(error) if isinstance(error, UsageError) else one_line(error)))
+    parent.send(End())

@@ -1,21 +1,43 @@
 """Messages over a socket: pickles go down to a worker, and only JSON comes back, since it may not be trusted."""
 
-import json
 import pickle
 import socket
 import struct
+from dataclasses import dataclass
 from typing import Any
+
+from harness.process import codec
 
 MAX_REPLY_BYTES = 8 << 20
 _LENGTH = struct.Struct("<Q")
+
+
+@dataclass
+class Started:
+    """Tells a worker's owner that the keeper has forked it."""
+
+    pid: int
+
+
+@dataclass
+class Ended(Exception):
+    """The worker is gone. `code` is its exit status, or minus its signal; `limit` is the one it broke, if any."""
+
+    code: int | None = None
+    limit: str | None = None
+    output: str = ""
 
 
 def frame(payload: bytes) -> bytes:
     return _LENGTH.pack(len(payload)) + payload
 
 
-def take_reply(buffer: bytearray) -> dict[str, Any] | None:
-    """Removes the first reply from `buffer`, if all of it has come. Raises ValueError on anything else."""
+def frame_reply(reply: object) -> bytes:
+    return frame(codec.encode(reply).encode())
+
+
+def take_reply(buffer: bytearray, kind: Any) -> Any:
+    """Removes the first reply from `buffer` if all of it has come. Raises ValueError if it is not of this `kind`."""
     if len(buffer) < _LENGTH.size:
         return None
     end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
@@ -23,10 +45,8 @@ def take_reply(buffer: bytearray) -> dict[str, Any] | None:
         raise ValueError("the reply is too long")
     if len(buffer) < end:
         return None
-    reply = json.loads(buffer[_LENGTH.size : end])
+    reply = codec.decode(buffer[_LENGTH.size : end], kind)
     del buffer[:end]
-    if not isinstance(reply, dict):
-        raise ValueError("the reply is not an object")
     return reply
 
 
@@ -35,7 +55,7 @@ class Parent:
 
     def __init__(self, connection: socket.socket) -> None:
         self._send, self._read = connection.sendall, connection.makefile("rb").read
-        self._encode, self._decode = json.JSONEncoder().encode, pickle.loads
+        self._decode = pickle.loads
 
     def receive(self) -> Any:
         header = self._read(_LENGTH.size)
@@ -43,5 +63,6 @@ class Parent:
             raise EOFError
         return self._decode(self._read(_LENGTH.unpack(header)[0]))
 
-    def send(self, **reply: Any) -> None:
-        self._send(frame(self._encode(reply).encode()))
+    def send(self, reply: object) -> None:
+        """Sends a dataclass, or a list of them."""
+        self._send(frame_reply(reply))

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import faulthandler
-import json
 import os
 import resource
 import select
@@ -16,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from harness.process.channel import Parent, frame
+from harness.process.channel import Ended, Parent, Started, frame_reply
 
 MAX_OUTPUT_BYTES = 64 << 20
 KEPT_OUTPUT_BYTES = 4 << 10
@@ -38,13 +37,12 @@ def keep(entry: Callable[..., None], control: socket.socket, *connections: socke
     os.close(sink)
     for connection in connections:
         connection.close()
-    ending: dict[str, object] = {}
     try:
-        control.sendall(frame(json.dumps({"pid": pid}).encode()))
+        control.sendall(frame_reply(Started(pid)))
         ending = _watch(pid, control, output)
     finally:
         _end_descendants(pid)
-    control.sendall(frame(json.dumps(ending).encode()))
+    control.sendall(frame_reply(ending))
 
 
 def _work(entry: Callable[..., None], sink: int, channel: socket.socket, *others: socket.socket) -> None:
@@ -66,7 +64,7 @@ def _work(entry: Callable[..., None], sink: int, channel: socket.socket, *others
     os._exit(0)
 
 
-def _watch(pid: int, control: socket.socket, output: int) -> dict[str, object]:
+def _watch(pid: int, control: socket.socket, output: int) -> Ended:
     worker, most_memory = psutil.Process(pid), MAX_MEMORY_SHARE * psutil.virtual_memory().total
     watched, tail, written = [control.fileno(), output], b"", 0
     code, limit = None, None
@@ -89,7 +87,7 @@ def _watch(pid: int, control: socket.socket, output: int) -> dict[str, object]:
                 code = os.waitstatus_to_exitcode(status)
             elif worker.memory_info().rss > most_memory:
                 limit = "memory"
-    return {"code": code, "limit": limit, "output": tail.decode(errors="replace")}
+    return Ended(code, limit, tail.decode(errors="replace"))
 
 
 def _end_descendants(group: int) -> None:

@@ -13,22 +13,12 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from harness.problem.locate import ROOT
-from harness.process.channel import frame, take_reply
+from harness.process.channel import Ended, Started, frame, take_reply
 
 CLOSE_SECONDS = 60
-
-
-@dataclass
-class Ended(Exception):
-    """The worker is gone. `code` is its exit status, or minus its signal; `limit` is the one it broke, if any."""
-
-    code: int | None = None
-    limit: str | None = None
-    output: str = ""
 
 
 class Server:
@@ -96,11 +86,11 @@ class Worker:
         with contextlib.suppress(OSError):
             self._channel.sendall(frame(pickle.dumps(message)))
 
-    def receive(self, seconds: float | None) -> dict[str, Any]:
-        """Raises TimeoutError, Ended, or ValueError if what came is no reply."""
+    def receive(self, kind: Any, seconds: float | None = None) -> Any:
+        """Returns the next message. Raises TimeoutError, Ended, or ValueError if what came is not of this `kind`."""
         deadline = None if seconds is None else time.monotonic() + seconds
         watched = [self._channel, self._control]
-        while (reply := take_reply(self._replies)) is None:
+        while (reply := take_reply(self._replies, kind)) is None:
             if self._ended:
                 raise self._ended
             ready = select.select(watched, [], [], None if deadline is None else max(deadline - time.monotonic(), 0))[0]
@@ -117,11 +107,11 @@ class Worker:
     def _read_notices(self) -> None:
         data = _read(self._control)
         self._notices += data
-        while (notice := take_reply(self._notices)) is not None:
-            if "pid" in notice:
-                self._pid = notice["pid"]
+        while (notice := take_reply(self._notices, Started | Ended)) is not None:
+            if isinstance(notice, Started):
+                self._pid = notice.pid
             else:
-                self._ended = Ended(**notice)
+                self._ended = notice
         if not data and not self._ended:
             self.signal(signal.SIGKILL)  # The keeper was killed before it could clean up.
             self._ended = Ended()

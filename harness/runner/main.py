@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from harness.build import BuildError, loader
-from harness.build.journal import JOURNAL
+from harness.build.journal import JOURNAL, BuildEvent
 from harness.device.clock import Clock, CpuClock, GpuClock
 from harness.device.memory import end_turn, open_device
 from harness.device.shared import Slot
@@ -24,9 +25,8 @@ from harness.runner.faults import classify
 from harness.runner.instance import Instance
 from harness.runner.precompile import precompile
 from harness.runner.profile import profiled
-from harness.runner.requests import Backward, Call, Construct, Drop, Load, Precompile, Weights
-
-Reply = dict[str, Any]
+from harness.runner.replies import Builds, Called, Constructed, Event, Failed, Loaded, Precompiled, Reply
+from harness.runner.requests import Backward, Call, Construct, Drop, Forward, Load, Precompile, Request, Weights
 
 
 class Runner:
@@ -47,12 +47,12 @@ class Runner:
             no_gpu.refuse_gpu_calls()
             allocator.keep_host_pages()
 
-    def _notify(self, event: str) -> None:
+    def _notify(self, event: BuildEvent) -> None:
         if event == "emulating":
             no_gpu.pose_as_gpu()
-        self.parent.send(event=event)
+        self.parent.send(Event(event))
 
-    def handle(self, request: object) -> Reply:
+    def handle(self, request: Request[Any]) -> Reply:
         match request:
             case Load():
                 return self._load(request)
@@ -63,14 +63,16 @@ class Runner:
             case Drop():
                 self._drop(request.model)
             case Precompile():
-                return {"late": precompile(request, self.factory, self.baseline, self.device)}
+                return Precompiled(precompile(request, self.factory, self.baseline, self.device))
             case Call():
-                return self._forward(request)
+                return self._call(request)
+            case Forward():
+                self._forward(request.call)
             case Backward():
                 return self._backward(request.call)
-        return {}
+        return Reply()
 
-    def _load(self, request: Load) -> Reply:
+    def _load(self, request: Load) -> Loaded:
         self.source, self.baseline = request.path, request.baseline
         if request.ahead_for is not None:
             os.nice(19)
@@ -80,28 +82,34 @@ class Runner:
         baselines.configure(request.baseline, self.device)
         name = "Model" if request.baseline else "ModelNew"
         self.factory = getattr(run_module(request.path, "kernelgauge_entry"), name, None)
-        return {"found": callable(self.factory)}
+        return Loaded(callable(self.factory))
 
-    def _construct(self, request: Construct) -> Reply:
+    def _construct(self, request: Construct) -> Constructed:
         self._drop(request.weights.model)
         instance = self.instances[request.weights.model] = Instance(self.factory, request, self.device)
         instance.compiled = baselines.callable_of(instance.model, self.baseline)
         self.cache_is_cold = True
-        return {"manifest": models.manifest(instance.model)}
+        return Constructed(models.manifest(instance.model))
 
     def _drop(self, model: int) -> None:
         if model in self.instances:
             self.instances.pop(model).close()
             gc.collect()
 
-    def _forward(self, call: Call) -> Reply:
+    def _prepare(self, call: Call) -> tuple[Instance, Callable[..., Any], list[Any]]:
         instance = self.instances[call.model]
         model = instance.compiled if call.compiled else instance.model
         torch.backends.cudnn.allow_tf32 = call.tf32
-        arguments = tree_map_only(Slot, instance.buffer("inputs", call.inputs).view, call.arguments)
-        if call.gradients is None:
-            with torch.no_grad():
-                return self._measure(instance, call, lambda: model(*arguments), models.flatten)
+        return instance, model, tree_map_only(Slot, instance.buffer("inputs", call.inputs).view, call.arguments)
+
+    def _call(self, call: Call) -> Called:
+        instance, model, arguments = self._prepare(call)
+        with torch.no_grad():
+            return self._measure(instance, call, lambda: model(*arguments), models.flatten)
+
+    def _forward(self, call: Call) -> None:
+        assert call.gradients
+        instance, model, arguments = self._prepare(call)
         tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
         leaves = [tensors[index].requires_grad_() for index in call.gradients.inputs]
         state = instance.model.state_dict(keep_vars=True)
@@ -114,9 +122,8 @@ class Runner:
         buffer = instance.buffer("inputs", call.inputs)
         cotangents = [buffer.view(slot) if slot else None for slot in call.gradients.cotangents]
         instance.pending = results, list(map(_laid_out_as, results, cotangents)), leaves
-        return {}
 
-    def _backward(self, call: Call) -> Reply:
+    def _backward(self, call: Call) -> Called:
         instance = self.instances[call.model]
         assert instance.pending
         pending, instance.pending = instance.pending, None
@@ -124,7 +131,7 @@ class Runner:
 
     def _measure(
         self, instance: Instance, call: Call, work: Callable[[], Any], flatten: Callable[[Any], list]
-    ) -> Reply:
+    ) -> Called:
         buffer = instance.buffer("outputs", call.outputs) if call.outputs else None
         if self.on_gpu:
             if self.cache_is_cold:
@@ -155,14 +162,14 @@ class Runner:
         expected = sum(output.nbytes for output in resolved if output) + (
             before if call.gradients else instance.shared_bytes
         )
-        return {
-            "outputs": described,
-            "time_ms": time_ms,
-            "host_ms": (returned - called) * 1e3,
-            "extra_bytes": max(peak - expected, 0) if self.on_gpu else None,
-            "changed_weights": [] if self.baseline else instance.changed_weights(),
-            "kernels": kernels,
-        }
+        return Called(
+            outputs=described,
+            time_ms=time_ms,
+            host_ms=(returned - called) * 1e3,
+            extra_bytes=max(peak - expected, 0) if self.on_gpu else None,
+            changed_weights=[] if self.baseline else instance.changed_weights(),
+            kernels=kernels,
+        )
 
     def _requested_bytes(self, moment: str) -> int:
         return torch.cuda.memory_stats_as_nested_dict()["requested_bytes"]["all"][moment] if self.on_gpu else 0
@@ -176,26 +183,27 @@ def _laid_out_as(output: Any, cotangent: torch.Tensor | None) -> torch.Tensor | 
     return torch.empty_like(output, dtype=cotangent.dtype).copy_(cotangent)
 
 
-def _build_report() -> Reply:
+def _build_report() -> Builds:
     """A failed build is reported even if the solution caught the error, unless it went on to build something else."""
     for failure in JOURNAL.failures:
         if not (isinstance(failure, BuildError) and JOURNAL.loaded):
             raise failure
-    return {
-        "extensions": len(JOURNAL.loaded),
-        "launches": sum(extension.counter("launches") for extension in JOURNAL.loaded),
-        "doubtful": any(each.uses_volatile or each.counter("partial_warps") for each in JOURNAL.loaded),
-    }
+    return Builds(
+        extensions=len(JOURNAL.loaded),
+        launches=sum(extension.counter("launches") for extension in JOURNAL.loaded),
+        doubtful=any(each.uses_volatile or each.counter("partial_warps") for each in JOURNAL.loaded),
+    )
 
 
 def main(parent: Parent) -> None:
     runner = Runner(parent)
     while True:
         request = parent.receive()
+        reply: Reply | Failed
         try:
-            reply = runner.handle(request) | _build_report()
+            reply = replace(runner.handle(request), builds=_build_report())
             runner.cache_is_cold |= end_turn(runner.device)
         except BaseException as error:
             failure = classify(error, runner.source, runner.device)
-            reply = {"failure": [failure.status, failure.reason, failure.message]}
-        parent.send(**reply)
+            reply = Failed(failure.status, failure.reason, failure.message)
+        parent.send(reply)

@@ -4,7 +4,7 @@ All that a solution could make lazy happens in `resolve`, before the clock stops
 bytes, so work that has not been done by then shows as a wrong answer.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from harness.device.clock import Clock
 from harness.device.shared import ALIGNMENT, Buffer, room_for, span_bytes
 from harness.errors import Failure
+from harness.runner.replies import OutputSlot
 
 
 @dataclass
@@ -19,7 +20,7 @@ class Output:
     tensor: torch.Tensor  # Keeps the memory alive.
     address: int
     nbytes: int
-    description: dict[str, Any]
+    slot: OutputSlot  # Its offset is set by `hand_over`.
 
 
 def resolve(value: Any, device: torch.device) -> Output | None:
@@ -39,16 +40,15 @@ def resolve(value: Any, device: torch.device) -> Output | None:
     nbytes = span_bytes(value.shape, value.stride(), value.itemsize)
     if nbytes > value.nbytes:
         value, nbytes = value.contiguous(), value.nbytes
-    description = {"shape": list(value.shape), "stride": list(value.stride()), "dtype": str(value.dtype)}
-    return Output(value, value.data_ptr(), nbytes, description)
+    return Output(value, value.data_ptr(), nbytes, OutputSlot(0, tuple(value.shape), value.stride(), str(value.dtype)))
 
 
-def hand_over(outputs: list[Output | None], buffer: Buffer, clock: Clock) -> list[dict[str, Any] | None]:
+def hand_over(outputs: list[Output | None], buffer: Buffer, clock: Clock) -> list[OutputSlot | None]:
     """Copies the outputs that fit, and describes them all. One that does not fit has the wrong shape or type."""
     offset = ALIGNMENT
     for output in filter(None, outputs):
         if offset + output.nbytes <= buffer.handle.nbytes:
             clock.copy(buffer.address + offset, output.address, output.nbytes)
-        output.description["offset"] = offset
+        output.slot = replace(output.slot, offset=offset)
         offset += room_for(output.nbytes)
-    return [output.description if output else None for output in outputs]
+    return [output.slot if output else None for output in outputs]

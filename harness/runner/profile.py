@@ -5,12 +5,12 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.autograd import profiler
 
 from harness.build.journal import JOURNAL
+from harness.record import KernelTime
 
 
 def _defined_by_solution(name: str, texts: list[bytes]) -> bool:
@@ -34,9 +34,9 @@ def _helper_files(source: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def profiled(source: Path, device: torch.device) -> Iterator[list[dict[str, Any]]]:
+def profiled(source: Path, device: torch.device) -> Iterator[list[KernelTime]]:
     """The list is filled on leaving. On a CPU it holds PyTorch's operators."""
-    rows: list[dict[str, Any]] = []
+    rows: list[KernelTime] = []
     on_gpu = device.type == "cuda"
     with profiler.profile(use_device="cuda" if on_gpu else None, use_kineto=True) as session:
         yield rows
@@ -58,4 +58,4 @@ def profiled(source: Path, device: torch.device) -> Iterator[list[dict[str, Any]
         totals.setdefault((name, direct), []).append(time_ms)
     for (name, direct), times in sorted(totals.items(), key=lambda item: -sum(item[1]))[:200]:
         custom = direct and _defined_by_solution(name, texts)
-        rows.append({"name": name[:300], "launches": len(times), "time_ms": sum(times), "custom": custom})
+        rows.append(KernelTime(name[:300], len(times), sum(times), custom))

@@ -1,15 +1,27 @@
 """What the judge asks of a runner. Each request gets one reply."""
 
+import typing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from harness.device.shared import Handle, Slot
 from harness.problem.models import Recipe
+from harness.runner.replies import Called, Constructed, Loaded, Precompiled, Reply
+
+R = TypeVar("R", bound=Reply)
+
+
+class Request(Generic[R]):
+    """Is the base of every request. Its parameter is the type of the reply."""
+
+    @classmethod
+    def reply_type(cls) -> type[R]:
+        return typing.get_args(cls.__orig_bases__[0])[0]  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
-class Load:
+class Load(Request[Loaded]):
     """Import a file. `baseline` is None for a solution."""
 
     path: Path
@@ -19,7 +31,7 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Weights:
+class Weights(Request[Reply]):
     """Give a model these tensors, by its own names for them."""
 
     model: int
@@ -28,7 +40,7 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Construct:
+class Construct(Request[Constructed]):
     """Make a model, in place of any other of that number. Replies with the names and shapes of its state."""
 
     recipe: Recipe
@@ -36,7 +48,7 @@ class Construct:
 
 
 @dataclass(frozen=True)
-class Drop:
+class Drop(Request[Reply]):
     model: int
 
 
@@ -48,7 +60,7 @@ class ExampleCall:
 
 
 @dataclass(frozen=True)
-class Precompile:
+class Precompile(Request[Precompiled]):
     """Make a model and call it once for each example, for the builds that this sets off."""
 
     examples: list[ExampleCall]
@@ -66,8 +78,8 @@ class Gradients:
 
 
 @dataclass(frozen=True)
-class Call:
-    """Call a model. With `gradients` this takes two requests: the forward pass, which is not timed, then Backward."""
+class Call(Request[Called]):
+    """Call a model. A call with `gradients` is sent inside a Forward, and then inside a Backward."""
 
     model: int
     inputs: Handle
@@ -82,5 +94,14 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Backward:
+class Forward(Request[Reply]):
+    """Run the forward pass of a call with `gradients`. It is not timed."""
+
+    call: Call
+
+
+@dataclass(frozen=True)
+class Backward(Request[Called]):
+    """Compute the gradients of the last Forward."""
+
     call: Call

@@ -1,0 +1,79 @@
+"""These are the messages that a runner sends to the judge. A solution could write any of them, so none is trusted."""
+
+import math
+from dataclasses import dataclass
+
+from harness.build.journal import BuildEvent
+from harness.errors import FailedStatus
+from harness.record import KernelTime
+
+
+@dataclass(frozen=True)
+class Event:
+    """Tells of a build while a request is being served. It is no reply."""
+
+    name: BuildEvent
+
+
+@dataclass(frozen=True)
+class Failed:
+    """Answers any request that ended in a verdict."""
+
+    status: FailedStatus
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Builds:
+    """Sums up the extensions that the runner has loaded so far."""
+
+    extensions: int = 0
+    launches: int = 0  # Only those under emulation are counted.
+    doubtful: bool = False  # Whether emulated code may count on a warp running in lockstep.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """Answers a request that has no result. Every other reply extends it."""
+
+    builds: Builds = Builds()
+
+
+@dataclass(frozen=True)
+class Loaded(Reply):
+    found: bool  # Whether the file defines the model's class.
+
+
+@dataclass(frozen=True)
+class Constructed(Reply):
+    manifest: list[tuple[str, list[int], bool]]
+
+
+@dataclass(frozen=True)
+class Precompiled(Reply):
+    late: list[int]  # The indices of the examples that ran out of time.
+
+
+@dataclass(frozen=True)
+class OutputSlot:
+    """Says where in the output buffer a tensor was copied."""
+
+    offset: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Called(Reply):
+    outputs: list[OutputSlot | None]  # None stands for a gradient that autograd does not reach.
+    time_ms: float
+    host_ms: float
+    extra_bytes: int | None
+    changed_weights: list[str]
+    kernels: list[KernelTime] | None
+
+    def __post_init__(self) -> None:
+        if not all(map(math.isfinite, (self.time_ms, self.host_ms, *(each.time_ms for each in self.kernels or ())))):
+            raise ValueError("a time is not finite")
