@@ -1,4 +1,4 @@
-"""The judge: checks and times solutions to KernelBench-format problems, by `python -m harness.eval` or `evaluate`."""
+"""Checks and times solutions to KernelBench-format problems, by `python -m harness.eval` or `evaluate`."""
 
 import pkgutil
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ __all__ = ["Record", "UsageError", "evaluate"]
 
 
 def __getattr__(name: str) -> Any:
-    """On first use, so that `harness.build` can be imported without the rest."""
+    """Imports a public name on first use, so that `harness.build` can be imported without the rest."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return pkgutil.resolve_name(f"harness.evaluation:{name}")

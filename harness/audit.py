@@ -22,7 +22,7 @@ FLAGS = ("--case", "--dtype", "--mode", "--device", "--seed", "--atol", "--rtol"
 
 
 def _audit(job: Job, options: Options, progress: command.ProgressLine) -> tuple[int, str]:
-    """The exit status, and the report."""
+    """Audits one problem, and returns the exit status and the report."""
     cases: dict[str, list[Finding]] = {}
     audited = 0
     try:

@@ -1,4 +1,4 @@
-"""What ends an evaluation early."""
+"""Defines the exceptions that end an evaluation early."""
 
 from typing import Literal
 
@@ -10,7 +10,7 @@ class UsageError(Exception):
 
 
 class Failure(Exception):
-    """A verdict other than `correct`."""
+    """Carries a verdict other than `correct`."""
 
     def __init__(self, status: FailedStatus, reason: str, message: str) -> None:
         super().__init__(message)

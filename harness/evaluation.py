@@ -68,7 +68,7 @@ def measured(job: Job, options: Options) -> Iterator[tuple[Record, Samples | Non
 
 
 def _as_path(given: Source, place: Path) -> Path:
-    """Text is written to `place`."""
+    """Returns the path that was given, or writes source text to `place` and returns that."""
     if not isinstance(given, str) or ("\n" not in given and (given.endswith(".py") or os.path.exists(given))):
         return Path(given)
     write_source(place, given)
@@ -76,7 +76,7 @@ def _as_path(given: Source, place: Path) -> Path:
 
 
 def evaluate(problem: Source, solution: Source | Sequence[Source] = (), **options: Any) -> list[Record]:
-    """What `python -m harness.eval` does. `options` are the fields of `harness.options.Options`.
+    """Does what `python -m harness.eval` does. `options` are the fields of `harness.options.Options`.
 
     The problem and each solution may be a path or source text. With no solution, those in the problem's folder are
     judged. Whatever is wrong with a solution's text gives a record; a bad path or problem raises UsageError.

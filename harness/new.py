@@ -28,7 +28,7 @@ _PASS_THROUGH = b'''class ModelNew(Model):
 
 
 def _checked(path: Path) -> bytes:
-    """A KernelBench file's text. It is not run."""
+    """Returns the text of a KernelBench file, after checking it without running it."""
     try:
         tree = ast.parse(text := path.read_bytes())
     except OSError as error:

@@ -1,4 +1,4 @@
-"""How to evaluate. The command's flags and the keywords of `evaluate` are these fields."""
+"""Says how to evaluate. The command's flags and the keywords of `evaluate` are these fields."""
 
 import math
 from collections.abc import Sequence

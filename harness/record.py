@@ -1,4 +1,4 @@
-"""The result of one solution on one case, dtype, layout and pass. Every table and page is a view of these."""
+"""A record is the result of one solution on one case, dtype, layout and pass. Every table is a view of records."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -12,7 +12,7 @@ Times = dict[str, list[float]]  # Milliseconds of each round, by baseline.
 
 @dataclass
 class Samples:
-    """The times behind a record."""
+    """Holds the times behind a record."""
 
     solution: list[float] = field(default_factory=list)
     host: list[float] = field(default_factory=list)
@@ -88,7 +88,7 @@ class Record:
 
     @property
     def run(self) -> str:
-        """What two records share if the same baselines hold for both."""
+        """Returns a key that two records share if the same baselines hold for both."""
         return json.dumps([self.reference_hash, self.device, self.case, self.dtype, self.layout, self.pass_])
 
     def to_dict(self) -> dict[str, Any]:

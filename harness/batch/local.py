@@ -41,7 +41,7 @@ class Local:
             self._free.put(name)
 
     def _build(self, job: Job) -> None:
-        """For the first GPU. One of another kind builds for itself."""
+        """Builds the job's extensions for the first GPU. A GPU of another kind builds for itself."""
         hidden = replace(job, environment={**job.environment, "CUDA_VISIBLE_DEVICES": ""})
         request = BuildRequest(hidden, self._options, self._gpus[0].capability if self._gpus else None)
         with self._cores, contextlib.suppress(Ended):
@@ -67,7 +67,7 @@ class Local:
                 return self._shared.broken(task) or self._shared.learn(task, work.judge(job, task.name, self._options))
 
     def grade(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, work.Outcome]]:
-        """Its threads are daemons: when this process ends, so do the workers that they wait for."""
+        """Yields each task's outcome. Its threads are daemons, so their workers end when this process does."""
         pending, taking = iter(tasks), threading.Lock()
         done: queue.SimpleQueue[tuple[Task, work.Outcome]] = queue.SimpleQueue()
 

@@ -1,4 +1,4 @@
-"""The file of results: records, appended a solution at a time, from which a stopped run resumes."""
+"""Appends a batch's records to its file, a solution at a time, and reads them back when a stopped run resumes."""
 
 import fcntl
 import os
@@ -32,7 +32,7 @@ class Log:
             raise UsageError(f"another run is writing to {path}") from None
 
     def finished(self) -> Iterator[tuple[str, list[Record]]]:
-        """Each solution's key and records. Once they are read, a last solution that was half written is dropped."""
+        """Yields each solution's key and records, and then drops a last solution that was half written."""
         self._file.seek(0)
         group: list[Record] = []
         position = whole = 0

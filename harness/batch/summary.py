@@ -26,7 +26,7 @@ class Summary:
         self._problems: dict[object, list[_Grade]] = {}
 
     def add(self, task: Task, records: list[Record]) -> None:
-        """A solution is correct if all its runs are, and its speed-up is their geometric mean."""
+        """Counts a solution. It is correct if all its runs are, and its speed-up is their geometric mean."""
         statuses = [record.status for record in records if record.status != "correct"]
         status = min(statuses, key=lambda each: each == "not_judged", default="correct")
         self.statuses[status] += 1

@@ -24,14 +24,14 @@ class Task:
 
 
 def _python_files(folder: Path) -> list[Path]:
-    """In the order of the numbers in their names, and without hidden folders."""
+    """Lists the Python files outside hidden folders, in the order of the numbers in their names."""
     found = (path for path in folder.rglob("*.py") if path.is_file() and path.name != "__init__.py")
     shown = (path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts))
     return sorted(shown, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(12), str(path)))
 
 
 def find_problems(given: Sequence[str]) -> dict[str, Path]:
-    """Each reference by its problem's name. A folder with no reference.py stands for all the problems under it."""
+    """Maps each problem's name to its reference. A folder with no reference.py stands for all problems under it."""
     problems: dict[str, Path] = {}
     for argument in given:
         paths = [path := existing(argument)]
@@ -48,7 +48,7 @@ def find_problems(given: Sequence[str]) -> dict[str, Path]:
 
 
 def _numbered(problems: dict[str, Path], level: str, number: str) -> list[str]:
-    """KernelBench's problem 7 of level 1 is level1/7_*.py. A folder of another name may hold any level."""
+    """Finds problems by KernelBench's numbers: 7 of level 1 is level1/7_*.py. Other folders may hold any level."""
 
     def in_level(reference: Path) -> bool:
         found = re.fullmatch(r"level_?(\d+)", reference.parent.name)
@@ -73,7 +73,7 @@ def own_solutions(problems: dict[str, Path]) -> list[Task]:
 
 
 def in_folder(folder: Path, problems: dict[str, Path]) -> tuple[list[Task], list[str]]:
-    """The tasks, and the names of the files that belong to none of the problems."""
+    """Returns the folder's tasks, and the names of the files that belong to none of the problems."""
     folder, references = folder.resolve(), {reference.resolve() for reference in problems.values()}
     files = [
         path
@@ -125,7 +125,7 @@ def _parse(line: str, number: int, problems: dict[str, Path], spool: Path) -> Ta
 
 
 def in_lines(path: Path, problems: dict[str, Path], spool: Path) -> Iterator[Task | UsageError]:
-    """Each source is written to a file under `spool`, so that none is held in memory."""
+    """Yields each line's task or error. Sources are written under `spool`, so that none is held in memory."""
     seen: dict[tuple[Path, str], int] = {}
     with path.open("rb") as raw:
         encoding = json.detect_encoding(raw.peek(4)[:4])

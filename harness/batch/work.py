@@ -18,7 +18,7 @@ KEPT_PROBLEMS = 256  # Tasks come sorted by problem, so older baselines are not 
 
 @dataclass
 class Outcome:
-    """An error is not the solution's fault, so nothing is stored and a later run tries again."""
+    """Holds a task's records, or an error that is not the solution's fault and that a later run tries again."""
 
     records: list[Record] = field(default_factory=list)
     baselines: dict[str, Times] = field(default_factory=dict)
@@ -45,7 +45,7 @@ def judge(job: Job, name: str, options: Options) -> Outcome:
 
 
 class Shared:
-    """The baselines' times of each problem, or the error that it gives."""
+    """Keeps the baselines' times of each problem, or the error that the problem gives."""
 
     def __init__(self) -> None:
         self._baselines: dict[Path, dict[str, Times]] = {}
@@ -57,7 +57,7 @@ class Shared:
         return self._baselines.get(task.reference, {})
 
     def broken(self, task: Task) -> Outcome | None:
-        """A solution can bring its judge down too, so a problem is given up only if it fails often and never works."""
+        """Returns the error of a problem that fails often and never works. One failure could be a solution's doing."""
         errors = self._errors.get(task.reference, [])
         return errors[0] if len(errors) >= MOST_ERRORS and task.reference not in self._working else None
 

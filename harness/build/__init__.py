@@ -1,4 +1,4 @@
-"""`load_inline` with a reliable toolchain, a cache keyed by content, and CPU emulation where there is no GPU."""
+"""Offers `load_inline` with a reliable toolchain, a cache keyed by content, and emulation where there is no GPU."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ __all__ = ["BuildError", "NotEmulated", "ToolchainError", "load_inline"]
 
 
 def __getattr__(name: str) -> Any:
-    """The loader imports torch, which a process that wants only the cache or the toolchain can do without."""
+    """Imports the loader on first use, because it imports torch and the cache and the toolchain do not."""
     if name != "load_inline":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module("harness.build.loader").load_inline

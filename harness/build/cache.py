@@ -1,4 +1,4 @@
-"""A cache of files keyed by content, safe against parallel builders and against builders that are killed."""
+"""Keeps files in a cache that is safe against parallel builders and against builders that are killed."""
 
 import fcntl
 import hashlib

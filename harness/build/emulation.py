@@ -28,13 +28,13 @@ _FLAGS = ["-O2", "-w", "-fno-strict-aliasing", "-fwrapv", "-include", "kg_runtim
 
 @functools.cache
 def fingerprint() -> str:
-    """Changes whenever the emulator does."""
+    """Returns a digest that changes whenever the emulator does."""
     files = [*sorted(RUNTIME.glob("*.h")), Path(__file__), Path(__file__).with_name("translate.py")]
     return digest([path.read_text(encoding="utf-8") for path in files])
 
 
 def uses_volatile(sources: Sources) -> bool:
-    """Code that shares `volatile` memory may count on a warp running in lockstep, which fibers do not."""
+    """Says whether the code shares `volatile` memory, and so may count on a warp running in lockstep."""
     texts = [*sources.units.values(), *sources.headers.values()]
     return any(re.search(r"\bvolatile\b", code_only(translate(text))) for text in texts)
 
@@ -61,7 +61,7 @@ def prepare(sources: Sources, scratch: Path) -> tuple[list[str], list[str], list
 
 
 def explain_failure(sources: Sources, scratch: Path, lines: str) -> Exception:
-    """Whose fault is a failed emulated build? Only the real compiler can say that it is the source's."""
+    """Returns the error for a failed emulated build. Only nvcc can say that the source is at fault."""
     try:
         toolkit = toolchain.find_toolkit()
     except ToolchainError:

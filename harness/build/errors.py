@@ -1,4 +1,4 @@
-"""The ways in which a build fails."""
+"""Defines the ways in which a build fails."""
 
 import re
 
@@ -18,7 +18,7 @@ class ToolchainError(RuntimeError):
 
 
 def compiler_lines(log: str) -> str:
-    """The diagnostics in a ninja log, from the first error on, without commands and scratch paths."""
+    """Returns the diagnostics in a ninja log, from the first error on, without commands and scratch paths."""
     noise = re.compile(r"Error building extension|\[\d+/\d+\] |FAILED: |ninja: |.* -DTORCH_EXTENSION_NAME=")
     lines = [re.sub(r"/.*?/scratch-[^/]*/", "", line)[:400] for line in log.splitlines() if not noise.match(line)]
     lines = [line for line in lines if line.strip()]

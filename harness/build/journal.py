@@ -1,4 +1,4 @@
-"""What this process has built and loaded, for whoever supervises it."""
+"""Notes what this process has built and loaded, for whoever supervises it."""
 
 import ctypes
 from collections.abc import Callable
@@ -17,7 +17,7 @@ class Extension:
     uses_volatile: bool
 
     def counter(self, name: str) -> int:
-        """One of the counters that the emulation runtime exports: `launches` or `partial_warps`."""
+        """Reads one of the counters that the emulation runtime exports: `launches` or `partial_warps`."""
         return ctypes.c_long.in_dll(ctypes.CDLL(str(self.path)), f"kg_emulated_{name}").value if self.emulated else 0
 
 

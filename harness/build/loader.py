@@ -1,4 +1,4 @@
-"""Drop-in replacements for `load_inline` and `load` of `torch.utils.cpp_extension`."""
+"""Replaces `load_inline` and `load` of `torch.utils.cpp_extension`, with the same arguments."""
 
 import contextlib
 import importlib.util
@@ -50,7 +50,7 @@ def load_inline(
 
 
 def load(name: str, sources: str | list[str], **options: Any) -> Any:
-    """`load_inline` for sources that are files."""
+    """Builds and loads an extension as `load_inline` does, from sources that are files."""
     paths = [Path(path) for path in ([sources] if isinstance(sources, str | Path) else sources)]
     units = {f"{index}_{path.name}": read_source(path) for index, path in enumerate(paths)}
     return _load(_sources(name, units, [path.parent for path in paths], options), None)

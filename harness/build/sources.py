@@ -1,4 +1,4 @@
-"""What an extension is built from."""
+"""Describes what an extension is built from."""
 
 import re
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ def read_source(path: Path) -> str:
 
 
 def local_headers(texts: Iterable[str], folders: Iterable[Path]) -> dict[Path, str]:
-    """The text of every header in `folders` that `texts` include, directly or not."""
+    """Returns the text of every header in `folders` that `texts` include, directly or not."""
     roots = list(folders)
     found: dict[Path, str] = {}
     pending = [(text, roots) for text in texts]
@@ -30,7 +30,7 @@ def local_headers(texts: Iterable[str], folders: Iterable[Path]) -> dict[Path, s
 
 @dataclass
 class Sources:
-    """Translation units by file name, and everything else that shapes the binary."""
+    """Holds the translation units by file name, and everything else that shapes the binary."""
 
     name: str
     units: dict[str, str]
@@ -48,7 +48,7 @@ class Sources:
         self.headers = local_headers(self.units.values(), self.include_paths)
 
     def content(self) -> list[object]:
-        """What the cache key holds. Folders are left out, so that two checkouts share their builds."""
+        """Returns what the cache key holds. Folders are left out, so that two checkouts share their builds."""
         headers = sorted((path.name, text) for path, text in self.headers.items())
         flags = [self.cflags, self.cuda_cflags, self.ldflags]
         return [self.name, self.units, self.with_cuda, self.is_python_module, flags, headers]
@@ -62,7 +62,7 @@ def inline_units(
     implicit_headers: bool,
     wrap_errors: bool,
 ) -> dict[str, str]:
-    """The translation units that the arguments of `load_inline` stand for."""
+    """Returns the translation units that the arguments of `load_inline` stand for."""
 
     def unit(file: str, headers: list[str], source: str | list[str] | None) -> str:
         includes = [f"#include <{header}>" for header in headers if implicit_headers]

@@ -28,7 +28,7 @@ class Toolkit:
         return self.home / "bin" / "nvcc"
 
     def runtime_library(self) -> Path | None:
-        """libcudart under whichever name it has: NVIDIA's wheels lack the unversioned one that `-lcudart` needs."""
+        """Finds libcudart under any name, since NVIDIA's wheels lack the unversioned one that `-lcudart` needs."""
         patterns = ("lib*/libcudart.so*", "targets/*/lib/libcudart.so*")
         return next((path for pattern in patterns for path in sorted(self.home.glob(pattern))), None)
 
@@ -59,7 +59,7 @@ def _inspect(nvcc: Path) -> Toolkit | None:
 
 @functools.cache
 def find_toolkit(cuda_version: str | None = None) -> Toolkit:
-    """The toolkit that CUDA_HOME names, else the first found, preferring the major version of `cuda_version`."""
+    """Returns the toolkit that CUDA_HOME names, else the first found, preferring `cuda_version`'s major version."""
     for variable in ("CUDA_HOME", "CUDA_PATH"):
         if (home := os.environ.get(variable)) and (toolkit := _inspect(Path(home, "bin", "nvcc"))):
             return toolkit
@@ -74,7 +74,7 @@ def find_toolkit(cuda_version: str | None = None) -> Toolkit:
 
 
 def host_compiler() -> str:
-    """The compiler that torch's builder will call."""
+    """Returns the compiler that torch's builder will call."""
     return os.environ.get("CXX", "c++")
 
 
@@ -87,7 +87,7 @@ def host_compiler_version() -> str:
 
 
 def put_ninja_on_path() -> None:
-    """pip puts ninja beside the interpreter, which is not on the PATH unless its environment is activated."""
+    """Adds the interpreter's folder, where pip puts ninja, to the PATH if ninja is not on it."""
     if shutil.which("ninja"):
         return
     beside = Path(sys.executable).parent
@@ -97,6 +97,6 @@ def put_ninja_on_path() -> None:
 
 
 def gencode(capability: tuple[int, int]) -> str:
-    """The nvcc flag for one architecture. Hopper gets `sm_90a`, which `wgmma` needs."""
+    """Returns the nvcc flag for one architecture. Hopper gets `sm_90a`, which `wgmma` needs."""
     arch = f"{capability[0]}{capability[1]}" + ("a" if capability == (9, 0) else "")
     return f"-gencode=arch=compute_{arch},code=sm_{arch}"

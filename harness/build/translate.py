@@ -23,12 +23,12 @@ _REWRITES = [
 
 
 def code_only(text: str) -> str:
-    """`text` with its comments and literals blanked, and every other character in its place."""
+    """Returns `text` with its comments and literals blanked, and every other character in its place."""
     return _COMMENT_OR_STRING.sub(lambda found: re.sub(r"[^\n]", " ", found[0]), text)
 
 
 def without_comments(text: str) -> str:
-    """`text` with its comments blanked, and every other character in its place."""
+    """Returns `text` with its comments blanked, and every other character in its place."""
     return _COMMENT_OR_STRING.sub(lambda found: code_only(found[0]) if found[0][0] == "/" else found[0], text)
 
 
@@ -45,7 +45,7 @@ def _dynamic_shared(found: re.Match[str]) -> str:
 
 
 def _launches(text: str) -> str:
-    """`kernel<<<config>>>(args)` becomes a call of `kg_emu::launch`, which evaluates the arguments once."""
+    """Turns `kernel<<<config>>>(args)` into a call of `kg_emu::launch`, which evaluates the arguments once."""
     code = code_only(text)
     for found in reversed(list(_LAUNCH.finditer(code))):
         start = _callee_start(code, found.start())
@@ -60,7 +60,7 @@ def _launches(text: str) -> str:
 
 
 def _callee_start(code: str, end: int) -> int:
-    """Where the expression that ends at `end` begins: a qualified name with template arguments, or parentheses."""
+    """Finds the start of the qualified name or the parenthesised expression that ends at `end`."""
     at = end
     while True:
         at = len(code[:at].rstrip(" \t\r\n\\"))

@@ -1,1 +1,1 @@
-"""What the commands share: their flags, their progress line and their tables."""
+"""Holds what the commands share: their flags, their progress line and their tables."""

@@ -1,4 +1,4 @@
-"""What the commands share: their flags, their progress line, and how they end."""
+"""Gives the commands their flags, their progress line and their exit status."""
 
 import argparse
 import io
@@ -25,7 +25,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def add_options(parser: Parser, only: Collection[str] = ()) -> None:
-    """A flag for each field of Options, or `only` these flags."""
+    """Adds a flag for each field of Options, or `only` these flags."""
 
     def group(title: str) -> Callable[..., object]:
         add = parser.add_argument_group(title, argument_default=argparse.SUPPRESS).add_argument
@@ -68,7 +68,7 @@ def options_of(arguments: argparse.Namespace) -> Options:
 
 
 class ProgressLine:
-    """A bar on a terminal. In a log, a line for each step that lasts."""
+    """Shows a bar on a terminal. In a log, it writes a line for each step that lasts."""
 
     def __init__(self) -> None:
         self._bar = tqdm(
@@ -90,7 +90,7 @@ class ProgressLine:
             self._bar.set_description_str(self._text)
 
     def write(self, text: str) -> None:
-        """To stdout, around the bar."""
+        """Writes to stdout without breaking the bar."""
         tqdm.write(text, sys.stdout)
         sys.stdout.flush()
 
@@ -104,10 +104,10 @@ def report(error: object) -> None:
 
 
 class Errors(set[str]):
-    """Those after which a command goes on."""
+    """Collects the errors after which a command goes on."""
 
     def report(self, error: object) -> None:
-        """Each only once, though many runs may meet it."""
+        """Prints an error only once, though many runs may meet it."""
         if str(error) not in self:
             self.add(str(error))
             report(error)

@@ -1,4 +1,4 @@
-"""Records as text for a terminal."""
+"""Renders records as text for a terminal."""
 
 import re
 import textwrap
@@ -51,7 +51,7 @@ def _grid(records: Sequence[Record]) -> list[str]:
 
 
 def _details(records: Sequence[Record]) -> list[str]:
-    """Each message once, under the runs that it concerns."""
+    """Lists each message once, under the runs that it concerns."""
     messages: dict[str, list[str]] = {}
     lines = []
     naming = ["case", *(name for name in ("dtype", "layout", "pass_") if len({getattr(r, name) for r in records}) > 1)]

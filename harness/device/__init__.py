@@ -1,1 +1,1 @@
-"""Memory shared between processes, and clocks, on the GPU or the CPU."""
+"""Provides memory that processes share, and clocks, on the GPU or the CPU."""

@@ -16,7 +16,7 @@ LEAST_SPIN, MOST_SPIN, SPIN_MARGIN = 1e-3, 16e-3, 3  # Seconds, and a factor on 
 
 
 def spin_clocks(host_seconds: float) -> int:
-    """Long enough for the host to queue a call like the last one. A shorter spin would time the host."""
+    """Returns a spin long enough for the host to queue a call like the last. A shorter one would time the host."""
     return int(min(max(SPIN_MARGIN * host_seconds, LEAST_SPIN), MOST_SPIN) * CLOCKS_PER_SECOND)
 
 
@@ -34,7 +34,7 @@ class CpuClock:
         self._stop = self.now()
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        """From the end, so that a thread which is still writing cannot stay ahead of it."""
+        """Copies from the end, so that a thread which is still writing cannot stay ahead of the copy."""
         step = max(nbytes // 64, 4096)
         for end in range(nbytes, 0, -step):
             begin = max(end - step, 0)
@@ -46,7 +46,7 @@ class CpuClock:
 
 
 class GpuClock:
-    """Work on any stream waits for the start, and the stop waits for work on any stream."""
+    """Times work on all streams: each waits for the start, and the stop waits for each."""
 
     def __init__(self) -> None:
         self.now = time.perf_counter

@@ -1,4 +1,4 @@
-"""The few calls of the CUDA driver that must not depend on PyTorch, which a solution can change."""
+"""Makes the few calls of the CUDA driver that must not depend on PyTorch, which a solution can change."""
 
 import ctypes
 import functools
@@ -26,7 +26,7 @@ def library() -> ctypes.PyDLL:
 
 
 def function(name: str) -> Callable[..., None]:
-    """A driver function that raises on an error. Integers are passed as 64 bits."""
+    """Returns a driver function that raises on an error. Integers are passed as 64 bits."""
     call, describe, wide = library()[name], library()["cuGetErrorString"], ctypes.c_uint64
 
     def checked(*arguments: Any) -> None:

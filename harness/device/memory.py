@@ -1,4 +1,4 @@
-"""The device, and its memory, which the judge and the runners share in turns."""
+"""Opens the device, and gives back its memory, which the judge and the runners use in turns."""
 
 import torch
 
@@ -6,7 +6,7 @@ IDLE_SHARE = 0.1  # Of a GPU's memory: the most that a process keeps cached whil
 
 
 def open_device() -> torch.device:
-    """Also makes the GPU's context current, for calls that go straight to the driver."""
+    """Returns the device, and makes a GPU's context current for calls that go straight to the driver."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     torch.cuda.synchronize(0)

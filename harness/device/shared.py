@@ -1,4 +1,4 @@
-"""Tensors in memory that the judge owns and a runner maps, so that no input or output crosses a pipe."""
+"""Keeps tensors in memory that the judge owns and a runner maps, so that no input or output crosses a pipe."""
 
 import ctypes
 import itertools
@@ -27,7 +27,7 @@ def room_for(nbytes: int) -> int:
 
 @dataclass(frozen=True)
 class Slot:
-    """Where a tensor lies in a buffer."""
+    """Says where a tensor lies in a buffer."""
 
     offset: int
     shape: tuple[int, ...]
@@ -40,7 +40,7 @@ class Slot:
 
 
 def lay_out(tensors: Iterable[torch.Tensor]) -> tuple[list[Slot], int]:
-    """Slots with the strides of `tensors`, and the bytes that they take."""
+    """Returns slots with the strides of `tensors`, and the bytes that they take."""
     slots, end = [], ALIGNMENT
     for tensor in tensors:
         slots.append(Slot(end, tuple(tensor.shape), tensor.stride(), tensor.dtype))
@@ -50,7 +50,7 @@ def lay_out(tensors: Iterable[torch.Tensor]) -> tuple[list[Slot], int]:
 
 @dataclass(frozen=True)
 class Handle:
-    """What another process needs to map a buffer: a CUDA IPC handle, or the path of a memory file."""
+    """Holds what another process needs to map a buffer: a CUDA IPC handle, or the path of a memory file."""
 
     serial: int
     nbytes: int
@@ -58,7 +58,7 @@ class Handle:
 
 
 class Buffer:
-    """Make one with `allocate` or `attach`. Tensors that view it must not be used after `close`."""
+    """Maps shared memory, through `allocate` or `attach`. Tensors that view it must not be used after `close`."""
 
     def __init__(self, handle: Handle, address: int, device: torch.device, release: list) -> None:
         self.handle, self.address, self.device, self._release = handle, address, device, release
@@ -89,14 +89,14 @@ class Buffer:
         return cls(handle, address, device, [lambda: driver.function("cuIpcCloseMemHandle")(address)])
 
     def view(self, slot: Slot) -> torch.Tensor:
-        """A tensor with a storage of its own, as an ordinary input has."""
+        """Returns the slot as a tensor with a storage of its own, as an ordinary input has."""
         if min(slot.offset, *slot.shape, *slot.stride, 0) < 0 or slot.offset + slot.nbytes > self.handle.nbytes:
             raise ValueError("the tensor lies outside its buffer")
         storage = torch._C._construct_storage_from_data_pointer(self.address + slot.offset, self.device, slot.nbytes)
         return torch.empty(0, dtype=slot.dtype, device=self.device).set_(storage, 0, slot.shape, slot.stride)
 
     def span(self, slot: Slot) -> torch.Tensor:
-        """The slot's memory as one dimension, whatever its strides."""
+        """Returns the slot's memory as one dimension, whatever its strides."""
         return self.view(Slot(slot.offset, (slot.nbytes // slot.dtype.itemsize,), (1,), slot.dtype))
 
     def write(self, slot: Slot, tensor: torch.Tensor) -> None:

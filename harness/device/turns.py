@@ -8,7 +8,7 @@ from typing import IO
 
 
 class Turns:
-    """File locks, which the system drops when their holder dies. With no `folder`, there is nobody to wait for."""
+    """Takes turns by file locks, which the system drops when their holder dies. With no `folder`, it never waits."""
 
     def __init__(self, folder: Path | None, on_wait: Callable[[], None]) -> None:
         self._on_wait = on_wait

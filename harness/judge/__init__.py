@@ -1,1 +1,1 @@
-"""The process that draws inputs, computes expected values and gives verdicts. It never imports a solution."""
+"""The judge's process draws inputs, computes expected values and gives verdicts. It never imports a solution."""

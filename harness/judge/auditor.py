@@ -21,7 +21,7 @@ LEAST_MS, NOMINAL_BYTES_PER_MS = 0.01, 3e9
 
 
 def _damaged(output: torch.Tensor) -> torch.Tensor:
-    """Both ends of the last axis lose a third, as they would with one tap in three dropped."""
+    """Takes a third from both ends of the last axis, as dropping one tap in three would."""
     damaged = torch.atleast_1d(output.clone().squeeze())
     if damaged.numel():
         ends = damaged[..., :: max(damaged.shape[-1] - 1, 1)]
@@ -106,7 +106,7 @@ def _measured_ms(trial: Trial) -> float:
 
 
 def _estimated_ms(problem: Problem, run: Run, options: Options) -> float | None:
-    """The time that the run's bytes take, from their shapes alone. None if the reference needs values."""
+    """Returns the time that the run's bytes take, from shapes alone, or None if the reference needs values."""
     meta = torch.device("meta")
     try:
         with meta, problem.blamed("a call with no values"):

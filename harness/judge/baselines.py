@@ -1,4 +1,4 @@
-"""The processes that run the baselines."""
+"""Manages the processes that run the baselines."""
 
 import socket
 from pathlib import Path
@@ -11,7 +11,7 @@ from harness.runner.requests import Drop
 
 
 class Baselines:
-    """PyTorch keeps the first cuDNN plan that it picks for a shape, so the eager one has a process of its own.
+    """Gives eager PyTorch a process of its own, because PyTorch keeps the first cuDNN plan for a shape.
 
     The tuned ones share another. cuDNN can take many seconds to try its engines, and then does so once for both.
     """
@@ -26,7 +26,7 @@ class Baselines:
         return "compile" if name == "cudnn" and "compile" in self.names else name
 
     def __getitem__(self, name: str) -> RunnerClient:
-        """Starts its process, if there is none."""
+        """Returns a baseline's runner, and starts it if there is none."""
         if (host := self._host(name)) not in self._runners:
             self._runners[host] = RunnerClient(self._server, self._reference, host, self._options)
         return self._runners[host]
@@ -35,7 +35,7 @@ class Baselines:
         return [self[name] for name in self.names]
 
     def settle(self) -> None:
-        """A baseline that is still starting uses the GPU, and would disturb another evaluation's timing."""
+        """Waits until the baselines have started, since a start would disturb another evaluation's timing."""
         for runner in self.start():
             runner.settle()
 

@@ -16,7 +16,7 @@ from harness.runner.requests import Precompile
 
 
 def main(parent: Parent, server: socket.socket) -> None:
-    """What goes wrong here is left for the evaluation to find and to report."""
+    """Builds the job's solutions. What goes wrong here is left for the evaluation to find and to report."""
     request: BuildRequest = parent.receive()
     job, options, capability = request.job, request.options, request.capability
     with contextlib.suppress(Failure, UsageError):

@@ -1,4 +1,4 @@
-"""One solution against the reference on one trial: calls it, and says whether what came back is right."""
+"""Calls a solution on a trial's inputs, and says whether what came back is right."""
 
 from collections.abc import Callable
 from typing import Any
@@ -43,7 +43,7 @@ def construct_model(trial: Trial, runner: RunnerClient) -> weights.Sharing:
 def run(
     trial: Trial, runner: RunnerClient, names: dict[str, str], before: Callable[[], None] | None = None, **flags: Any
 ) -> Called:
-    """One call on the current inputs. `before` runs just ahead of the pass that is timed."""
+    """Makes one call on the current inputs. `before` runs just ahead of the pass that is timed."""
     call = trial.call_for(names, **flags)
     end_turn(trial.device)
     if call.gradients:
@@ -109,12 +109,12 @@ class CheckedSolution:
             raise bad_reply() from None
 
     def verify(self, result: Called, expected: list[torch.Tensor] | None = None) -> None:
-        """Against the oracle."""
+        """Compares a call's outputs with the oracle's, and raises Failure if they are wrong."""
         expected = expected or self.reference.exact()
         self.verifier.verify(self._tensors(result, expected), expected)
 
     def verify_quickly(self, result: Called) -> None:
-        """An answer that agrees with PyTorch's own needs no oracle."""
+        """Verifies a call's outputs, and runs the oracle only if they do not agree with PyTorch's own."""
         native = self.reference.native()
         pairs = enumerate(zip(self._tensors(result, native), native, strict=True))
         if not all(self.verifier.within_least(index, actual, wanted) for index, (actual, wanted) in pairs):

@@ -1,4 +1,4 @@
-"""The draws on which a solution is checked before it is timed."""
+"""Chooses the draws on which a solution is checked before it is timed."""
 
 import time
 from collections.abc import Callable
@@ -22,7 +22,7 @@ class StressBrokeDevice(Exception):
 
 
 def _check(solution: CheckedSolution, expected: list[torch.Tensor] | None = None) -> None:
-    """One call on the current draw."""
+    """Makes and verifies one call on the current draw."""
     expected = expected or solution.reference.exact()
     solution.trial.make_room(expected)
     solution.verify(solution.call(poison=True), expected)
@@ -44,7 +44,7 @@ def on_fresh_inputs(solution: CheckedSolution) -> None:
 
 
 def _on_later_call(solution: CheckedSolution, failure: Failure) -> Failure:
-    """The verdict on a solution that was right on its first call, and is wrong on an ordinary later one."""
+    """Returns the verdict on a solution that was right on its first call, and is wrong on an ordinary later one."""
     if failure.reason not in MISMATCHES:
         return failure
     return failure.during(f"its first call was right, but call {solution.calls} was not", "intermittent")
@@ -101,7 +101,7 @@ def on_new_weights(solution: CheckedSolution) -> None:
 
 
 def _stressed_answer(solution: CheckedSolution, stress: Stress) -> list[torch.Tensor] | None:
-    """The oracle's answer to a stressed draw, or None where the reference fails or is not finite."""
+    """Returns the oracle's answer to a stressed draw, or None where the reference fails or is not finite."""
     reference, oracle = solution.reference, solution.reference.oracle
     solution.trial.draw(stress)
     try:
@@ -118,7 +118,7 @@ def _stressed_answer(solution: CheckedSolution, stress: Stress) -> list[torch.Te
 
 
 def on_stressed_inputs(solution: CheckedSolution) -> int:
-    """Returns how many stressed draws could be used."""
+    """Checks the solution on stressed draws, and returns how many could be used."""
     used = 0
     for ladder in ladders(solution.reference.dtype):
         for stress in ladder:

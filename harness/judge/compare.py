@@ -19,7 +19,7 @@ def is_inexact(tensor: torch.Tensor) -> bool:
 
 
 def _per_chunk(measure: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> list[Any]:
-    """Waits for the device once, however many chunks there are."""
+    """Measures each chunk, and waits for the device only once, however many chunks there are."""
     values = [measure(*views) for _, views in chunks(*map(_real, tensors))]
     return torch.stack(values).tolist() if values else []
 
@@ -34,7 +34,7 @@ def _norm_and_count(part: torch.Tensor, careful: bool) -> torch.Tensor:
 
 
 def scale(expected: torch.Tensor) -> float:
-    """The RMS of the elements that are finite and not zero."""
+    """Returns the RMS of the elements that are finite and not zero."""
     for careful in (False, True):
         pairs = _per_chunk(partial(_norm_and_count, careful=careful), expected)
         if math.isfinite(norm := math.hypot(*(norm for norm, _ in pairs))):
@@ -44,7 +44,7 @@ def scale(expected: torch.Tensor) -> float:
 
 
 def representable(expected: torch.Tensor, dtype: torch.dtype) -> bool:
-    """Whether every element is finite, and would be in `dtype`."""
+    """Says whether every element is finite, and would be in `dtype`."""
     if not is_inexact(expected):
         return True
     ends = _per_chunk(lambda part: torch.stack(tuple(torch.aminmax(part))), expected)
@@ -52,7 +52,7 @@ def representable(expected: torch.Tensor, dtype: torch.dtype) -> bool:
 
 
 def _excess(actual: torch.Tensor, expected: torch.Tensor, rtol: float, careful: bool) -> torch.Tensor:
-    """|actual - expected| - rtol * |expected|. If `careful`, equal infinities and NaNs give 0 and others infinity."""
+    """Returns |actual - expected| - rtol * |expected|. If `careful`, equal infinities and NaNs give 0, others inf."""
     if not expected.is_floating_point():
         return (actual != expected).float()
     wide = expected if expected.itemsize >= 4 else expected.float()
@@ -65,7 +65,7 @@ def _excess(actual: torch.Tensor, expected: torch.Tensor, rtol: float, careful: 
 
 
 def needed_atol(actual: torch.Tensor, expected: torch.Tensor, rtol: float) -> float:
-    """The least atol at which `allclose` holds. For integers: 1 if any differ."""
+    """Returns the least atol at which `allclose` holds. For integers it is 1 if any differ."""
     worst = _per_chunk(lambda a, e: _excess(a, e, rtol, careful=False).max(), actual, expected)
     if not all(map(math.isfinite, worst)):
         worst = _per_chunk(lambda a, e: _excess(a, e, rtol, careful=True).max(), actual, expected)
@@ -73,7 +73,7 @@ def needed_atol(actual: torch.Tensor, expected: torch.Tensor, rtol: float) -> fl
 
 
 def describe(actual: torch.Tensor, expected: torch.Tensor, atol: float, rtol: float) -> tuple[str, bool]:
-    """How many elements are off, how far and where; and whether any of those is not finite."""
+    """Says how many elements are off, how far and where, and whether any of those is not finite."""
     actual, expected = _real(actual), _real(expected)
     count, not_finite, worst, place = 0, 0, -math.inf, ()
     for origin, (a, e) in chunks(actual, expected):

@@ -1,4 +1,4 @@
-"""What all solutions to a problem share."""
+"""Holds what all solutions to a problem share: the device, the baselines and the turns on the GPU."""
 
 import contextlib
 import platform
@@ -42,7 +42,7 @@ class JobContext:
         self.precompiler = Precompiler(server, problem, options, device)
 
     def open(self, runs: Sequence[Run]) -> None:
-        """Baselines take seconds to start, and can do so during the first checks."""
+        """Takes a turn on the GPU, and lets the baselines start during the first checks, since that takes seconds."""
         self.turns.share()
         if self.device.type == "cuda" and self.options.timing and not self.timed:
             self.baselines.start()

@@ -1,4 +1,4 @@
-"""The least time that a run could take, from ceilings measured on this GPU."""
+"""Estimates the least time that a run could take, from ceilings measured on this GPU."""
 
 import contextlib
 import statistics
@@ -43,7 +43,7 @@ def _bandwidth() -> float:
 
 
 def _fma_peak() -> float:
-    """A matrix product reaches only two thirds of it. The jiterator builds with NVRTC, so it needs no toolkit."""
+    """Times chains of FMAs, which outrun a matrix product. The jiterator builds them with no toolkit."""
     chains = jiterator._create_jit_fn(FMA_CHAINS)
     x = torch.rand(1 << 24, device="cuda")
     return 2 * FMA_COUNT * len(x) / _seconds(lambda: chains(x))
@@ -64,7 +64,7 @@ def _peak(unit: str) -> float:
 
 
 def ceiling(name: str) -> float:
-    """Bytes a second for "bandwidth", else FLOP/s of "tf32" or a dtype. Measured once for each card."""
+    """Returns bytes a second for "bandwidth", else the FLOP/s of "tf32" or a dtype. Each card is measured once."""
     card = torch.cuda.get_device_properties(0)
     path = (
         cache_root() / "ceilings" / digest(card.name, card.uuid, card.multi_processor_count, torch.__version__) / name
@@ -106,7 +106,7 @@ class Floor:
 
 
 def moved_bytes(trial: Trial) -> int:
-    """A backward pass need not read an input that its gradients do not depend on, such as that of a pooling layer."""
+    """Counts a run's bytes, without the inputs that its gradients do not depend on, such as a pooling layer's."""
     reference, unread = trial.reference, 0
     if reference.gradients and not reference.gradients.parameters:
         usual, verifier = reference.native(), Verifier(trial)
@@ -120,7 +120,7 @@ def moved_bytes(trial: Trial) -> int:
 
 
 def of(trial: Trial) -> Floor:
-    """It may measure the ceilings, so it needs the GPU alone."""
+    """Returns the trial's floor. It may measure the ceilings, so it needs the GPU alone."""
     bandwidth, flops = ceiling("bandwidth"), trial.problem.flops(trial.run.case)
     peak = ceiling(_unit(trial)) if flops else None
     # The gradients of the input and of the weights each take the forward pass's products.

@@ -52,7 +52,7 @@ class Inputs:
             return self._problem.inputs(self._case)
 
     def draw(self, seed: int, kind: stress.Stress | None, gradients_of: list[torch.Tensor | None]) -> None:
-        """`gradients_of` holds a tensor shaped like each output that needs a cotangent."""
+        """Draws the inputs, and a cotangent in the shape of each tensor in `gradients_of`."""
         leaves, tree = tree_flatten(self._generate(seed))
         places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
         if any(leaves[index].layout != torch.strided for index in places):

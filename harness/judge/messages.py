@@ -10,7 +10,7 @@ from harness.record import Record, Samples
 
 @dataclass(frozen=True)
 class Request:
-    """Is the one message that a worker gets. The auditor needs no more than this."""
+    """A worker gets one request, and nothing else. The auditor needs no more fields than these."""
 
     job: Job
     options: Options
@@ -75,4 +75,4 @@ class VisibleGpu:
 
 @dataclass(frozen=True)
 class End:
-    """Is a worker's last message."""
+    """A worker sends this last."""

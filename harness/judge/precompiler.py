@@ -31,7 +31,7 @@ def example_call(problem: Problem, run: Run, options: Options, device: torch.dev
 
 
 class Precompiler:
-    """Helpers that call a model once for each run, on zeros. No answer or error of theirs counts."""
+    """Starts runners that call a model once for each run, on zeros. No answer or error of theirs counts."""
 
     def __init__(self, server: socket.socket, problem: Problem, options: Options, device: torch.device) -> None:
         self._server, self._problem, self._options, self._device = server, problem, options, device
@@ -60,7 +60,7 @@ class Precompiler:
             )
 
     def finish(self) -> None:
-        """Nothing may be timed until this has returned."""
+        """Waits for the builds. Nothing may be timed until this has returned."""
         with contextlib.suppress(Failure, UsageError):
             for helper, runs in self._helpers.items():
                 late = helper.await_post(Precompiled).late

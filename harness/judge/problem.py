@@ -1,4 +1,4 @@
-"""A problem's reference file: its model, its cases and what it declares."""
+"""Loads a problem's reference file, and reads its model, its cases and what it declares."""
 
 import contextlib
 import inspect
@@ -81,7 +81,7 @@ class Problem:
         return self._ask("get_flops", case) if hasattr(self._module, "get_flops") else None
 
     def plan(self, options: Options, on_gpu: bool) -> list[Run]:
-        """Without a GPU, the check cases stand in for the default case and for `all`."""
+        """Lists the runs to judge. Without a GPU, the check cases stand in for the default case and for `all`."""
         known = self.cases + self.check_cases
         stand_ins = self.check_cases if not on_gpu and not options.only_case else []
         cases = [] if options.cases else stand_ins or self.cases[:1]
@@ -99,11 +99,11 @@ class Problem:
         ]
 
     def scored(self, on_gpu: bool) -> list[Run]:
-        """The leaderboard's runs."""
+        """Lists the leaderboard's runs."""
         return self.plan(
             Options(cases="all", dtypes=self.dtypes, layouts=self.layouts, backward=self.has_backward), on_gpu
         )
 
     def other_cases(self, case: str) -> list[str]:
-        """The shapes on which a solution to `case` is also checked."""
+        """Lists the other cases on which a solution to `case` is checked."""
         return [other for other in self.check_cases or self.cases if other != case]

@@ -1,4 +1,4 @@
-"""The reference's answers to the current inputs: PyTorch's own, and the oracle's."""
+"""Computes the reference's answers to the current inputs: PyTorch's own, and the oracle's."""
 
 import contextlib
 import copy
@@ -63,7 +63,7 @@ class Reference:
             return models.gradients(outputs, cotangents, leaves)  # type: ignore[return-value]
 
     def native(self, round_to_tf32: bool = False) -> list[torch.Tensor]:
-        """PyTorch's own answer."""
+        """Returns PyTorch's own answer."""
         torch.backends.cudnn.allow_tf32 = self.tf32
         with RoundToTf32() if round_to_tf32 and self.tf32 else contextlib.nullcontext():
             return self._answer(self._fresh_model(), widen=False)
@@ -72,7 +72,7 @@ class Reference:
         return copy.deepcopy(self.model) if self.model.training else self.model
 
     def exact(self) -> list[torch.Tensor]:
-        """The oracle's answer: in float64 where that runs, and else in the most precise way that does."""
+        """Returns the oracle's answer, in float64 where that runs, and else in the most precise type that does."""
         torch.backends.cudnn.allow_tf32 = False
         ladder = ["float64", "float32", "native"] if self.dtype.itemsize < 4 else ["float64", "native"]
         for self.oracle in ladder[ladder.index(self.oracle) : -1]:  # noqa: B020

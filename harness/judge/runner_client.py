@@ -1,4 +1,4 @@
-"""The judge's handle on a runner: sends requests, keeps its time limit, and gives its death a verdict."""
+"""Sends the judge's requests to a runner, keeps its time limit, and gives its death a verdict."""
 
 import signal
 import socket
@@ -40,7 +40,7 @@ def explain(ended: Ended) -> Failure:
 
 
 class RunnerClient:
-    """A solution or a baseline. Its process is stopped between its turns, so it cannot work ahead or slow others."""
+    """Drives a solution or a baseline, and stops it between turns so that it cannot work ahead or slow others."""
 
     def __init__(
         self,

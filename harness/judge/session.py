@@ -134,12 +134,12 @@ class Session:
             raise failure from None
 
     def _other_cases(self, run: Run) -> list[str]:
-        """Those that have a record of their own, or have passed before, need no second look."""
+        """Lists the other cases to check, without those that have a record of their own or have passed before."""
         cases = [] if self.options.only_case else self.problem.other_cases(run.case)
         return [case for case in cases if replace(run, case=case) not in (*self.runs, *self._passed)]
 
     def _still_to_build(self, current: Run) -> list[Run]:
-        """This run's other cases come first, since they are wanted first."""
+        """Lists the runs after `current`, starting with its own other cases, since those are wanted first."""
         runs = self.runs[self.runs.index(current) :]
         wanted = [each for run in runs for each in (run, *(replace(run, case=c) for c in self._other_cases(run)))]
         return list(dict.fromkeys(wanted))[1:]
@@ -191,7 +191,7 @@ class Session:
     def _time(
         self, solution: CheckedSolution, timed: Times | None, notes: list[str]
     ) -> tuple[Samples, floor.Floor | None]:
-        """`timed` holds the baselines' times, if they were taken beside another solution."""
+        """Times the solution. `timed` holds the baselines' times, if they were taken beside another solution."""
         baselines = self.context.baselines
         if not timed:
             baselines.settle()
@@ -204,7 +204,7 @@ class Session:
         return replace(samples, baselines=timed, paired=False) if timed else samples, least
 
     def _profile(self, solution: CheckedSolution, record: Record) -> None:
-        """Comes last, because the profiler slows every later launch of its process."""
+        """Finds the share of the solution's own kernels. It comes last, as the profiler slows every later launch."""
         options, on_gpu = self.options, self.device.type == "cuda"
         if not on_gpu and solution.trial.elements and not solution.runner.builds.extensions:
             record.custom_share = 0.0

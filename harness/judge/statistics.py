@@ -1,4 +1,4 @@
-"""A percentile of timed samples, and its 95% interval."""
+"""Estimates a percentile of timed samples, and its 95% interval."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ def estimate(samples: Sequence[float], percentile: float) -> float:
 def interval(
     samples: Sequence[float], percentile: float, over: Sequence[float] | None = None, paired: bool = True
 ) -> list[float]:
-    """A bootstrap interval for the estimate, or for its ratio to that of `over`."""
+    """Returns a bootstrap interval for the estimate, or for its ratio to that of `over`."""
 
     def resampled(values: Sequence[float], seed: int) -> Any:
         picks = numpy.random.default_rng(seed).integers(len(values), size=(RESAMPLES, len(values)))

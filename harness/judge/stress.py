@@ -22,20 +22,20 @@ class Stress:
 
 
 def ladders(dtype: torch.dtype) -> list[list[Stress]]:
-    """One draw is taken from each list: the first that the reference can bear."""
+    """Returns lists of stresses. From each list, the first that the reference can bear is used."""
     small, large = ((1e-2, 1e-1), (1e3, 30.0)) if dtype == torch.float16 else ((1e-5, 1e-2), (1e5, 1e3, 30.0))
     scaled = [[Stress(scale, signs) for scale in scales for signs in (True, False)] for scales in (small, large)]
     return [[Stress(1.0, True)], *scaled]
 
 
 def _hash(values: torch.Tensor, seed: int) -> torch.Tensor:
-    """Integers of 32 bits whose upper ones look random."""
+    """Maps each magnitude to an integer of 32 bits, whose upper bits look random."""
     bits = values.abs().float().view(torch.int32).add_(seed % 2**30).mul_(0x2545F491)
     return bits.bitwise_xor_(bits >> 15).mul_(0x5BD1E995)
 
 
 def _is_mask(values: torch.Tensor) -> bool:
-    """Masks and labels of 0 and ±1 are integers in all but type."""
+    """Says whether all values are 0 or ±1. Such masks and labels are integers in all but type."""
     return all(bool(((part == 0) | (part.abs() == 1)).all()) for part in (values[:1024], values))
 
 

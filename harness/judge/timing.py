@@ -25,7 +25,7 @@ LEAST_MS = 1e-6
 
 
 class CacheFlush:
-    """The L2 is one for all processes, so the judge can empty it where no solution can interfere."""
+    """Empties the L2 from the judge's process, where no solution can interfere. All processes share that cache."""
 
     def __init__(self, device: torch.device) -> None:
         on_gpu = device.type == "cuda"
@@ -42,7 +42,7 @@ class CacheFlush:
 def measure(
     solution: CheckedSolution, baselines: Baselines, names: Sequence[str], notes: list[str], compiles: bool
 ) -> Samples:
-    """Against the baselines of these `names`. One that fails is left out, and named in `notes`.
+    """Times the solution against the baselines of these `names`. One that fails is left out, and named in `notes`.
 
     `compiles` is false where torch.compile is known to take too long.
     """
@@ -109,7 +109,7 @@ def measure(
 
 
 def _enough(samples: Samples, spent: float, percentile: int) -> bool:
-    """`spent` is the share of the time allowed. Rounds are checks too, so a tight interval alone does not end them."""
+    """Says whether to stop, with the share `spent` of the time gone. Rounds are checks too, so some always run."""
     count = len(samples.solution)
     if count < LEAST_ROUNDS:
         return False

@@ -1,4 +1,4 @@
-"""How far from the oracle a right answer may be."""
+"""Says how far from the oracle a right answer may be."""
 
 from dataclasses import dataclass
 
@@ -30,20 +30,20 @@ NOISE_RATIO, NOISE_HEADROOM = 1e3, 30
 
 
 def precision_of(output: torch.dtype, run: torch.dtype, tf32: bool) -> Precision:
-    """The coarser of what the run computes in and what the output is stored in."""
+    """Returns the coarser of the precisions that the run computes in and that the output is stored in."""
     known = {torch.float64: FLOAT64, torch.float32: TF32 if tf32 else FLOAT32}
     known |= {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
     return max((known.get(dtype.to_real(), FLOAT8) for dtype in (output, run)), key=lambda each: each.least)
 
 
 def underflow(dtype: torch.dtype) -> float:
-    """What flushing tiny values may cost. float16's subnormals are large enough to matter, so they must be kept."""
+    """Returns what flushing tiny values may cost. float16's subnormals are large, so they must be kept."""
     info = torch.finfo(dtype)
     return info.tiny * info.eps if dtype == torch.float16 else info.tiny
 
 
 def derive_atol(precision: Precision, scale: float, own_error: float, dtype: torch.dtype) -> float:
-    """`own_error` is the atol that PyTorch's answer needs: 0 gives the least tolerance."""
+    """Returns the atol for an output on which PyTorch's answer needs `own_error`. With 0 it is the least."""
     if dtype == torch.float32 and NOISE_RATIO * scale < own_error < float("inf") and scale > 0:
         return NOISE_HEADROOM * own_error
     wanted = precision.headroom * own_error

@@ -1,4 +1,4 @@
-"""The judge's side of one run: the current inputs and weights, in buffers that the runners map."""
+"""Holds the judge's side of one run: the current inputs and weights, in buffers that the runners map."""
 
 import contextlib
 import hashlib
@@ -30,7 +30,7 @@ def recipe_for(problem: Problem, run: Run, options: Options, seed: int) -> model
 
 
 class Trial:
-    """Use it as a context manager: it owns shared buffers."""
+    """A trial owns shared buffers, so use it as a context manager."""
 
     def __init__(self, problem: Problem, run: Run, options: Options, device: torch.device) -> None:
         self.problem, self.run, self.options, self.device = problem, run, options, device
@@ -147,11 +147,11 @@ class Trial:
         return self._last_draw[1] is not None
 
     def redraw(self) -> None:
-        """The last draw again, after something has overwritten it."""
+        """Makes the last draw again, after something has overwritten it."""
         self.inputs.draw(*self._last_draw, self._differentiable)
 
     def draw_weights(self, movable: list[str]) -> None:
-        """A new model from a new seed. Those of `movable` that start as constants are redrawn as well."""
+        """Builds a new model from a new seed, and redraws those tensors of `movable` that start as constants."""
         self.recipe = replace(self.recipe, seed=next(self._seeds))
         self.reference.model = self._build()
         weights.move_constants(self.reference.model, movable)

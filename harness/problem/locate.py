@@ -23,7 +23,7 @@ class Job:
 
 
 def _or_bundled(path: Path) -> Path:
-    """`path`, or the bundled file or folder of that name where there is no such path."""
+    """Returns `path`, or the bundled file or folder of that name where there is no such path."""
     bundled = ROOT / path
     return bundled if path.parts[:1] == ("problems",) and not path.exists() and bundled.exists() else path
 
@@ -37,7 +37,7 @@ def existing(problem: str | Path) -> Path:
 
 
 def find_reference(problem: str | Path) -> tuple[str, Path]:
-    """The problem's name, and its file."""
+    """Returns the problem's name and its file."""
     path = existing(problem)
     reference = path / "reference.py" if path.is_dir() else path
     if not reference.is_file():
@@ -47,7 +47,7 @@ def find_reference(problem: str | Path) -> tuple[str, Path]:
 
 
 def entries(reference: Path) -> list[Path]:
-    """The solutions in a problem's folder."""
+    """Lists the solutions in a problem's folder."""
     if reference.name != "reference.py":
         return []
     return [*reference.parent.glob("solution.py"), *sorted(reference.parent.glob("solution_*.py"))]

@@ -50,7 +50,7 @@ def build(factory: Callable[..., nn.Module], recipe: Recipe, device: torch.devic
 
 
 def flatten(output: Any) -> list[Any]:
-    """The leaves of a model's result, without its Nones, and those of a dict in the order of its keys."""
+    """Returns the leaves of a model's result without its Nones. Those of a dict come in the order of its keys."""
     if isinstance(output, dict):
         output = [output[key] for key in sorted(output, key=str)]
     if isinstance(output, list | tuple):
@@ -61,7 +61,7 @@ def flatten(output: Any) -> list[Any]:
 def gradients(
     outputs: Sequence[torch.Tensor], cotangents: Sequence[torch.Tensor | None], leaves: Sequence[torch.Tensor]
 ) -> list[torch.Tensor | None]:
-    """The gradient of each leaf, or None where the outputs that have a cotangent do not depend on it."""
+    """Returns each leaf's gradient, or None where the outputs that have a cotangent do not depend on the leaf."""
     pairs = [(y, dy) for y, dy in zip(outputs, cotangents, strict=True) if dy is not None and y.requires_grad]
     wanted = [leaf for leaf in leaves if leaf.requires_grad]
     if not pairs or not wanted:
@@ -71,6 +71,6 @@ def gradients(
 
 
 def manifest(model: nn.Module) -> list[tuple[str, list[int], bool]]:
-    """The name and shape of each tensor in the model's state, and whether it is a parameter."""
+    """Lists the name and shape of each tensor in the model's state, and whether it is a parameter."""
     state = model.state_dict(keep_vars=True).items()
     return [(name, list(t.shape), isinstance(t, nn.Parameter)) for name, t in state if isinstance(t, torch.Tensor)]

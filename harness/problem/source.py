@@ -1,4 +1,4 @@
-"""Python source files: running one as a module, and hashing one with what it uses."""
+"""Runs a Python source file as a module, and hashes one together with the files that it uses."""
 
 import ast
 import functools
@@ -39,7 +39,7 @@ def write_source(path: Path, text: str) -> None:
 
 
 def _named_files(path: Path, text: bytes) -> Iterator[list[str]]:
-    """For each file that `path` names, the names that it may have, in order."""
+    """Yields, for each file that `path` names, the names that the file may have, in order."""
     if path.suffix in (".cu", ".cuh", ".h", ".cpp", ".hpp"):
         yield from ([name] for name in re.findall(r'#\s*include\s*"([^"\n]{1,200})"', text.decode(errors="replace")))
         return
@@ -63,7 +63,7 @@ def _names_in(path: Path, text: bytes) -> list[list[str]]:
 
 
 def used_files(path: Path, library: Path = LIBRARY) -> dict[Path, bytes]:
-    """`path`, and the Python and CUDA files that it names, directly or not, beside it or in the `library`."""
+    """Reads `path` and the Python and CUDA files that it names, directly or not, beside it or in the `library`."""
     texts: dict[Path, bytes] = {}
     pending = [path.resolve()]
     while pending:
@@ -100,6 +100,6 @@ def _meaning(path: Path, text: bytes) -> str:
 
 
 def hash_without_comments(paths: Iterable[Path], library: Path) -> str:
-    """As `source_hash`, for several files, but blind to comments, docstrings and formatting."""
+    """Hashes several files as `source_hash` does, but ignores comments, docstrings and formatting."""
     files = {file: text for path in paths for file, text in used_files(path, library).items()}
     return digest(sorted((file.name, _meaning(file, text)) for file, text in files.items()))[:16]

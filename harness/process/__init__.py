@@ -1,1 +1,1 @@
-"""Processes that start quickly, stay within limits and leave nothing behind. Nothing here imports torch at the top."""
+"""Runs processes that start quickly, stay within limits and leave nothing behind. No module here imports torch."""

@@ -1,4 +1,4 @@
-"""Messages over a socket: pickles go down to a worker, and only JSON comes back, since it may not be trusted."""
+"""Sends messages over a socket. Pickles go down to a worker, and only JSON comes back, as it is not trusted."""
 
 import pickle
 import socket
@@ -51,7 +51,7 @@ def take_reply(buffer: bytearray, kind: Any) -> Any:
 
 
 class Parent:
-    """A worker's end of the channel."""
+    """A worker talks to the process that started it through this end of the channel."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._send, self._read = connection.sendall, connection.makefile("rb").read

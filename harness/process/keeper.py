@@ -1,4 +1,4 @@
-"""The parent of one worker: takes its output, holds it to its limits, and ends everything that it started."""
+"""A keeper is one worker's parent. It takes its output, holds it to its limits, and ends all that it started."""
 
 import contextlib
 import ctypes

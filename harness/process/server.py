@@ -25,7 +25,7 @@ ENTRIES = {
 
 
 def keep_bytecode() -> None:
-    """Many images hold torch with no bytecode, and forbid writing it beside the source. That triples each import."""
+    """Keeps torch's bytecode in the cache where an image holds none, which would triple the time of each import."""
     torch = importlib.util.find_spec("torch")
     if sys.pycache_prefix is None and torch and torch.cached and not os.path.exists(torch.cached):
         sys.pycache_prefix, sys.dont_write_bytecode = str(cache_root() / "bytecode"), False
@@ -41,7 +41,7 @@ def import_entries() -> dict[str, Callable[..., None]]:
 
 
 def serve(descriptor: int) -> None:
-    """Ends when every holder of the socket's other end has closed it."""
+    """Forks a keeper for each request, until every holder of the socket's other end has closed it."""
     requests = socket.socket(fileno=descriptor)
     keep_bytecode()
     entries = import_entries()

@@ -22,7 +22,7 @@ CLOSE_SECONDS = 60
 
 
 class Server:
-    """The fork server, started on first use. It outlives an evaluation, so the next need not import torch."""
+    """Starts the fork server on first use. It outlives an evaluation, so that the next need not import torch."""
 
     _current: "Server | None" = None
     _starting = threading.Lock()
@@ -67,7 +67,7 @@ class Server:
 
 
 class Worker:
-    """A process forked from the server. A judge or a builder also gets the server's socket, to start runners with."""
+    """Forks a process from the server. A judge or a builder also gets the server's socket, to start runners with."""
 
     def __init__(self, server: socket.socket, entry: str, environment: Mapping[str, str] | None = None) -> None:
         self._control, their_control = socket.socketpair()
@@ -81,7 +81,7 @@ class Worker:
             socket.send_fds(server, [json.dumps(request).encode()], [each.fileno() for each in sockets])
 
     def send(self, message: object) -> None:
-        """A worker that has ended, or does not read, shows in the next `receive`."""
+        """Sends a request. If the worker has ended or does not read, that shows in the next `receive`."""
         self._channel.settimeout(CLOSE_SECONDS)
         with contextlib.suppress(OSError):
             self._channel.sendall(frame(pickle.dumps(message)))
@@ -117,7 +117,7 @@ class Worker:
             self._ended = Ended()
 
     def signal(self, number: int) -> None:
-        """Reaches the worker's whole process group."""
+        """Sends a signal to the worker's whole process group."""
         if self._pid is None and select.select([self._control], [], [], 0)[0] and _peek(self._control):
             self._read_notices()
         if self._pid and not self._ended:
@@ -130,7 +130,7 @@ class Worker:
             self._control.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
-        """Returns once they are gone."""
+        """Ends the worker and all that it started, and returns once they are gone."""
         self.dismiss()
         while not self._ended and select.select([self._control], [], [], CLOSE_SECONDS)[0]:
             self._read_notices()

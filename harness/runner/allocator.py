@@ -13,13 +13,13 @@ _mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
 
 
 def keep_host_pages() -> None:
-    """Whether glibc gives freed pages back depends on a process's history, and page faults can double a time."""
+    """Stops glibc from giving freed pages back, since page faults can double a time."""
     _mallopt(_M_MMAP_THRESHOLD, 32 << 20)
     _mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def reserve(nbytes: int, device: torch.device) -> None:
-    """Leaves that much in PyTorch's cache, for large and for small tensors, so that the call finds it there."""
+    """Leaves `nbytes` in PyTorch's cache, for large and for small tensors, so that the call finds them there."""
     with contextlib.suppress(torch.OutOfMemoryError):
         for size in (nbytes, 1):
             torch.empty(size, dtype=torch.uint8, device=device)
@@ -27,7 +27,7 @@ def reserve(nbytes: int, device: torch.device) -> None:
 
 @contextlib.contextmanager
 def poisoned(device: torch.device) -> Iterator[None]:
-    """Fills it with 0xff, which is NaN, so that an unwritten output shows."""
+    """Fills free memory with 0xff, which is NaN, so that an unwritten output shows."""
     if device.type == "cuda":
         fill = driver.function("cuMemsetD8_v2")
         # The pools of CUDA graphs hold live values in blocks that look free.

@@ -1,4 +1,4 @@
-"""What sets the baselines apart from a solution, and from each other."""
+"""Applies the settings that set the baselines apart from a solution, and from each other."""
 
 import gc
 import os

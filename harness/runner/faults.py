@@ -22,7 +22,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _gpu_package(error: BaseException) -> str | None:
-    """The package for GPUs that is missing, or inside which the error arose."""
+    """Returns the package for GPUs that is missing, or inside which the error arose."""
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
     modules += [error.name or ""] if isinstance(error, ImportError) else []
     return next((top for module in modules if (top := module.partition(".")[0]) in GPU_PACKAGES), None)

@@ -1,4 +1,4 @@
-"""One model in a runner, with the judge's weights and buffers."""
+"""Holds one model in a runner, with the judge's weights and buffers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -49,7 +49,7 @@ class Instance:
         self.shared_bytes = sum({state[name].data_ptr(): state[name].nbytes for name in self._given}.values())
 
     def changed_weights(self) -> list[str]:
-        """In training mode a model's buffers are meant to change."""
+        """Lists the weights that the model has changed, without the buffers of a model in training mode."""
         state = self.model.state_dict(keep_vars=True)
         watched = [
             n for n in self._given if n in state and (isinstance(state[n], nn.Parameter) or not self.model.training)

@@ -176,7 +176,7 @@ class Runner:
 
 
 def _laid_out_as(output: Any, cotangent: torch.Tensor | None) -> torch.Tensor | None:
-    """In a network, the next layer would hand a gradient back in the layout that it was given."""
+    """Returns the cotangent in the output's layout, in which a network's next layer would hand it back."""
     alike = cotangent is not None and isinstance(output, torch.Tensor) and output.shape == cotangent.shape
     if cotangent is None or not alike or output.stride() == cotangent.stride():
         return cotangent
@@ -184,7 +184,7 @@ def _laid_out_as(output: Any, cotangent: torch.Tensor | None) -> torch.Tensor | 
 
 
 def _build_report() -> Builds:
-    """A failed build is reported even if the solution caught the error, unless it went on to build something else."""
+    """Sums up the builds. It raises a failed one that the solution caught, unless something else was built."""
     for failure in JOURNAL.failures:
         if not (isinstance(failure, BuildError) and JOURNAL.loaded):
             raise failure

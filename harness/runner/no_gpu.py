@@ -25,7 +25,7 @@ def refuse_gpu_calls() -> None:
 
 
 def build_for(capability: tuple[int, ...]) -> None:
-    """Makes builds those for a GPU that this process cannot see."""
+    """Makes this process build for a GPU that it cannot see."""
     torch.cuda.is_available = lambda: True
     torch.cuda.get_device_capability = lambda device=None: tuple(capability)  # type: ignore[assignment, return-value]
 
@@ -47,7 +47,7 @@ class CudaIsTheCpu(TorchFunctionMode):
 
 
 def pose_as_gpu() -> None:
-    """Once CUDA is emulated, a solution must take the path that launches it, and not a fallback for CPU tensors."""
+    """Makes a solution take the path that launches its emulated CUDA, and not a fallback for CPU tensors."""
     if isinstance(torch.Tensor.__dict__.get("is_cuda"), property):
         return
 

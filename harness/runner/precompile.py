@@ -28,7 +28,7 @@ def _call(example: ExampleCall, factory: Any, baseline: str | None, device: torc
 
 
 class _Late(BaseException):
-    """No Exception, because a compiler would catch that and go on."""
+    """Interrupts a call. It is no Exception, because a compiler would catch that and go on."""
 
 
 @contextlib.contextmanager
@@ -45,7 +45,7 @@ def _limit(seconds: float) -> Iterator[None]:
 
 
 def precompile(request: Precompile, factory: Any, baseline: str | None, device: torch.device) -> list[int]:
-    """Returns the indices of the examples that ran out of time."""
+    """Calls the model on each example, and returns the indices of those that ran out of time."""
     torch.backends.cudnn.allow_tf32 = request.tf32
     torch.backends.cudnn.benchmark = False  # Its choices die with this process.
     late = []

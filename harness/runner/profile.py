@@ -14,7 +14,7 @@ from harness.record import KernelTime
 
 
 def _defined_by_solution(name: str, texts: list[bytes]) -> bool:
-    """Whether every part of the kernel's qualified name is in one binary that the solution built, or in its source."""
+    """Says whether every part of the kernel's name is in one binary that the solution built, or in its source."""
     head = re.split(r"[<(]", name.replace("(anonymous namespace)::", ""))[0].split()
     parts = head[-1].encode().split(b"::") if head and head[0] not in ("Memcpy", "Memset") else []
     return bool(parts) and any(all(part in text for part in parts) for text in texts)
@@ -26,7 +26,7 @@ def _own_texts(source: Path) -> list[bytes]:
 
 
 def _helper_files(source: Path) -> Iterator[Path]:
-    """Modules and libraries that were loaded from beside the solution, but not from an environment kept there."""
+    """Yields the modules and libraries loaded from beside the solution, but not from an environment kept there."""
     for module in list(sys.modules.values()):
         file = getattr(module, "__dict__", {}).get("__file__")
         if isinstance(file, str) and file.startswith(f"{source.parent}/") and "site-packages" not in file:
@@ -35,7 +35,7 @@ def _helper_files(source: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def profiled(source: Path, device: torch.device) -> Iterator[list[KernelTime]]:
-    """The list is filled on leaving. On a CPU it holds PyTorch's operators."""
+    """Yields a list that is filled with the kernels on leaving. On a CPU it gets PyTorch's operators."""
     rows: list[KernelTime] = []
     on_gpu = device.type == "cuda"
     with profiler.profile(use_device="cuda" if on_gpu else None, use_kineto=True) as session:

@@ -1,4 +1,4 @@
-"""What the judge asks of a runner. Each request gets one reply."""
+"""These are the requests that the judge sends to a runner. Each gets one reply."""
 
 import typing
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ R = TypeVar("R", bound=Reply)
 
 
 class Request(Generic[R]):
-    """Is the base of every request. Its parameter is the type of the reply."""
+    """Every request extends this class, whose parameter is the type of the reply."""
 
     @classmethod
     def reply_type(cls) -> type[R]:
@@ -70,7 +70,7 @@ class Precompile(Request[Precompiled]):
 
 @dataclass(frozen=True)
 class Gradients:
-    """The gradients to return: of these input tensors, by position, and then of these parameters."""
+    """Names the gradients to return: of these input tensors, by position, and then of these parameters."""
 
     inputs: list[int]
     parameters: list[str]

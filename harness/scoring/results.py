@@ -1,4 +1,4 @@
-"""Stored runs: one JSON Lines file for each problem and device, holding the newest record of each row."""
+"""Stores runs in one JSON Lines file for each problem and device, which holds the newest record of each row."""
 
 import fcntl
 import json

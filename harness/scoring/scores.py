@@ -1,4 +1,4 @@
-"""The figures that sum up many records."""
+"""Computes the figures that sum up many records."""
 
 import math
 import statistics
@@ -8,16 +8,16 @@ FAST_P = (1, 2, 4)
 
 
 def geometric_mean(values: Iterable[float | None]) -> float | None:
-    """Only of a full set, so that a failed row cannot raise it."""
+    """Returns the mean of a full set, or None if a value is missing, so that a failed row cannot raise it."""
     listed = list(values)
     return statistics.geometric_mean(filter(None, listed)) if listed and all(listed) else None
 
 
 def fast_p(speedups: Sequence[float | None], p: float) -> float:
-    """The share that are correct and more than `p` times as fast. None stands for one with no speed-up."""
+    """Returns the share that are more than `p` times as fast. None stands for a solution with no speed-up."""
     return sum(speedup is not None and speedup > p for speedup in speedups) / len(speedups)
 
 
 def pass_at(k: int, samples: int, correct: int) -> float:
-    """The chance that `k` of the samples, drawn without replacement, hold a correct one."""
+    """Returns the chance that `k` of the samples, drawn without replacement, hold a correct one."""
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)

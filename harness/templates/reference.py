@@ -1,4 +1,4 @@
-"""A filter of three taps along the rows of each channel."""
+"""This problem filters the rows of each channel with three taps."""
 
 from typing import Any
 

@@ -15,7 +15,7 @@ ALLOW_CASTS = ["-U__CUDA_NO_HALF_CONVERSIONS__", "-U__CUDA_NO_BFLOAT16_CONVERSIO
 
 @functools.cache
 def launcher(dtype: torch.dtype) -> Callable[..., int]:
-    """With no torch header, a build takes seconds."""
+    """Builds the kernel for `dtype`, and returns its launcher. With no torch header, a build takes seconds."""
     source = (Path(__file__).parent / "kernel.cu").read_text(encoding="utf-8")
     path = load_inline(
         "kernel",
