@@ -56,7 +56,7 @@ void start(int blocks, int threads, int shared_bytes, cudaStream_t stream, const
     return;
   }
 #endif
-  kKernel<<<blocks, threads, shared_bytes, stream> > >(arguments...);
+  kKernel<<<blocks, threads, shared_bytes, stream>>>(arguments...);
 #endif
 }
 
