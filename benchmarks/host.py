@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 import solutions
-from solutions import library
+from solutions.ops import library
 
 CALLS, ROUNDS = 100, 21  # So few calls fit in the launch queue, and the host never waits for the GPU.
 

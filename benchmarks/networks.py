@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 import solutions
-from solutions import tensors
+from solutions.geometry import last_format
 
 VARIANTS = ("plain", "channels_last", "compiled")
 ROUNDS = 21
@@ -87,7 +87,7 @@ def measure(name: str, variant: str, steps: int, by_rules: bool, report: bool) -
     make, shape = NETWORKS[name]
     theirs, x = make().cuda(), torch.randn(shape, device="cuda")
     if variant == "channels_last":
-        last = tensors.last_format(x)
+        last = last_format(x)
         theirs, x = theirs.to(memory_format=last), x.to(memory_format=last)  # type: ignore[call-overload]
     error_of = errors(theirs, x) if variant != "compiled" else lambda model: "-"
     ours, began = copy.deepcopy(theirs), time.perf_counter()

@@ -37,3 +37,12 @@ def test_imports_go_one_way():
     assert all(name.startswith("harness") for name in imports("harness/**/*.py"))
     assert all(name.startswith("harness.build") for name in imports("harness/build/*.py"))
     assert all(name.startswith(("solutions", "harness.build")) for name in imports("solutions/**/*.py"))
+
+
+def test_imports_go_one_way_inside_the_library():
+    families = ["dense", "depthwise", "pointwise", "pool", "stencil"]
+    levels = [["geometry"], ["runtime"], families, ["ops", "replay"], ["routing"]]
+    for index, folders in enumerate(levels):
+        allowed = ("harness.build", *(f"solutions.{name}" for level in levels[: index + 1] for name in level))
+        found = {name for folder in folders for name in imports(f"solutions/{folder}/**/*.py")}
+        assert [name for name in found if not name.startswith(allowed)] == []

@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 import sys
+import tomllib
 import types
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,7 +17,7 @@ from harness.problem.locate import ROOT
 
 LIBRARY = ROOT / "solutions"
 MAX_SOURCE_BYTES = 2 << 20
-_NATIVE_FILE = re.compile(r"[\w./ -]{1,200}\.(cu|cuh|h|cpp|hpp)")
+_NATIVE_FILE = re.compile(r"[\w./ -]{1,200}\.(cu|cuh|h|cpp|hpp|toml)")
 
 
 def run_module(path: Path, name: str) -> types.ModuleType:
@@ -87,9 +88,11 @@ def source_hash(path: Path, library: Path = LIBRARY) -> str:
 
 
 def _meaning(path: Path, text: bytes) -> str:
-    if path.suffix != ".py":
+    if path.suffix not in (".py", ".toml"):
         return token_digest(text.decode(errors="replace"), file_names=True)
     try:
+        if path.suffix == ".toml":
+            return repr(tomllib.loads(text.decode()))
         tree = ast.parse(text)
     except (SyntaxError, ValueError):
         return text.hex()

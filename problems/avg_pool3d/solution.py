@@ -1,6 +1,6 @@
 """A separable stencil, and a plain reduction where the window covers whole axes."""
 
-from solutions.avg_pool import AvgPool3d
+from solutions import AvgPool3d
 
 
 class ModelNew(AvgPool3d):

@@ -1,6 +1,6 @@
 """Tensor cores for dense layers, a stencil for depthwise ones, and a general kernel for the rest."""
 
-from solutions.conv_transpose import ConvTranspose3d
+from solutions import ConvTranspose3d
 
 
 class ModelNew(ConvTranspose3d):

@@ -1,6 +1,6 @@
 """A stencil that marches through the input, reading each plane once."""
 
-from solutions.depthwise_conv import DepthwiseConv2d
+from solutions import DepthwiseConv2d
 
 
 class ModelNew(DepthwiseConv2d):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from solutions.depthwise_norm import depthwise_conv3d_norm_gelu
+from solutions.ops.functions import depthwise_conv3d_norm_gelu
 
 
 class ModelNew(nn.Module):

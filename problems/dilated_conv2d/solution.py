@@ -1,6 +1,6 @@
 """An implicit GEMM on tensor cores, with no column buffer."""
 
-from solutions.dense_conv import Conv2d
+from solutions import Conv2d
 
 
 class ModelNew(Conv2d):

@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from solutions.convolution import AnyPadding
-from solutions.windows import checked_padding, convolution_windows
+from solutions.geometry import checked_padding, convolution_windows
+from solutions.ops.modules import AnyPadding
 
 
 class ModelNew(AnyPadding, nn.Conv2d):

@@ -1,6 +1,6 @@
 """An implicit GEMM on tensor cores, with no column buffer."""
 
-from solutions.dense_conv import Conv3d
+from solutions import Conv3d
 
 
 class ModelNew(Conv3d):

@@ -1,21 +1,21 @@
-// Convolution, or with kTransposed its input gradient, for any arguments, strides and type, with 64-bit offsets.
+// Convolution, or with kScatters its input gradient, for any arguments, strides and type, with 64-bit offsets.
 // A thread gathers one target position of up to kChannels channels of one group.
 #include "dense/taps.cuh"
+#include "epilogue/visitor.cuh"
 
 namespace {
 
 constexpr int kChannels = 4;
 
 __device__ int64_t source_of(const Window& window, int64_t at, int64_t tap) {
-  return kTransposed ? window.output(at, tap) : window.input(at, tap);
+  return kScatters ? window.output(at, tap) : window.input(at, tap);
 }
 
 __global__ void __launch_bounds__(kGeneralThreads)
-    dense_general(const T* source, const T* weight, const T* bias, T* target, Tensor in, Tensor out, Filters f,
+    dense_general(const T* source, const T* weight, Visitor visitor, T* target, Tensor in, Tensor out, Filters f,
                   int64_t items) {
   const int64_t sources = in.size.c / f.groups, targets = out.size.c / f.groups;
-  const int64_t next_source = kTransposed ? f.stride.n : f.stride.c,
-                next_target = kTransposed ? f.stride.c : f.stride.n;
+  const int64_t next_source = kScatters ? f.stride.n : f.stride.c, next_target = kScatters ? f.stride.c : f.stride.n;
   const Windows& k = f.windows;
   for (int64_t item = int64_t(blockIdx.x) * kGeneralThreads + threadIdx.x; item < items;
        item += int64_t(gridDim.x) * kGeneralThreads) {
@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kGeneralThreads)
     };
     const int64_t w = peel(out.size.w), h = peel(out.size.h), d = peel(out.size.d);
     const int64_t first = peel(ceil_div(targets, kChannels)) * kChannels, group = peel(f.groups);
-    const T* filters = weight + group * (kTransposed ? sources : targets) * f.stride.n + first * next_target;
+    const T* filters = weight + group * (kScatters ? sources : targets) * f.stride.n + first * next_target;
 
     Sum<T> sums[kChannels] = {};
     Extent from{rest, group * sources};
@@ -51,19 +51,19 @@ __global__ void __launch_bounds__(kGeneralThreads)
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
       const Extent at{rest, group * targets + first + i, d, h, w};
-      if (first + i < targets) target[offset_of(at, out.stride)] = narrow<T>(sums[i] + (bias ? widen(bias[at.c]) : 0));
+      if (first + i < targets)
+        target[offset_of(at, out.stride)] = narrow<T>(visitor.finish(sums[i] + visitor.start(at.c), at, out.size));
     }
   }
 }
 
 }  // namespace
 
-KG_LAUNCHER launch(const Call* call, const Filters* filters, const T* source, const T* weight, const T* bias, T* target,
-                   void*, cudaStream_t stream) {
-  const Extent out = call->out.size;
+KG_LAUNCHER launch(const Call* call, const Filters* filters, const Operands* o, cudaStream_t stream) {
+  const Extent out = call->target.size;
   const int64_t items = out.n * filters->groups * ceil_div(out.c / filters->groups, kChannels) * out.d * out.h * out.w;
   const int blocks = std::min(ceil_div(items, kGeneralThreads), 256 * call->multiprocessors);
-  start<dense_general>(blocks, kGeneralThreads, 0, stream, source, weight, bias, target, call->in, call->out, *filters,
-                       items);
+  start<dense_general>(blocks, kGeneralThreads, 0, stream, o->source, o->weight, Visitor{o->bias}, o->target,
+                       call->source, call->target, *filters, items);
   return launch_error();
 }

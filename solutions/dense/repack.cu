@@ -50,12 +50,12 @@ __global__ void __launch_bounds__(kThreads) repack(const Params p) {
 
 }  // namespace
 
-KG_LAUNCHER launch(const Call* call, const void*, const T* source, T* target, void*, cudaStream_t stream) {
-  const Extent size = call->out.size;
+KG_LAUNCHER launch(const Call* call, const void*, const Operands* o, cudaStream_t stream) {
+  const Extent size = call->target.size;
   const int volume = size.d * size.h * size.w;
   const Divisor channel_tiles(ceil_div(size.c, kTileChannels)), position_tiles(ceil_div(volume, kPositions));
-  const Params params{source,        target,         call->in.stride, volume,         int(size.c),
-                      channel_tiles, position_tiles, Divisor(size.w), Divisor(size.h)};
+  const Params params{o->source,     o->target,      call->source.stride, volume,         int(size.c),
+                      channel_tiles, position_tiles, Divisor(size.w),     Divisor(size.h)};
   start<repack>(size.n * channel_tiles.value * position_tiles.value, kThreads, 0, stream, params);
   return launch_error();
 }

@@ -34,7 +34,7 @@ struct Image {
   }
 };
 
-// The fields of `Dense.settings`. The weights are [small side's channels][a group of the big side's][taps].
+// The fields of `Filters` in merging.py. The weights are [small side's channels][a group of the big side's][taps].
 struct Filters {
   Windows windows;
   Extent stride;

@@ -17,12 +17,11 @@ __global__ void __launch_bounds__(kGeneralThreads)
 
 }  // namespace
 
-KG_LAUNCHER launch(const Call* call, const Filters* f, const T* x, const T* dy, T* gradient, T*, void*,
-                   cudaStream_t stream) {
-  const Extent size{call->out.size.c, call->in.size.c / f->groups, f->windows.d.size, f->windows.h.size,
+KG_LAUNCHER launch(const Call* call, const Filters* f, const Operands* o, cudaStream_t stream) {
+  const Extent size{call->target.size.c, call->source.size.c / f->groups, f->windows.d.size, f->windows.h.size,
                     f->windows.w.size};
   const int blocks = std::min(elements_of(size), 256 * call->multiprocessors);
-  const TapSum<T> sum{x, dy, call->in, call->out, f->windows};
-  start<dense_weight_general>(blocks, kGeneralThreads, 0, stream, sum, gradient, *f, size);
+  const TapSum<T> sum{o->source, o->target, call->source, call->target, f->windows};
+  start<dense_weight_general>(blocks, kGeneralThreads, 0, stream, sum, o->weight_gradient, *f, size);
   return launch_error();
 }

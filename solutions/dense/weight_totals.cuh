@@ -48,7 +48,8 @@ void add_parts(const Filters& filters, Parts<float> parts, T* gradient, Written 
   const Windows& k = filters.windows;
   const Totals<Written> totals{parts,          bias_parts,     gradient,          bias_gradient,     written,
                                filters.stride, parts.blocks(), Divisor(k.w.size), Divisor(k.h.size), Divisor(k.d.size)};
-  start<weight_totals<Written>, kHopper>(parts.blocks() + bias_parts.blocks(), kGeneralThreads, 0, stream, totals);
+  start<weight_totals<Written>, kOverlapsLaunches>(parts.blocks() + bias_parts.blocks(), kGeneralThreads, 0, stream,
+                                                   totals);
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // Which filters a thread of a depthwise stencil owns, and the products that they make.
 #pragma once
 
-#include "primitives/march.cuh"
+#include "stencil/march.cuh"
 
 namespace {
 

@@ -1,19 +1,20 @@
-// Depthwise convolution, or with kTransposed its input gradient, for any arguments. A thread gathers one element.
+// Depthwise convolution, or with kScatters its input gradient, for any arguments. A thread gathers one element.
+#include "epilogue/visitor.cuh"
 #include "primitives/window.cuh"
 
 namespace {
 
 __global__ void __launch_bounds__(kGeneralThreads)
-    depthwise_general(const T* source, const T* weight, const T* bias, T* target, Tensor in, Tensor out, Windows k) {
-  const int64_t multiplier = kTransposed ? in.size.c / out.size.c : out.size.c / in.size.c;
+    depthwise_general(const T* source, const T* weight, Visitor visitor, T* target, Tensor in, Tensor out, Windows k) {
+  const int64_t multiplier = kScatters ? in.size.c / out.size.c : out.size.c / in.size.c;
   const auto reads = [](const Window& window, int64_t at, int64_t tap) {
-    return kTransposed ? window.output(at, tap) : window.input(at, tap);
+    return kScatters ? window.output(at, tap) : window.input(at, tap);
   };
   each_element(out, [&](const Extent& at) {
-    Sum<T> sum = bias ? widen(bias[at.c]) : 0;
-    const Range filters = kTransposed ? Range{at.c * multiplier, (at.c + 1) * multiplier} : Range{at.c, at.c + 1};
+    Sum<T> sum = visitor.start(at.c);
+    const Range filters = kScatters ? Range{at.c * multiplier, (at.c + 1) * multiplier} : Range{at.c, at.c + 1};
     for (int64_t filter = filters.begin; filter < filters.end; ++filter) {
-      Extent from{at.n, kTransposed ? filter : filter / multiplier};
+      Extent from{at.n, kScatters ? filter : filter / multiplier};
       for (int64_t kd = 0; kd < k.d.size; ++kd) {
         if (!inside(from.d = reads(k.d, at.d, kd), in.size.d)) continue;
         for (int64_t kh = 0; kh < k.h.size; ++kh) {
@@ -25,15 +26,14 @@ __global__ void __launch_bounds__(kGeneralThreads)
         }
       }
     }
-    target[offset_of(at, out.stride)] = narrow<T>(sum);
+    target[offset_of(at, out.stride)] = narrow<T>(visitor.finish(sum, at, out.size));
   });
 }
 
 }  // namespace
 
-KG_LAUNCHER launch(const Call* call, const Windows* windows, const T* source, const T* weight, const T* bias, T* target,
-                   void*, cudaStream_t stream) {
-  start<depthwise_general>(general_blocks(*call), kGeneralThreads, 0, stream, source, weight, bias, target, call->in,
-                           call->out, *windows);
+KG_LAUNCHER launch(const Call* call, const Windows* windows, const Operands* o, cudaStream_t stream) {
+  start<depthwise_general>(general_blocks(*call), kGeneralThreads, 0, stream, o->source, o->weight, Visitor{o->bias},
+                           o->target, call->source, call->target, *windows);
   return launch_error();
 }

@@ -19,7 +19,7 @@ struct Line {
 };
 
 struct Settings {
-  Walk walk;
+  March march;
   int64_t batch, channels, positions, eps_bits;
 };
 
@@ -118,17 +118,17 @@ __global__ void __launch_bounds__(kApplyThreads)
 
 }  // namespace
 
-KG_LAUNCHER launch(const Call* call, const Settings* s, const T* source, const T* weight, const T* scale,
-                   const T* offset, T* target, Moments* moments, cudaStream_t stream) {
-  const Params params{source, weight, nullptr, target, Grid(*call, s->walk)};
+KG_LAUNCHER launch(const Call* call, const Settings* s, const Operands* o, cudaStream_t stream) {
+  Moments* const moments = static_cast<Moments*>(o->scratch);
+  const Params params{o->source, o->weight, {}, o->target, Grid(*call, s->march)};
   Line* lines = reinterpret_cast<Line*>(moments + s->channels * params.grid.spots);
-  const int blocks = params.grid.channel_blocks.value * s->walk.parts, volumes = s->batch * s->channels;
+  const int blocks = params.grid.channel_blocks.value * s->march.parts, volumes = s->batch * s->channels;
   start<depthwise_moments>(blocks, kThreads, kSharedBytes, stream, params, moments);
-  start<join_moments>(volumes, kJoinThreads, 0, stream, moments, params.grid.spots / s->batch, *s, scale, offset,
+  start<join_moments>(volumes, kJoinThreads, 0, stream, moments, params.grid.spots / s->batch, *s, o->scale, o->bias,
                       lines);
   const int inner = kChannelsLast ? s->channels : 1;
   const int per_slab = ceil_div(s->positions * inner, kApplyThreads * kApplyVectors * kVector);
-  start<apply_norm_gelu>(volumes / inner * per_slab, kApplyThreads, 0, stream, target, lines, s->positions * inner,
+  start<apply_norm_gelu>(volumes / inner * per_slab, kApplyThreads, 0, stream, o->target, lines, s->positions * inner,
                          Divisor(per_slab), Divisor(inner));
   return launch_error();
 }

@@ -9,10 +9,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) depthwise_stencil(cons
 
 }  // namespace
 
-KG_LAUNCHER launch(const Call* call, const Walk* walk, const T* source, const T* weight, const T* bias, T* target,
-                   void*, cudaStream_t stream) {
-  const Params params{source, weight, bias, target, Grid(*call, *walk)};
-  const int blocks = params.grid.channel_blocks.value * walk->parts;
+KG_LAUNCHER launch(const Call* call, const March* march, const Operands* o, cudaStream_t stream) {
+  const Params params{o->source, o->weight, {o->bias}, o->target, Grid(*call, *march)};
+  const int blocks = params.grid.channel_blocks.value * march->parts;
   start<depthwise_stencil>(blocks, kThreads, kSharedBytes, stream, params);
   return launch_error();
 }

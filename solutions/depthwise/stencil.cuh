@@ -1,4 +1,4 @@
-// Depthwise convolution and its input gradient, in either layout, on the walk of primitives/march.cuh.
+// Depthwise convolution and its input gradient, in either layout, on the walk of stencil/march.cuh.
 //
 // Small filters stay in registers, and the kernel is bound by memory. Large ones are read from shared memory a row
 // at a time, each row serving the whole tile, and it is bound by the FMA units.
@@ -26,7 +26,8 @@ struct Row {
 };
 
 struct Params {
-  const T *source, *weight, *bias;
+  const T *source, *weight;
+  Visitor visitor;
   T* target;
   Grid grid;
 };
@@ -124,7 +125,7 @@ __device__ __forceinline__ void convolve(const Params& p, Finish finish) {
   for (int row = 0; row < (kSharedWeights ? 0 : D::kSize * H::kSize); ++row) held[row] = read_row(row);
   Sum<T> bias[Out::kChannels];
 #pragma unroll
-  for (int c = 0; c < Out::kChannels; ++c) bias[c] = p.bias ? widen(p.bias[first_channel<Out>(group) + c]) : 0;
+  for (int c = 0; c < Out::kChannels; ++c) bias[c] = p.visitor.start(first_channel<Out>(group) + c);
 
   const Spot spot(p.grid, index);
   const Source source(p.source, p.grid.in, spot.n, first_channel<In>(group), spot.h.in, spot.w.in);

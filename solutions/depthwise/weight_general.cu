@@ -10,9 +10,9 @@ __global__ void __launch_bounds__(kGeneralThreads) depthwise_weight_general(cons
 
 }  // namespace
 
-KG_LAUNCHER launch(const Call* call, const Windows* windows, const T* x, const T* dy, T* weight_gradient,
-                   T* bias_gradient, void*, cudaStream_t stream) {
-  const WeightSums sums{{x, dy, call->in, call->out, *windows}, weight_gradient, bias_gradient};
+KG_LAUNCHER launch(const Call* call, const Windows* windows, const Operands* o, cudaStream_t stream) {
+  const WeightSums sums{
+      {o->source, o->target, call->source, call->target, *windows}, o->weight_gradient, o->bias_gradient};
   const int blocks = std::min(sums.count(), 256 * call->multiprocessors);
   start<depthwise_weight_general>(blocks, kGeneralThreads, 0, stream, sums);
   return launch_error();

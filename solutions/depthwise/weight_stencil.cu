@@ -1,4 +1,4 @@
-// The gradients of a depthwise convolution's weights and bias, on the walk of primitives/march.cuh.
+// The gradients of a depthwise convolution's weights and bias, on the walk of stencil/march.cuh.
 //
 // The slots hold the output's gradient, and a thread keeps one sum for each tap through all its spots. Where the taps
 // outnumber its registers, blocks share them out along d and h. Each block writes one part of every sum, and a second
@@ -131,16 +131,17 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) depthwise_weight_parts
 }
 
 struct Settings {
-  Walk walk;
+  March march;
   Windows windows;
 };
 
 }  // namespace
 
-KG_LAUNCHER launch(const Call* call, const Settings* settings, const T* x, const T* dy, T* weight_gradient,
-                   T* bias_gradient, Sum<T>* parts, cudaStream_t stream) {
-  const Params params{x, dy, parts, Grid(*call, settings->walk)};
-  const WeightSums sums{{x, dy, call->in, call->out, settings->windows}, weight_gradient, bias_gradient};
+KG_LAUNCHER launch(const Call* call, const Settings* settings, const Operands* o, cudaStream_t stream) {
+  Sum<T>* const parts = static_cast<Sum<T>*>(o->scratch);
+  const Params params{o->source, o->target, parts, Grid(*call, settings->march)};
+  const WeightSums sums{
+      {o->source, o->target, call->source, call->target, settings->windows}, o->weight_gradient, o->bias_gradient};
   const int blocks = params.grid.channel_blocks.value * params.grid.parts * kSplits;
   start<depthwise_weight_parts>(blocks, kThreads, 0, stream, params);
   add_parts(sums, parts, params.grid.parts, stream);

@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kGeneralThreads) depthwise_weight_totals(const
 
 void add_parts(const WeightSums& sums, const Sum<T>* parts, int count, cudaStream_t stream) {
   const Totals totals{sums, {parts, count, int(sums.count())}};
-  start<depthwise_weight_totals, kHopper>(totals.parts.blocks(), kGeneralThreads, 0, stream, totals);
+  start<depthwise_weight_totals, kOverlapsLaunches>(totals.parts.blocks(), kGeneralThreads, 0, stream, totals);
 }
 
 }  // namespace

@@ -4,13 +4,13 @@
 // pass and the input's gradient a slice is one sample. For the weights it is a part of one long sum, and the sums of
 // Left's rows ride along as the bias's gradient. Sizes are left to run time, because a network has dozens of such
 // layers. Narrow layers are bound by memory, and wide ones by ldmatrix.
+#include "epilogue/visitor.cuh"
 #include "pointwise/tile.cuh"
-#include "primitives/launch.cuh"
 #include "primitives/parts.cuh"
 
 struct Settings {
   Matrix left, right, product;
-  int64_t depth, batch, slices, slice_steps;
+  int64_t depth, batch, slices, slice_steps, positions;
 };
 
 namespace {
@@ -98,7 +98,7 @@ struct Sums {
   }
 };
 
-__global__ void __launch_bounds__(kThreads, kBlocks) pointwise_product(const Params p) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm) pointwise_product(const Params p) {
   extern __shared__ uint4 stages[];
   const Settings& s = p.s;
   // Blocks that share a tile of activations are neighbours, so that L2 serves all but the first.
@@ -126,11 +126,12 @@ __global__ void __launch_bounds__(kThreads, kBlocks) pointwise_product(const Par
   }
 
   Sums sums;
+  const Visitor visitor{p.bias};
   if (!kSums && p.bias)
     sums.each_pair([&](int i, int j, float* pair) {
 #pragma unroll
       for (int next = 0; next < 2; ++next)
-        pair[next] = widen(p.bias[Left::kWeights ? min(row + i, rows - 1) : min(column + j + next, columns - 1)]);
+        pair[next] = visitor.start(Left::kWeights ? min(row + i, rows - 1) : min(column + j + next, columns - 1));
     });
   const bool rows_too = kSums && p.bias && column + sums.first_column == 0;
   for (int step = 0; step < steps; ++step) {
@@ -167,8 +168,14 @@ __global__ void __launch_bounds__(kThreads, kBlocks) pointwise_product(const Par
   });
   // The tile of C takes the stages' place.
   __syncthreads();
+  const auto finish = [&](float sum, int i, int j) {
+    if (kSums || i >= rows || j >= columns) return sum;
+    const Extent at = Left::kWeights ? Extent{slice, i, 0, 0, j} : Extent{i / s.positions, j, 0, 0, i % s.positions};
+    return Visitor::finish(sum, at, Extent{0, 0, 1, 1, s.positions});
+  };
   sums.each_pair([&](int i, int j, const float* pair) {
-    reinterpret_cast<uint32_t*>(stages + i * Output::kPitch)[j / 2] = narrow_pair<T>(pair[0], pair[1]);
+    reinterpret_cast<uint32_t*>(stages + i * Output::kPitch)[j / 2] =
+        narrow_pair<T>(finish(pair[0], row + i, column + j), finish(pair[1], row + i, column + j + 1));
   });
   __syncthreads();
   Output(s.product, slice, row, column).store(stages, p.product, s.product.is_ragged());
@@ -191,8 +198,11 @@ __global__ void __launch_bounds__(kGeneralThreads) pointwise_totals(const Totals
 
 }  // namespace
 
-KG_LAUNCHER launch(const Call*, const Settings* s, const T* left, const T* right, T* product, T* bias, float* parts,
-                   cudaStream_t stream) {
+KG_LAUNCHER launch(const Call*, const Settings* s, const Operands* o, cudaStream_t stream) {
+  float* const parts = static_cast<float*>(o->scratch);
+  const T* const left = kSums ? o->target : Left::kWeights ? o->weight : o->source;
+  const T* const right = Right::kWeights ? o->weight : o->source;
+  T *const product = kSums ? o->weight_gradient : o->target, *const bias = kSums ? o->bias_gradient : o->bias;
   const int rows = s->product.rows, columns = s->product.length;
   const Divisor row_tiles(ceil_div(rows, Left::kExtent)), column_tiles(ceil_div(columns, Right::kExtent));
   const Params params{
@@ -201,7 +211,7 @@ KG_LAUNCHER launch(const Call*, const Settings* s, const T* left, const T* right
   start<pointwise_product>(row_tiles.value * column_tiles.value * s->slices, kThreads, shared_bytes, stream, params);
   if (kSums && parts) {
     const Totals totals{Parts<float>(parts, s->slices, rows * (columns + 1)), product, bias, rows * columns};
-    start<pointwise_totals, kHopper>(totals.parts.blocks(), kGeneralThreads, 0, stream, totals);
+    start<pointwise_totals, kOverlapsLaunches>(totals.parts.blocks(), kGeneralThreads, 0, stream, totals);
   }
   return launch_error();
 }

@@ -5,8 +5,8 @@
 // threads of a row are in one warp.
 #pragma once
 
+#include "primitives/launch.cuh"
 #include "primitives/mma.cuh"
-#include "primitives/patch.cuh"
 
 namespace {
 

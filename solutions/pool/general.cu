@@ -1,4 +1,5 @@
-// Average pooling, or with kTransposed its input gradient, for any arguments. A thread gathers one element.
+// Average pooling, or with kScatters its input gradient, for any arguments. A thread gathers one element.
+#include "epilogue/visitor.cuh"
 #include "pool/divisor.cuh"
 #include "primitives/window.cuh"
 
@@ -6,10 +7,10 @@ namespace {
 
 // The sources that target `at` reads.
 __device__ Range sources(const Counted& axis, int64_t at, int64_t extent) {
-  const int64_t start = kTransposed ? at + axis.before - axis.size + 1 : at * axis.stride - axis.before;
+  const int64_t start = kScatters ? at + axis.before - axis.size + 1 : at * axis.stride - axis.before;
   const int64_t begin = start > 0 ? start : 0;
-  const int64_t end = kTransposed ? (at + axis.before) / axis.stride + 1 : start + axis.size;
-  return {kTransposed ? ceil_div(begin, axis.stride) : begin, end < extent ? end : extent};
+  const int64_t end = kScatters ? (at + axis.before) / axis.stride + 1 : start + axis.size;
+  return {kScatters ? ceil_div(begin, axis.stride) : begin, end < extent ? end : extent};
 }
 
 __global__ void __launch_bounds__(kGeneralThreads)
@@ -26,17 +27,17 @@ __global__ void __launch_bounds__(kGeneralThreads)
       for (from.h = h.begin; from.h < h.end; ++from.h) {
         Sum<T> row = 0;
         for (from.w = w.begin; from.w < w.end; ++from.w)
-          row += widen(source[offset_of(from, in.stride)]) / (kTransposed ? divisor(from) : 1);
+          row += widen(source[offset_of(from, in.stride)]) / (kScatters ? divisor(from) : 1);
         sum += row;
       }
-    target[offset_of(at, out.stride)] = narrow<T>(sum / (kTransposed ? 1 : divisor(at)));
+    target[offset_of(at, out.stride)] = narrow<T>(Visitor::finish(sum / (kScatters ? 1 : divisor(at)), at, out.size));
   });
 }
 
 }  // namespace
 
-KG_LAUNCHER launch(const Call* call, const Divisors* divisors, const T* source, T* target, void*, cudaStream_t stream) {
-  start<pool_general>(general_blocks(*call), kGeneralThreads, 0, stream, source, target, call->in, call->out,
-                      *divisors);
+KG_LAUNCHER launch(const Call* call, const Divisors* divisors, const Operands* o, cudaStream_t stream) {
+  start<pool_general>(general_blocks(*call), kGeneralThreads, 0, stream, o->source, o->target, call->source,
+                      call->target, *divisors);
   return launch_error();
 }

@@ -1,9 +1,9 @@
-// Average pooling, or with kTransposed its input gradient, on the walk of primitives/march.cuh.
+// Average pooling, or with kScatters its input gradient, on the walk of stencil/march.cuh.
 //
 // The window separates: a plane is summed along w, then along h, then added to its slots. The divisor separates too,
 // and is applied on whichever side is the pooled one. It is bound by memory, and for wide windows by L1.
 #include "pool/divisor.cuh"
-#include "primitives/march.cuh"
+#include "stencil/march.cuh"
 
 namespace {
 
@@ -71,17 +71,17 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) pool_stencil(const Par
   const Spot spot(p.grid, index);
   const Source source(p.source, p.grid.in, spot.n, group * In::kChannels, spot.h.in, spot.w.in);
   const Target target(p.target, p.grid.out, spot.n, group * Out::kChannels, spot.h.out, spot.w.out);
-  using Pooled = std::conditional_t<kTransposed, In, Out>;
-  const Shares<kVariesH, Pooled::kRows> rows(p.divisors.h, (kTransposed ? spot.h.in : spot.h.out) + Pooled::kFirstRow);
+  using Pooled = std::conditional_t<kScatters, In, Out>;
+  const Shares<kVariesH, Pooled::kRows> rows(p.divisors.h, (kScatters ? spot.h.in : spot.h.out) + Pooled::kFirstRow);
   const Shares<kVariesW, Pooled::kColumns> columns(p.divisors.w,
-                                                   (kTransposed ? spot.w.in : spot.w.out) + Pooled::kFirstColumn);
+                                                   (kScatters ? spot.w.in : spot.w.out) + Pooled::kFirstColumn);
   const auto start = [](int, int, int) { return Sum<T>(D::kSize < D::kDivide ? 0. : -0.); };
   Slots sums;
   sums.reset(start);
 
   const auto fetch = [&](int step, Planes& planes) { planes.load(source, spot, step); };
   march<Planes>(spot.first_step(), spot.end, fetch, [&](int step, const Planes& planes) {
-    const int pooled_plane = kTransposed ? spot.source_plane(step, 0) : spot.target_plane(step, 0);
+    const int pooled_plane = kScatters ? spot.source_plane(step, 0) : spot.target_plane(step, 0);
     const Sum<T> scale = p.scale * Shares<kVariesD, 1>(p.divisors.d, pooled_plane).of[0];
     sums.advance(start);
 #pragma unroll
@@ -93,11 +93,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) pool_stencil(const Par
         Sum<T> across[In::kRows][W::kTile];
 #pragma unroll
         for (int i = 0; i < In::kRows; ++i)
-          box_sums<W>(across[i], [&](int j) { return window[i][j][c] * (kTransposed ? columns.of[j] : 1); });
+          box_sums<W>(across[i], [&](int j) { return window[i][j][c] * (kScatters ? columns.of[j] : 1); });
 #pragma unroll
         for (int j = 0; j < W::kTile; ++j) {
           Sum<T> down[H::kTile];
-          box_sums<H>(down, [&](int i) { return across[i][j] * (kTransposed ? rows.of[i] * scale : 1); });
+          box_sums<H>(down, [&](int i) { return across[i][j] * (kScatters ? rows.of[i] * scale : 1); });
 #pragma unroll
           for (int k = 0; k < D::kSize * H::kTile; ++k)
             if (plane_of(k / H::kTile) == back)
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) pool_stencil(const Par
         }
       }
     }
-    if (!kTransposed)
+    if (!kScatters)
       each_target([&](int i, int j, int c) { sums.of[0][i][j][c] *= rows.of[i] * scale * columns.of[j]; });
 #pragma unroll
     for (int s = 0; s < D::kDivide; ++s) target.store(spot.target_plane(step, s), step >= spot.begin, sums.of[s]);
@@ -113,14 +113,14 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) pool_stencil(const Par
 }
 
 struct Settings {
-  Walk walk;
+  March march;
   Divisors divisors;
 };
 
 }  // namespace
 
-KG_LAUNCHER launch(const Call* call, const Settings* settings, const T* source, T* target, void*, cudaStream_t stream) {
-  const Params params{source, target, Grid(*call, settings->walk), settings->divisors,
+KG_LAUNCHER launch(const Call* call, const Settings* settings, const Operands* o, cudaStream_t stream) {
+  const Params params{o->source, o->target, Grid(*call, settings->march), settings->divisors,
                       Sum<T>(1. / settings->divisors.constant)};
   start<pool_stencil>(params.grid.channel_blocks.value * params.grid.parts, kThreads, 0, stream, params);
   return launch_error();

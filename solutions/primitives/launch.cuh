@@ -1,6 +1,7 @@
-// What every launcher takes, and how it starts kernels. `solutions/kernel.py` mirrors Extent, Tensor and Call.
+// What every launcher takes, and how it starts kernels. Each build checks the structs against runtime/structs.py.
 #pragma once
 
+#include <cstddef>
 #include <map>
 #include <mutex>
 
@@ -16,11 +17,18 @@ struct Tensor {
 
 // What stays the same from call to call of one layer on one shape.
 struct Call {
-  Tensor in, out;
+  Tensor source, target;
   int64_t multiprocessors;
 };
 
-// A launcher returns null, or the text of a CUDA error. nvcc would hide one that takes a type of its own file.
+// What changes from call to call. A tensor that a pass does not use is null.
+struct Operands {
+  T *source, *target, *weight, *bias, *scale, *weight_gradient, *bias_gradient, *source_gradient;
+  void* scratch;
+};
+
+// A launcher takes a Call, its own settings, Operands and a stream. It returns null, or the text of a CUDA error. nvcc
+// would hide one that takes a type of its own file.
 #define KG_LAUNCHER extern "C" __attribute__((visibility("default"))) const char*
 
 // Asking for shared memory costs the host microseconds, so this asks only for more than the kernel has had. The limit

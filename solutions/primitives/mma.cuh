@@ -120,14 +120,14 @@ struct MatrixRow {
   const uint32_t* row;
 };
 
-template <int N, bool kTransposed>
+template <int N, bool kScatters>
 void complete_load(void* const* lanes) {
   const auto of = [&](int lane) -> MatrixRow& { return *static_cast<MatrixRow*>(lanes[lane]); };
   for (int lane = 0; lane < 32; ++lane)
     for (int i = 0; i < N; ++i) {
       const auto element = [&](int row) { return of(8 * i + row).row[lane / 8] >> lane / 4 % 2 * 16 & 0xffff; };
       of(lane).r[i] =
-          kTransposed ? element(lane % 4 * 2) | element(lane % 4 * 2 + 1) << 16 : of(8 * i + lane / 4).row[lane % 4];
+          kScatters ? element(lane % 4 * 2) | element(lane % 4 * 2 + 1) << 16 : of(8 * i + lane / 4).row[lane % 4];
     }
 }
 

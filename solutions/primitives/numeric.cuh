@@ -96,6 +96,35 @@ struct Packed {
   }
 };
 
+// In PTX, because the compiler splits a vector's store into words where neighbouring rows share values.
+template <class T, int N>
+__device__ __forceinline__ void store_whole(const Packed<T, N>& vector, T* to) {
+#ifndef KG_EMULATED
+  const uint32_t* w = vector.word;
+  if constexpr (N * sizeof(T) == 16) {
+    asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+    return;
+  } else if constexpr (N * sizeof(T) == 8) {
+    asm volatile("st.global.v2.b32 [%0], {%1,%2};" ::"l"(to), "r"(w[0]), "r"(w[1]));
+    return;
+  }
+#endif
+  vector.store(to);
+}
+
+template <class T>
+__device__ __forceinline__ Sum<T> element_of(const uint32_t* words, int i) {
+  if constexpr (std::is_same_v<T, double>) {
+    return __longlong_as_double(uint64_t(words[2 * i + 1]) << 32 | words[2 * i]);
+  } else if constexpr (std::is_same_v<T, float>) {
+    return __uint_as_float(words[i]);
+  } else if constexpr (std::is_same_v<T, __half>) {
+    return __half2float(__ushort_as_half(words[i / 2] >> i % 2 * 16));
+  } else {
+    return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+  }
+}
+
 // Element `i` of two vectors of 16-bit elements, side by side in one word.
 template <class Vector>
 __device__ __forceinline__ uint32_t interleave(const Vector& low, const Vector& high, int i) {

@@ -38,7 +38,7 @@ __host__ __device__ inline int64_t elements_of(const Extent& size) {
 }
 
 inline int general_blocks(const Call& call) {
-  return std::min(ceil_div(elements_of(call.out.size), kGeneralThreads), 256 * call.multiprocessors);
+  return std::min(ceil_div(elements_of(call.target.size), kGeneralThreads), 256 * call.multiprocessors);
 }
 
 // Calls `visit(index)` for this thread's share of a dense tensor, in the order of memory.

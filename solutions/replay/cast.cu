@@ -31,10 +31,13 @@ __global__ void __launch_bounds__(kThreads) cast_parameters(const Run first, con
 
 }  // namespace
 
-KG_LAUNCHER launch(const Call*, const Counts* counts, const From* first, To* first_cast, const From* second,
-                   To* second_cast, void*, cudaStream_t stream) {
+// The source becomes the target, and the bias, if there is one, becomes `bias_gradient`.
+KG_LAUNCHER launch(const Call*, const Counts* counts, const Operands* o, cudaStream_t stream) {
+  const auto run = [](const void* from, void* to, int64_t count) {
+    return Run{static_cast<const From*>(from), static_cast<To*>(to), count};
+  };
   const int blocks = ceil_div(counts->first, kThreads * kEach), more = ceil_div(counts->second, kThreads * kEach);
-  start<cast_parameters>(blocks + more, kThreads, 0, stream, Run{first, first_cast, counts->first},
-                         Run{second, second_cast, counts->second}, blocks);
+  start<cast_parameters>(blocks + more, kThreads, 0, stream, run(o->source, o->target, counts->first),
+                         run(o->bias, o->bias_gradient, counts->second), blocks);
   return launch_error();
 }

@@ -1,44 +1,44 @@
 """Autocast's conversions of a layer's parameters and of their gradients, which PyTorch launches one by one."""
 
-import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from solutions import tensors
-from solutions.kernel import Kernel, Layout, Plan
-from solutions.machine import machine_of
-
-_HALVES = (torch.float16, torch.bfloat16)
-
-
-def plan(half: torch.dtype, widen: bool, first: int, second: int = 0) -> Plan:
-    return Plan("replay/cast.cu", half, {"kWiden": widen}, {"first": first, "second": second})
+from solutions.geometry import Machine, is_flat, machine_of
+from solutions.runtime import Operands, Plan
+from solutions.runtime.cache import bound, on_device
+from solutions.runtime.kernel import Kernel
 
 
-@functools.lru_cache(maxsize=4096)
-def _kernel(device: torch.device, *arguments: Any) -> Kernel:
-    unused = Layout((0,) * 5, (0,) * 5)
-    return Kernel(plan(*arguments), unused, unused, machine_of(device))
+class Counts(NamedTuple):
+    first: int
+    second: int = 0
 
 
-def _is_flat(tensor: torch.Tensor) -> bool:
-    return tensor.numel() > 0 and tensor.is_contiguous(memory_format=tensors.weight_format(tensor))
+def plan(given: torch.dtype, wanted: torch.dtype, machine: Machine, counts: Counts) -> Plan:
+    widens = wanted == torch.float32
+    return Plan("replay/cast.cu", given if widens else wanted, machine, {"kWiden": widens}, counts)
+
+
+def _bind(given: Sequence[torch.Tensor], wanted: Sequence[torch.dtype]) -> Kernel | None:
+    pair = {given[0].dtype, *wanted}
+    plain = all(each.dtype == given[0].dtype and each.numel() and is_flat(each) for each in given)
+    if not plain or pair not in ({torch.float32, torch.float16}, {torch.float32, torch.bfloat16}):
+        return None
+    return Kernel(plan(given[0].dtype, wanted[0], machine_of(given[0].device), Counts(*(t.numel() for t in given))))
 
 
 def cast(weight: Any, bias: Any, dtype: torch.dtype) -> list[Any]:
-    """Either may be None. Autograd does not see it."""
+    """Converts the two tensors, either of which may be None. Autograd does not see it."""
     given = [each for each in (weight, bias) if each is not None]
-    types = {dtype, *(each.dtype for each in given)}
-    half = next((each for each in _HALVES if types == {each, torch.float32}), None)
-    if half is None or not all(each.dtype != dtype and _is_flat(each) for each in given):
+    if not (given and (kernel := bound(_bind, given, [dtype]))):
         return [None if each is None else each.to(dtype) for each in (weight, bias)]
-    made = [None if t is None else t.new_empty_strided(t.shape, t.stride(), dtype=dtype) for t in (weight, bias)]
-    counts = [each.numel() for each in given]
-    pairs: list[Any] = [
-        tensor for pair in zip((weight, bias), made, strict=True) if pair[0] is not None for tensor in pair
+    made: list[Any] = [
+        None if t is None else t.new_empty_strided(t.shape, t.stride(), dtype=dtype) for t in (weight, bias)
     ]
-    pairs += [None] * (4 - len(pairs))
-    with tensors.on_device(given[0]):
-        _kernel(given[0].device, half, dtype != half, *counts)(*pairs)
+    with on_device(given[0]):
+        kernel(
+            Operands(bias, made[1]) if weight is None else Operands(weight, made[0], bias=bias, bias_gradient=made[1])
+        )
     return made

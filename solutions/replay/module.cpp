@@ -80,7 +80,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
     return Step{Allocation{std::move(size), std::move(stride), dtype}};
   });
   module.def("launch", [](uintptr_t launcher, Numbers call, Numbers settings, std::string file) {
-    return Step{Launch{launcher, std::move(call), std::move(settings), std::move(file)}};
+    return Step{Launch{reinterpret_cast<decltype(Launch::launcher)>(launcher), std::move(call), std::move(settings),
+                       std::move(file)}};
   });
   module.def("operator", [](py::object function) { return Step{Operator(callback(std::move(function), tensors_of))}; });
   py::class_<Tapes, std::shared_ptr<Tapes>>(module, "Tapes", py::module_local())

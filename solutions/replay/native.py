@@ -14,7 +14,7 @@ FLAGS = ["-O1", "-DAT_PER_OPERATOR_HEADERS", "-fvisibility=hidden", "-w"]
 
 
 def signature(*operands: Any) -> bytes | None:
-    """All that decides how a call goes, or None if it may not go by a tape. Loading puts the real one here."""
+    """Returns all that decides how a call goes, or None if it may not go by a tape. Loading replaces this function."""
     return None
 
 
@@ -31,10 +31,10 @@ def _load() -> Any:
 
 @functools.cache
 def start() -> Future[Any]:
-    """In the background: it takes as long as ten kernels, but only two cores."""
+    """Starts the build in the background. It takes as long as ten kernels, but only two cores."""
     return ThreadPoolExecutor(1).submit(_load)
 
 
 def module() -> Any:
-    """None if it cannot be built, as where Python's headers are missing."""
+    """Returns None if the C++ cannot be built, as where Python's headers are missing."""
     return start().result()

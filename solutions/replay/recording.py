@@ -3,16 +3,15 @@
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from solutions import tensors
-from solutions.kernel import Kernel, Layout, planning
+from solutions.geometry import Layout
 from solutions.replay import native
+from solutions.runtime import Operands, torch_private
+from solutions.runtime.kernel import Kernel, observed
 
 Tensors = Sequence[Any]  # Each is a tensor or None.
 # It may look at the tensors' shapes, strides, types and alignments, and at the number, but at no value.
@@ -20,32 +19,17 @@ Function = Callable[[Tensors, int], Tensors]
 
 _ALLOCATORS = (torch.ops.aten.new_empty.default, torch.ops.aten.new_empty_strided.default)
 _ONE_MODE = threading.RLock()  # A dispatch mode saves and restores flags that all threads share.
-_recorder: ContextVar["_Recorder | None"] = ContextVar("recorder", default=None)
-
-
-def is_recording() -> bool:
-    return _recorder.get() is not None
 
 
 def address_of(kernel: Kernel) -> int | None:
-    launcher: Any = kernel._launch or kernel.build()
-    return ctypes.cast(launcher, ctypes.c_void_p).value
-
-
-class _RecordedKernel(Kernel):
-    def __call__(self, source: torch.Tensor, *others: torch.Tensor | None) -> None:
-        if (recorder := _recorder.get()) is None:
-            return super().__call__(source, *others)
-        scratch = source.new_empty(size, dtype=torch.uint8) if (size := self.plan.scratch_bytes) else None
-        step = native.module().launch(address_of(self), *map(list, self._structs), self.plan.file)
-        recorder.add(step, (source, *others, scratch), ())
+    return ctypes.cast(kernel.build(), ctypes.c_void_p).value
 
 
 def _as_recorded(tensor: Any, layout: Layout | None) -> Any:
-    """Later steps count on these strides, which a change of PyTorch's settings could alter."""
+    """Restores the recorded strides. Later steps count on those, which a change of PyTorch's settings could alter."""
     if layout is None or tensor.stride() == layout.stride:
         return tensor
-    return tensors.empty(layout, tensor).copy_(tensor)
+    return layout.empty(tensor).copy_(tensor)
 
 
 def _listed(result: Any) -> Tensors:
@@ -53,10 +37,10 @@ def _listed(result: Any) -> Tensors:
 
 
 def _caller(operator: Any, arguments: Sequence[Any], keywords: dict[str, Any], results: Tensors) -> Any:
-    """It takes other tensors in place of those among the arguments."""
+    """Returns a function that repeats the call with other tensors in place of those among the arguments."""
     places = [index for index, each in enumerate(arguments) if isinstance(each, torch.Tensor)]
     constants = [None if index in places else each for index, each in enumerate(arguments)]
-    layouts = [None if each is None else tensors.layout_of(each) for each in results]
+    layouts = [None if each is None else Layout(tuple(each.shape), each.stride()) for each in results]
 
     def call(operands: Tensors) -> Tensors:
         filled = constants.copy()
@@ -67,7 +51,7 @@ def _caller(operator: Any, arguments: Sequence[Any], keywords: dict[str, Any], r
     return call
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(torch_private.TorchDispatchMode):
     def __init__(self, operands: Tensors) -> None:
         super().__init__()
         self.steps: list[Any] = []
@@ -88,6 +72,10 @@ class _Recorder(TorchDispatchMode):
         step.reads, step.writes = self.slots_of(reads), self._assign(writes)
         self.steps.append(step)
 
+    def add_launch(self, kernel: Kernel, operands: Operands) -> None:
+        step = native.module().launch(address_of(kernel), *kernel.structs, kernel.plan.file)
+        self.add(step, (*operands, kernel.scratch(operands.source)), ())
+
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         result = operator(*arguments, **(keywords := keywords or {}))
         if operator in _ALLOCATORS and result.device == self._device:
@@ -101,18 +89,9 @@ class _Recorder(TorchDispatchMode):
 def _record(function: Function, operands: Tensors, number: int) -> tuple[int, list[Any], list[int]]:
     # One tensor in two places must not share a slot: the next call may bring two.
     operands = [None if each is None else each.detach() for each in operands]
-    with planning() as kernels:
-        function(operands, number)
-    for kernel in kernels:
-        kernel.__class__ = _RecordedKernel
-    token = _recorder.set(recorder := _Recorder(operands))
-    try:
-        with _ONE_MODE, planning() as missed, recorder:
-            results = function(operands, number)
-    finally:
-        _recorder.reset(token)
-    if missed:
-        raise RuntimeError(f"{missed[0].plan.file} was launched by only one of two like calls")
+    recorder = _Recorder(operands)
+    with _ONE_MODE, observed(recorder.add_launch), recorder:
+        results = function(operands, number)
     kept = set(outputs := recorder.slots_of(results)) | {-1}
     for step in reversed(recorder.steps):
         step.frees = sorted({*step.reads, *step.writes} - kept)
@@ -121,5 +100,5 @@ def _record(function: Function, operands: Tensors, number: int) -> tuple[int, li
 
 
 def tapes(function: Function) -> Callable[[Tensors, int], Any]:
-    """It does what `function` does without gradients, but gives None for tensors that may not go by a tape."""
+    """The result does what `function` does without gradients, or returns None if the tensors may not be taped."""
     return native.module().Tapes(lambda operands, number: _record(function, operands, number))

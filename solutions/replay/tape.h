@@ -58,19 +58,11 @@ struct Allocation {
   at::ScalarType dtype;
 };
 
-// As solutions/kernel.py calls it: two structs, the operands' addresses and the stream.
+// A launcher of primitives/launch.cuh, with its first two structs. The third holds a step's tensors.
 struct Launch {
-  static constexpr size_t kMostArguments = 12;
-  uintptr_t launcher;
+  const char* (*launcher)(const void*, const void*, const void*, const void*);
   Numbers call, settings;
   std::string file;
-
-  template <class... Taken>
-  const char* operator()(const void* const* left, size_t count, Taken... taken) const {
-    if constexpr (sizeof...(Taken) < kMostArguments)
-      if (count) return (*this)(left + 1, count - 1, taken..., *left);
-    return reinterpret_cast<const char* (*)(Taken...)>(launcher)(taken...);
-  }
 };
 
 using Operator = std::function<Tensors(const Tensors&)>;
@@ -102,11 +94,10 @@ struct Tape {
       if (const auto* made = std::get_if<Allocation>(&step.action)) {
         held[step.writes[0]] = at::empty_strided(made->size, made->stride, at::device(device).dtype(made->dtype));
       } else if (const auto* launch = std::get_if<Launch>(&step.action)) {
-        c10::SmallVector<const void*, Launch::kMostArguments> arguments{launch->call.data(), launch->settings.data()};
-        for (const int slot : step.reads) arguments.push_back(slot < 0 ? nullptr : held[slot].const_data_ptr());
-        arguments.push_back(stream);
-        TORCH_CHECK(arguments.size() <= Launch::kMostArguments, launch->file, " has too many operands for a tape");
-        const char* const error = (*launch)(arguments.data(), arguments.size());
+        c10::SmallVector<const void*, 16> operands;
+        for (const int slot : step.reads) operands.push_back(slot < 0 ? nullptr : held[slot].const_data_ptr());
+        const char* const error =
+            launch->launcher(launch->call.data(), launch->settings.data(), operands.data(), stream);
         TORCH_CHECK(!error, launch->file, " failed to launch: ", error);
       } else {
         Tensors results = std::get<Operator>(step.action)(gather(step.reads));

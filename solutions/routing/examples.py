@@ -8,18 +8,18 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from solutions.kernel import Kernel
+from solutions.geometry import is_channels_last
 from solutions.replay import native
 from solutions.routing import modules, played, race, rules, selection
-from solutions.routing.layer import is_channels_last
 from solutions.routing.router import Choice, Timed
+from solutions.runtime.kernel import Kernel, build_all
 
 Call = tuple[race.Entry, tuple[bool, ...]]  # And which of the weights and the bias have gradients.
 
 
 @contextlib.contextmanager
 def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
-    """Running statistics and random states are put back."""
+    """Puts running statistics and random states back afterwards."""
     buffers = [
         (module, name, buffer, buffer.clone())
         for module in model.modules()
@@ -38,19 +38,19 @@ def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
 
 
 def _observe(model: nn.Module, layers: Sequence[nn.Module], inputs: Any) -> dict[tuple[nn.Module, Call], Timed]:
-    """Each with no choice in it yet."""
+    """Runs the model, and returns each call of each layer with an empty choice."""
     found: dict[tuple[nn.Module, Call], Timed] = {}
 
-    def note(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
+    def note(module: nn.Module, given: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
         if modules.obstacle(module):
             return
-        x, *rest = arguments or [keywords["input"]]
-        layer = modules.layer_for(module, x, rest[0] if rest else keywords.get("output_size"))
+        x, *rest = given or [keywords["input"]]
+        arguments = modules.arguments_for(module, x, rest[0] if rest else keywords.get("output_size"))
         parameters = modules.parameters_of(module)
-        if isinstance(layer, str) or rules.unsupported(layer, x, *parameters) or not x.numel():
+        if isinstance(arguments, str) or rules.unsupported(arguments, x, *parameters) or not x.numel():
             return
-        call = race.Entry.of(layer, x, *parameters), tuple(t is not None and t.requires_grad for t in parameters)
-        found[module, call] = Timed(layer, tuple(x.shape), is_channels_last(x), call[0].dtype, Choice((), ()))
+        call = race.Entry.of(arguments, x, *parameters), tuple(t is not None and t.requires_grad for t in parameters)
+        found[module, call] = Timed(arguments, tuple(x.shape), is_channels_last(x), call[0].dtype, Choice((), ()))
 
     with _leaving_no_trace(model), contextlib.ExitStack() as hooks:
         for module in layers:
@@ -64,7 +64,7 @@ def _observe(model: nn.Module, layers: Sequence[nn.Module], inputs: Any) -> dict
 
 def _time(call: Call, kernels: list[list[Kernel] | None]) -> list[selection.Race]:
     entry, wanted = call
-    runs = race.passes(entry.layer, entry.operands(), (True, *wanted), taped=True)
+    runs = race.passes(entry.arguments, entry.operands(), (True, *wanted), taped=True)
 
     def both(index: int) -> selection.Race:
         theirs = race.cost(lambda: runs[index](False), entry.device)
@@ -82,16 +82,17 @@ def measure(model: nn.Module, layers: Sequence[nn.Module], inputs: Any) -> list[
         for module, call in tqdm(found, "planning layers", disable=not found):
             entry, wanted = call
             if call not in plans:
-                plans[call] = list(map(race.kernels_of, race.passes(entry.layer, entry.operands(), (True, *wanted))))
+                passes = race.passes(entry.arguments, entry.operands(), (True, *wanted))
+                plans[call] = [race.tuned_kernels(each) for each in passes]
                 yield from (kernel for planned in plans[call] for kernel in planned or ())
             yield from played.casts(entry.dtype, *modules.parameters_of(module))
 
-    if any(timed.layer.kind != "pool" for timed in found.values()):
+    if any(timed.arguments.kind != "pool" for timed in found.values()):
         native.start()
-    race.build(kernels(), progress=True)
+    build_all(kernels(), progress=True)
     # cuDNN tunes on a first call. That can share the time of the C++ build, but not the cores of all the others.
     for entry, wanted in tqdm(plans, "warming PyTorch up", disable=not found):
-        for run in race.passes(entry.layer, entry.operands(), (True, *wanted)):
+        for run in race.passes(entry.arguments, entry.operands(), (True, *wanted)):
             run(False)
     races = {call: _time(call, passes) for call, passes in tqdm(plans.items(), "timing layers", disable=not found)}
     choices = selection.choose([races[call] for _, call in found])

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
 
+from solutions.geometry import Arguments
 from solutions.replay import native
-from solutions.routing import compiled, forms, rules
-from solutions.routing import layer as routes
+from solutions.routing import autograd, forms, rules
 from solutions.routing.router import Router
+from solutions.routing.settings import arguments_of, settings_of
+from solutions.runtime import torch_private
 
 KINDS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose3d, nn.AvgPool3d)
 
@@ -24,34 +25,36 @@ def parameters_of(module: Any) -> tuple[Any, Any]:
 def _is_plain_call(x: Any, weight: Any) -> bool:
     """We have no rules for tensor subclasses, `torch.func` or forward mode, and a trace should be portable."""
     plain = type(x) in (torch.Tensor, nn.Parameter) and (weight is None or type(weight) in (torch.Tensor, nn.Parameter))
-    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    transformed = torch_private.in_functorch() or torch_private.in_forward_mode()
     return plain and not transformed and not torch.jit.is_tracing() and x.layout == torch.strided and not x.is_nested
 
 
-def layer_for(module: Any, x: torch.Tensor, output_size: Any = None) -> routes.Layer | str:
-    """Takes the arguments of the module's call."""
-    layer = routes.layer_of(module)
-    if output_size is None or isinstance(layer, str):
-        return layer
-    extra = module._output_padding(x, output_size, layer.stride, layer.padding, layer.kernel, 3, layer.dilation)
-    return routes.layer_of(module, extra)
+def arguments_for(module: Any, x: torch.Tensor, output_size: Any = None) -> Arguments | str:
+    """Reads the module's settings for one call, which may ask for a size of output."""
+    arguments = arguments_of(module)
+    if output_size is None or isinstance(arguments, str):
+        return arguments
+    geometry = arguments.stride, arguments.padding, arguments.kernel_size, 3, arguments.dilation
+    return arguments_of(module, torch_private.output_padding(module, x, output_size, *geometry))
 
 
-def _traced(self: Any, layer: routes.Layer, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor | None:
-    """None if the call stays with PyTorch."""
-    if torch.compiler._is_exporting_flag:  # In torch 2.11, is_exporting() is true in any compiled code.
+def _traced(self: Any, arguments: Arguments, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor | None:
+    """Routes a call that the compiler traces. Returns None if the call stays with PyTorch."""
+    if torch_private.is_exporting():
         return None
-    route = self._router.choose(layer, x, weight, bias).route
+    route = self._router.choose(arguments, x, weight, bias).route
     # A compiler fuses the bias and spares the host, so a pointwise layer must win without either.
-    if not any(route) or (layer.kind == "pointwise" and any(rules.slower(layer, x, weight, bias=None))):
+    if not any(route) or (arguments.kind == "pointwise" and any(rules.slower(arguments, x, weight, bias=None))):
         return None
-    return compiled.run(layer, route, *forms.form_of(layer, x, weight).operands(x, weight, bias))
+    return autograd.run(arguments, route, *forms.form_of(arguments, x, weight).operands(x, weight, bias))
 
 
-@torch._disable_dynamo  # A compiler that gave up on `_forward` would try each function that it calls.
-def _eager(self: Any, layer: routes.Layer, x: torch.Tensor, weight: Any, bias: Any, usual: bool) -> torch.Tensor | None:
-    """As `_traced`. A `usual` call has no argument but the input, and leaves a shortcut for the next one like it."""
-    seen = self._router.prepare(layer, x, weight, bias) if _is_plain_call(x, weight) else None
+@torch_private.disable_dynamo  # A compiler that gave up on `_forward` would try each function that it calls.
+def _eager(
+    self: Any, arguments: Arguments, x: torch.Tensor, weight: Any, bias: Any, usual: bool
+) -> torch.Tensor | None:
+    """Routes an eager call. A `usual` one has no argument but the input, and leaves a shortcut for its like."""
+    seen = self._router.prepare(arguments, x, weight, bias) if _is_plain_call(x, weight) else None
     if not seen:
         return None
     signature, moves = native.signature(x, weight, bias), any(seen.choice.route)
@@ -59,7 +62,7 @@ def _eager(self: Any, layer: routes.Layer, x: torch.Tensor, weight: Any, bias: A
         self._router.shortcuts[signature] = self._settings(self), seen.played
     if signature and seen.played:
         return seen.played(x, weight, bias)
-    return routes.run(layer, seen.choice.route, *seen.form.operands(x, weight, bias)) if moves else None
+    return autograd.run(arguments, seen.choice.route, *seen.form.operands(x, weight, bias)) if moves else None
 
 
 def _forward(self: Any, input: torch.Tensor, *rest: Any, **keywords: Any) -> torch.Tensor:
@@ -69,9 +72,10 @@ def _forward(self: Any, input: torch.Tensor, *rest: Any, **keywords: Any) -> tor
         settings, played = self._router.shortcuts.get(native.signature(input, weight, bias), (None, None))
         if settings == self._settings(self):
             return played(input, weight, bias) if played else self._unrouted.forward(self, input)
-    layer, y = layer_for(self, input, *rest, **keywords), None
-    if isinstance(layer, routes.Layer):
-        y = _traced(self, layer, input, weight, bias) if compiling else _eager(self, layer, input, weight, bias, usual)
+    arguments, y = arguments_for(self, input, *rest, **keywords), None
+    if isinstance(arguments, Arguments):
+        operands = input, weight, bias
+        y = _traced(self, arguments, *operands) if compiling else _eager(self, arguments, *operands, usual)
     return self._unrouted.forward(self, input, *rest, **keywords) if y is None else y
 
 
@@ -81,13 +85,13 @@ def _blank(base: type) -> Any:
 
 @functools.cache
 def _routed_class(base: type) -> Any:
-    """It has the names of `base`, so that printing and `torch.fx` treat it alike. It is pickled by way of `base`."""
+    """Makes a subclass with the names of `base`, so that printing and `torch.fx` treat it alike."""
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _blank, (base,), self.__getstate__()
 
     members = {"forward": _forward, "_unrouted": base, "__reduce_ex__": reduce, "__module__": base.__module__}
-    members["_settings"] = operator.attrgetter(*routes.settings_of(base))
+    members["_settings"] = operator.attrgetter(*settings_of(base))
     return type(base.__name__, (base,), members)
 
 
@@ -96,11 +100,11 @@ def router_of(module: nn.Module) -> Router | None:
 
 
 def obstacle(module: nn.Module) -> str:
-    """Why a layer of one of the KINDS cannot be routed, or ""."""
+    """Says why a layer of one of the KINDS cannot be routed, or returns ""."""
     if router_of(module):
         return ""
     kind: Any = next(kind for kind in KINDS if isinstance(module, kind))
-    for name in ("forward", "_conv_forward"):
+    for name in ("forward", torch_private.CONV_FORWARD):
         if name in vars(module) or getattr(type(module), name, None) is not getattr(kind, name, None):
             return f"it has its own {name}"
     if parametrize.is_parametrized(module):

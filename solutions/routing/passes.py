@@ -1,13 +1,13 @@
-"""Our passes of a layer without gradients, as cheaply as the host can launch them."""
+"""Runs our passes of a layer without gradients, as cheaply as the host can launch them."""
 
 from typing import NamedTuple
 
 import torch
 
+from solutions.geometry import Arguments
 from solutions.replay import native, recording
 from solutions.replay.recording import Function, Tensors
-from solutions.routing import layer as routes
-from solutions.routing.layer import Layer
+from solutions.routing import routes
 
 
 class Ours(NamedTuple):
@@ -23,12 +23,11 @@ def _taped(function: Function) -> Function:
     return lambda operands, number: tapes(operands, number) or plain(operands, number)
 
 
-def ours(layer: Layer, taped: bool = True) -> Ours:
+def ours(arguments: Arguments, taped: bool = True) -> Ours:
     def forward(operands: Tensors, _: int) -> Tensors:
-        return [routes.forward(layer, True, *operands)]
+        return [routes.forward(arguments, True, *operands)]
 
     def gradients(operands: Tensors, wanted: int) -> Tensors:
-        dy, x, weight = operands
-        return routes.gradients(layer, True, dy, x, weight, routes.flags(wanted))
+        return routes.gradients(arguments, True, operands, routes.flags(wanted))
 
-    return Ours(_taped(forward), _taped(gradients)) if taped and layer.kind != "pool" else Ours(forward, gradients)
+    return Ours(_taped(forward), _taped(gradients)) if taped and arguments.kind != "pool" else Ours(forward, gradients)

@@ -5,38 +5,39 @@ from typing import Any
 
 import torch
 
-from solutions.kernel import Kernel, planning
+from solutions.geometry import Arguments
 from solutions.replay import native, recording
 from solutions.replay.cast import cast
 from solutions.replay.recording import Tensors
-from solutions.routing import layer as routes
+from solutions.routing import routes
 from solutions.routing.forms import Form
-from solutions.routing.layer import Layer, Route
+from solutions.routing.routes import Route
+from solutions.runtime.kernel import Kernel, kernels_of
 
 Played = Callable[[torch.Tensor, torch.Tensor, Any], torch.Tensor]
 
 
 def casts(dtype: torch.dtype, weight: Any, bias: Any) -> list[Kernel]:
-    """The kernels that convert these parameters and their gradients, not yet built."""
-    with planning() as kernels:
-        if weight is not None:
-            narrow = cast(weight, bias, dtype)
-            cast(narrow[0], narrow[1], weight.dtype)
-    return kernels
+    """Lists the kernels that convert these parameters and their gradients."""
+
+    def there_and_back() -> None:
+        narrow = cast(weight, bias, dtype)
+        cast(narrow[0], narrow[1], weight.dtype)
+
+    return [] if weight is None else kernels_of(there_and_back)
 
 
-def played(layer: Layer, route: Route, form: Form, x: torch.Tensor, weight: torch.Tensor) -> Played:
-    """It takes an input, weights and a bias with the same `signature` as those of this call."""
+def played(arguments: Arguments, route: Route, form: Form, x: torch.Tensor, weight: torch.Tensor) -> Played:
+    """The result takes an input, weights and a bias with the same `signature` as those of this call."""
     stored = weight.dtype
 
     def forward(operands: Tensors, _: int) -> Tensors:
         weight, bias = cast(operands[1], operands[2], form.dtype)
-        y = routes.forward(layer, route[0], operands[0], weight, bias)
+        y = routes.forward(arguments, route[0], operands[0], weight, bias)
         return [y] if stored == form.dtype else [y, weight]
 
     def derive(operands: Tensors, wanted: int) -> Tensors:
-        dy, x, weight = operands
-        return routes.routed_gradients(layer, route, dy, x, weight, routes.flags(wanted))
+        return routes.routed_gradients(arguments, route, operands, routes.flags(wanted))
 
     def backward(operands: Tensors, wanted: int) -> Tensors:
         dx, dweight, dbias = derive(operands, wanted)

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import torch
 
 from harness.build import BuildError, ToolchainError
-from solutions import tensors
+from solutions.geometry import Arguments, is_channels_last
 from solutions.replay import native
 from solutions.routing import forms, race, rules
-from solutions.routing.layer import Layer, Route, is_channels_last
 from solutions.routing.played import Played, casts, played
+from solutions.routing.routes import Route
 from solutions.routing.selection import GENERAL
+from solutions.runtime import torch_private
+from solutions.runtime.kernel import build_all
 
 MOST_SEEN = 256
 
@@ -22,7 +24,7 @@ class Choice(NamedTuple):
 
 
 class Timed(NamedTuple):
-    layer: Layer
+    arguments: Arguments
     size: tuple[int, ...]
     channels_last: bool
     dtype: torch.dtype
@@ -58,51 +60,54 @@ class Router:
         self.seen.clear()
         self.shortcuts.clear()
 
-    def choose(self, layer: Layer, x: torch.Tensor, weight: Any, bias: Any) -> Choice:
+    def choose(self, arguments: Arguments, x: torch.Tensor, weight: Any, bias: Any) -> Choice:
         """`torch.compile` can trace this."""
-        if reason := rules.unsupported(layer, x, weight, bias):
+        if reason := rules.unsupported(arguments, x, weight, bias):
             return staying(reason)
         for timed in self.timed:
-            alike = timed.layer == layer and timed.dtype == forms.dtype_of(layer, x) and timed.size[1:] == x.shape[1:]
+            alike = timed.arguments == arguments and timed.size[1:] == x.shape[1:]
+            alike = alike and timed.dtype == forms.dtype_of(arguments, x)
             # An epoch's last batch may be smaller.
             if alike and timed.channels_last == is_channels_last(x) and 2 * x.shape[0] >= timed.size[0]:
                 return timed.choice
-        reasons = rules.slower(layer, x, weight, bias)
+        reasons = rules.slower(arguments, x, weight, bias)
         return Choice(tuple([not reason for reason in reasons]), reasons)
 
-    def prepare(self, layer: Layer, x: torch.Tensor, weight: Any, bias: Any) -> Seen | None:
-        """The choice's kernels are built when this returns. None if a graph's capture keeps them from being built."""
+    def prepare(self, arguments: Arguments, x: torch.Tensor, weight: Any, bias: Any) -> Seen | None:
+        """Chooses a route and builds its kernels. Returns None if a graph's capture keeps them from being built."""
         grad = torch.is_grad_enabled()
         types = [t is None or (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in (x, weight, bias)]
-        key = (layer, grad, forms.autocast_dtype(x), x.data_ptr() & 15, tensors.tf32_allowed(), *types)
+        key = (arguments, grad, forms.autocast_dtype(x), x.data_ptr() & 15, torch_private.tf32_allowed(), *types)
         if (seen := self.seen.get(key)) is None:
-            choice, form = self.choose(layer, x, weight, bias), forms.form_of(layer, x, weight)
+            choice, form = self.choose(arguments, x, weight, bias), forms.form_of(arguments, x, weight)
             if any(choice.route):
                 if x.is_cuda and torch.cuda.is_current_stream_capturing():
                     return None
                 wanted = tuple(grad and t is not None and t.requires_grad for t in (x, weight, bias))
                 with torch.no_grad():
-                    choice = _built(choice, layer, [x, weight, bias], form, wanted)
+                    choice = _built(choice, arguments, [x, weight, bias], form, wanted)
             if len(self.seen) >= MOST_SEEN:
                 self.forget()
-            plays = any(choice.route) and layer.kind != "pool" and native.module()
-            call = played(layer, choice.route, form, x, weight) if plays else None
+            plays = any(choice.route) and arguments.kind != "pool" and native.module()
+            call = played(arguments, choice.route, form, x, weight) if plays else None
             seen = self.seen[key] = Seen(choice, form, tuple(x.shape), is_channels_last(x), call)
         return seen
 
 
-def _built(choice: Choice, layer: Layer, operands: list[Any], form: forms.Form, wanted: tuple[bool, ...]) -> Choice:
-    """The choice, less what turns out to have no tuned kernel. The backward pass is built now too, side by side."""
+def _built(
+    choice: Choice, arguments: Arguments, operands: list[Any], form: forms.Form, wanted: tuple[bool, ...]
+) -> Choice:
+    """Builds the kernels of both passes side by side, and returns the choice less what has no tuned kernel."""
     try:
-        *calls, together = race.passes(layer, form.operands(*operands), wanted)
-        if all(choice.route[1:]) and race.kernels_of(together) is not None:
+        *calls, together = race.passes(arguments, form.operands(*operands), wanted)
+        if all(choice.route[1:]) and race.tuned_kernels(together) is not None:
             calls[1:] = together, together
-        found = [race.kernels_of(call) if ours else [] for ours, call in zip(choice.route, calls, strict=True)]
+        found = [race.tuned_kernels(call) if ours else [] for ours, call in zip(choice.route, calls, strict=True)]
         needed = [kernel for kernels in found for kernel in kernels or ()]
-        if needed and layer.kind != "pool":
+        if needed and arguments.kind != "pool":
             native.start()
             needed += casts(form.dtype, *operands[1:])
-        race.build(needed, progress=False)
+        build_all(needed, progress=False)
     except ValueError as error:
         return staying(str(error))
     except (BuildError, ToolchainError) as error:

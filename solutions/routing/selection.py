@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from solutions.routing.layer import Route
+from solutions.routing.routes import Route
 
 LEAST_GAIN = 1.05
 LEAST_KEPT = 0.9  # Of the GPU's gain.
@@ -17,7 +17,7 @@ GENERAL = "only a general kernel takes it"
 
 
 class Cost(NamedTuple):
-    """In seconds."""
+    """The seconds that a call takes the GPU and the host."""
 
     device: float
     host: float
@@ -32,13 +32,13 @@ Race = tuple[Cost, Cost | None]
 
 
 def _deciding(races: Sequence[Race], route: Route) -> list[tuple[Race, bool]]:
-    """The calls that the route makes, and whether each is ours."""
+    """Lists the calls that the route makes, and whether each is ours."""
     backward = [(races[-1], route[1])] if route[1] == route[2] else [(races[1], route[1]), (races[2], route[2])]
     return [(races[0], route[0]), *backward]
 
 
 def _routes(races: Sequence[Race]) -> Iterator[tuple[Route, Cost]]:
-    """PyTorch's comes first."""
+    """Yields each possible route with its cost. PyTorch's comes first."""
     for route in itertools.product((False, True), repeat=3):
         if len(races) > 2 or route[1] == route[2]:
             costs = [race[ours] for race, ours in _deciding(races, route)]
@@ -47,7 +47,7 @@ def _routes(races: Sequence[Race]) -> Iterator[tuple[Route, Cost]]:
 
 
 def _best(races: Sequence[Race], host_weight: float) -> tuple[Route, float]:
-    """And the GPU's time that it gains."""
+    """Returns the cheapest route, and the GPU's time that it gains."""
     theirs, *others = _routes(races)
     faster = [each for each in others if sum(theirs[1]) > LEAST_GAIN * sum(each[1])]
     route, cost = min([theirs, *faster], key=lambda each: each[1].device + host_weight * each[1].host)
@@ -63,7 +63,7 @@ def _reasons(races: Sequence[Race], route: Route) -> tuple[str, ...]:
 
 
 def choose(layers: Sequence[Sequence[Race]]) -> list[tuple[Route, tuple[str, ...]]]:
-    """Each layer's route, and a reason for each pass."""
+    """Returns each layer's route, and a reason for each pass."""
     options = [[_best(races, weight) for races in layers] for weight in HOST_WEIGHTS]
     gains = [sum(gain for _, gain in option) for option in options]
     chosen = next(option for option, gain in zip(options, gains, strict=True) if gain >= LEAST_KEPT * gains[-1])

@@ -1,56 +1,16 @@
-"""Estimates the time of a stencil, in clocks of one multiprocessor. Only the order of the estimates matters."""
+"""Estimates the time of a stencil."""
 
 import math
 from typing import NamedTuple
 
-from solutions.kernel import ceil_div
-from solutions.stencil.geometry import H
+from solutions.geometry import H, ceil_div
+from solutions.runtime import Rates, norm
 from solutions.stencil.patch import Row
-from solutions.stencil.tiling import Tiling, Walk
-
-
-class Rates(NamedTuple):
-    """Fitted to times on an H200. benchmarks/tune_stencils.py measures and fits them."""
-
-    # Instructions, beside the arithmetic.
-    load: float = 4.18
-    row: float = 1.59
-    store: float = 0.117
-    step: float = 29.5
-    move: float = 1.5
-    shared_read: float = 4.03
-    prefetch: float = 10.4
-    setup: float = 2.82
-    stage: float = 51.4
-    reduce: float = 33.9
-    # What stretches an instruction: few warps, and a loop that outgrows the instruction cache.
-    issue: float = 1.01
-    thin: float = 0.0269
-    long_loop: float = 0.231
-    # Clocks for each line in L1, each sector or line to or from L2, and each 32 bytes of DRAM.
-    line: float = 0.692
-    sector_read: float = 0.605
-    sector_written: float = 0.381
-    line_written: float = 1.56
-    ragged_written: float = 0.424
-    dram: float = 1.48
-    # What slows DRAM: short stretches, and long marches, which scatter the blocks over memory.
-    stretch: float = 13.2
-    drift: float = 0.0529
-    # A block by itself.
-    latency: float = 820
-    prefetched: float = 0.669
-    second_ahead: float = 1.06
-    alone: float = 1.68
-    block: float = 382
-    part: float = 5.31
-
-
-RATES = Rates()
+from solutions.stencil.tiling import Tiling
 
 
 class Touch(NamedTuple):
-    """Of one access by a warp."""
+    """What one access by a warp touches."""
 
     lines: float
     sectors: float
@@ -75,7 +35,7 @@ class Step(NamedTuple):
 
 
 def _touch(t: Tiling, row: Row, rows_between: int) -> Touch:
-    if t.stencil.channels_last:
+    if t.layer.channels_last:
         threads, pitch = t.lanes, row.channels * row.itemsize
         width, period = row.channel_vector * row.itemsize, row.layout.size[1] * row.itemsize
         whole = t.lanes == t.groups and row.corners.step == 1
@@ -93,7 +53,7 @@ def _touch(t: Tiling, row: Row, rows_between: int) -> Touch:
 
 def _arithmetic(t: Tiling) -> float:
     d = t.d
-    if t.stencil.pooling:
+    if t.layer.pooling:
         across = min(len(t.w.reads) - t.w.tile, len(t.w.sources) + t.w.tile) * len(t.h.sources)
         down = min(len(t.h.reads) - t.h.tile, len(t.h.sources) + t.h.tile) * t.w.tile
         return d.planes * max(across + down, 0) * t.filters + d.size * t.tile_values
@@ -101,8 +61,8 @@ def _arithmetic(t: Tiling) -> float:
 
 
 def step_of(t: Tiling) -> Step:
-    stencil, d, itemsize = t.stencil, t.d, t.stencil.dtype.itemsize
-    gradients = stencil.role == "weight"
+    layer, d, itemsize = t.layer, t.d, t.layer.itemsize
+    gradients = layer.role == "weight"
     source_rows, target_rows = d.planes * len(t.h.sources), d.divide * t.h.tile
     moves = t.loaded_words / 2 + (d.planes * t.window_values + d.divide * t.tile_values / 2) * (itemsize == 2)
     moves += (d.slots - 1) * t.tile_values * (gradients or (t.skips and not t.gather))
@@ -116,48 +76,47 @@ def step_of(t: Tiling) -> Step:
     down = max(min(t.spots // t.w.tiles, t.h.tiles) / t.h.lattice, 1)
     columns = t.w.pitch + max(len(t.w.sources) - t.w.pitch, 0) / across * (across < t.w.tiles)
     rows = t.h.pitch + max(len(t.h.sources) - t.h.pitch, 0) / down
-    read = d.planes * rows * columns * (source.sectors if stencil.channels_last else t.source.channels * itemsize)
-    prefetches = (d.planes * t.h.pitch + t.h.tile * gradients) * (t.w.pitch if stencil.channels_last else 1)
+    read = d.planes * rows * columns * (source.sectors if layer.channels_last else t.source.channels * itemsize)
+    prefetches = (d.planes * t.h.pitch + t.h.tile * gradients) * (t.w.pitch if layer.channels_last else 1)
     if gradients:
-        read += target_rows * target.sectors * (t.w.tile if stencil.channels_last else 1)
+        read += target_rows * target.sectors * (t.w.tile if layer.channels_last else 1)
         loads, stores = loads + stores, 0
     counts = loads, source_rows + target_rows, stores, prefetches * bool(t.prefetch)
     return Step(_arithmetic(t), moves, shared_reads, *counts, lines, read, source, target)
 
 
 def _instructions(step: Step, r: Rates) -> tuple[float, float]:
-    """In the products of a step, and in the rest of it."""
+    """Counts the instructions in the products of a step, and in the rest of it."""
     others = r.move * step.moves + r.load * step.loads + r.row * step.rows + r.prefetch * step.prefetches + r.step
     return step.arithmetic + r.shared_read * step.shared_reads, others
 
 
-def least_clocks(t: Tiling, step: Step, r: Rates = RATES) -> float:
+def least_clocks(t: Tiling, step: Step, r: Rates) -> float:
     """No walk of this tiling has a lower estimate."""
     blocks = t.columns(t.d.steps) / t.spots * ceil_div(t.groups, t.lanes) * t.splits
-    warps = blocks * ceil_div(t.threads, 32) / t.stencil.machine.multiprocessors
-    return warps * t.d.steps * sum(_instructions(step, r)) / 4 * r.issue
+    warps = blocks * ceil_div(t.threads, 32) / t.layer.machine.multiprocessors
+    return warps * t.d.steps * sum(_instructions(step, r)) / 4 * r.issue * r.level
 
 
-def clocks(walk: Walk, step: Step, r: Rates = RATES) -> float:
-    t = walk.tiling
-    stencil, sms, gradients = t.stencil, t.stencil.machine.multiprocessors, t.stencil.role == "weight"
-    rounds = ceil_div(t.columns(walk.steps), t.spots * walk.parts)
+def clocks(t: Tiling, step: Step, piece: int, parts: int, r: Rates) -> float:
+    """A piece of the march has `piece` steps, and each group of channels has `parts` blocks."""
+    layer, sms, gradients = t.layer, t.layer.machine.multiprocessors, t.layer.role == "weight"
+    rounds = ceil_div(t.columns(piece), t.spots * parts)
     # A piece that starts at the border skips the planes of padding.
-    warm_up = t.d.warm_up * (1 if gradients else 1 - walk.steps / max(t.d.steps, walk.steps) / 2)
-    stored, steps = rounds * walk.steps, rounds * (walk.steps + warm_up)
+    warm_up = t.d.warm_up * (1 if gradients else 1 - piece / max(t.d.steps, piece) / 2)
+    stored, steps = rounds * piece, rounds * (piece + warm_up)
 
     products, others = _instructions(step, r)
-    staged = t.own_taps * t.lanes / t.threads * (not stencil.pooling and not gradients)
+    staged = t.own_taps * t.lanes / t.threads * (not layer.pooling and not gradients)
     once = rounds * r.setup + r.stage * staged + r.reduce * t.own_taps * gradients
     instructions = (stored if t.skips else steps) * products + steps * others + stored * r.store * step.stores + once
     loop = (products * (t.gather / t.d.size if t.gather else 1) + others) * (t.ahead + 1)
     instructions *= 1 + r.long_loop * max(loop / 2000 - 1, 0)
 
-    blocks = ceil_div(walk.blocks, sms)
+    blocks = ceil_div(t.blocks(parts), sms)
     warps, resident = (count * ceil_div(t.threads, 32) for count in (blocks, min(blocks, t.blocks_per_sm)))
     target = step.target
     written = r.sector_written * target.sectors + r.line_written * target.lines + r.ragged_written * target.ragged
-    nbytes = (math.prod(stencil.source.size) + math.prod(stencil.target.size)) * stencil.dtype.itemsize
     stretch = min(step.source.stretch_bytes, target.stretch_bytes)
     waits = steps / (1 + min(t.ahead, 1) + r.second_ahead * (t.ahead > 1)) * (r.prefetched if t.prefetch else 1)
     alone = r.block + r.alone * instructions + r.latency * (rounds + waits)
@@ -165,8 +124,8 @@ def clocks(walk: Walk, step: Step, r: Rates = RATES) -> float:
         warps * instructions / 4 * r.issue * (1 + r.thin / resident),
         warps * r.line * (steps * step.lines + stored * step.shared_reads * ceil_div(min(t.lanes, 32), 8)),
         warps * (steps * r.sector_read * step.sectors_read + stored * step.stores * written),
-        r.dram * nbytes / 32 / sms * (1 + r.stretch / stretch + r.drift * math.log2(walk.steps)),
+        r.dram * layer.nbytes / 32 / sms * (1 + r.stretch / stretch + r.drift * math.log2(piece)),
         alone * ceil_div(blocks, t.blocks_per_sm),
     )
-    parts = r.part * walk.parts * stencil.filters * stencil.taps / 8 / sms * gradients
-    return sum(limit**3 for limit in limits) ** (1 / 3) + parts
+    adding = r.part * parts * layer.filters * layer.taps / 8 / sms * gradients
+    return r.level * (norm(*limits, power=3) + adding)

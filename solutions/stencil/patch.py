@@ -1,11 +1,11 @@
-"""The accesses by which a thread reaches its part of a plane: a Side of primitives/patch.cuh."""
+"""The accesses by which a thread reaches its part of a plane: a Side of patch.cuh."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 
-from solutions.kernel import Constants, Layout, ceil_div, widest_vector
-from solutions.stencil.geometry import C, W
+from solutions.geometry import C, Layout, W, ceil_div
+from solutions.runtime import Constants, constants_of
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,6 @@ class Row:
 
     layout: Layout
     itemsize: int
-    alignment: int
     channels_last: bool
     channels: int
     columns: tuple[int, ...]
@@ -23,10 +22,7 @@ class Row:
     stored: bool
 
     def _vector(self, axis: int, *multiples: int) -> int:
-        size, stride = self.layout.size, self.layout.stride
-        others = [stride[i] for i in range(5) if i != axis and size[i] > 1]
-        fits = widest_vector(self.itemsize, self.alignment // self.itemsize, size[axis], *others, *multiples)
-        return fits if stride[axis] == 1 else 1
+        return self.layout.vector(self.itemsize, self.layout.size[axis], *multiples, axis=axis)
 
     @cached_property
     def channel_vector(self) -> int:
@@ -34,7 +30,7 @@ class Row:
 
     @cached_property
     def accesses(self) -> list[tuple[int, int]]:
-        """The first column and the width of each: the narrowest that covers what is wanted of an aligned vector."""
+        """Lists the first column and the width of each access: the narrowest that covers its part of a vector."""
         pitch = self.corners.step if len(self.corners) > 1 else 0
         vector = 1 if self.channels_last else self._vector(W, pitch, len(self.columns) * self.stored)
         found = []
@@ -46,7 +42,7 @@ class Row:
 
     @cached_property
     def count(self) -> int:
-        """Of instructions."""
+        """Counts the instructions that reach the row."""
         return len(self.accesses) * self.channels // self.channel_vector
 
     @cached_property
@@ -59,8 +55,7 @@ class Row:
         room = range(-self.corners[0], self.layout.size[W] - self.corners[-1])
         own = [column for column in at if column >= 0][: own_columns if self.channels_last else 1] or at[-1:]
         return {
-            "kChannels": self.channels,
-            "kChannelVector": self.channel_vector,
+            **constants_of(self, "channels channel_vector"),
             "kAdjacentChannels": self.layout.stride[C] == 1,
             "kStrideW": self.layout.stride[W] if self.layout.size[W] > 1 else 1,
             "kFirstColumn": self.columns[0],

@@ -1,10 +1,10 @@
-"""One axis of a stencil, in the terms of primitives/march.cuh."""
+"""One axis of a stencil, in the terms of march.cuh."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
-from solutions.kernel import Constants, ceil_div
-from solutions.windows import Window
+from solutions.geometry import Window, ceil_div
+from solutions.runtime import Constants, constants_of
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Sweep:
 
     @property
     def extent(self) -> int:
-        """Of the target."""
+        """Returns the target's extent."""
         return self.window.extent if self.transposed else self.window.out_extent
 
     @property
@@ -56,7 +56,7 @@ class Sweep:
 
     @cached_property
     def reads(self) -> list[int]:
-        """The source of each product that a tile makes, counted from its corner."""
+        """Lists the source of each product that a tile makes, counted from its corner."""
         places = (o * self.step + k * self.dilation + self.shift for o in range(self.tile) for k in range(self.size))
         return [at // self.divide for at in places if at % self.divide == 0]
 
@@ -66,7 +66,7 @@ class Sweep:
 
     @cached_property
     def reached(self) -> int:
-        """The targets of a tile that any tap reaches. A stride wider than the window leaves gaps."""
+        """Counts the targets of a tile that any tap reaches. A stride wider than the window leaves gaps."""
         return min(self.tile, len(self.reads))
 
     @cached_property
@@ -83,7 +83,7 @@ class Sweep:
 
     @cached_property
     def pitch(self) -> int:
-        """The sources from one tile to the next."""
+        """Counts the sources from one tile to the next."""
         return self.tile * self.step // self.divide
 
     @cached_property
@@ -104,27 +104,17 @@ class Sweep:
 
     @cached_property
     def planes(self) -> int:
-        """That one step of the march reads."""
+        """Counts the planes that one step of the march reads."""
         return len({k * self.dilation % self.step for k in range(self.size)})
 
     @cached_property
     def steps(self) -> int:
-        """Of the march along one lattice."""
+        """Counts the steps of the march along one lattice."""
         return ceil_div(self._points + self.reach % self.divide, self.divide)
 
     def constants(self, marching: bool) -> Constants:
-        common = {
-            "kWhole": self.window.size,
-            "kSize": self.size,
-            "kStep": self.step,
-            "kDivide": self.divide,
-            "kDilation": self.dilation,
-            "kShift": self.shift,
-            "kLattice": self.lattice,
-            "kOrigin": self.origin,
-            "kSpan": self.span,
-            "kReach": self.reach,
-        }
+        common = constants_of(self, "size step divide dilation shift lattice origin span reach")
+        common["kWhole"] = self.window.size
         if not marching:
             return common | {"kTile": self.tile, "kLow": self.sources[0]}
         first = {"kFirstIn": self.reach // self.divide, "kFirstOut": -(self.reach % self.divide)}

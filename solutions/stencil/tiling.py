@@ -4,15 +4,15 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from solutions.kernel import Constants, ceil_div
-from solutions.stencil.geometry import C, N, Stencil
+from solutions.geometry import C, Layer, N, ceil_div, round_up
+from solutions.runtime import Constants, constants_of
 from solutions.stencil.patch import Row
 from solutions.stencil.sweep import Sweep
 
 
 @dataclass(frozen=True)
 class Tiling:
-    stencil: Stencil
+    layer: Layer
     d: Sweep
     h: Sweep
     w: Sweep
@@ -28,12 +28,12 @@ class Tiling:
 
     @cached_property
     def filters(self) -> int:
-        """Of a thread."""
+        """Counts a thread's filters."""
         return max(self.source.channels, self.target.channels)
 
     @property
     def groups(self) -> int:
-        return self.stencil.filters // self.filters
+        return self.layer.filters // self.filters
 
     @property
     def threads(self) -> int:
@@ -49,7 +49,7 @@ class Tiling:
 
     @cached_property
     def plane_products(self) -> int:
-        """For each tap along the march."""
+        """Counts the products for each tap along the march."""
         return len(self.h.reads) * len(self.w.reads) * self.filters
 
     @cached_property
@@ -58,36 +58,36 @@ class Tiling:
 
     @cached_property
     def window_values(self) -> int:
-        """In one plane."""
+        """Counts the values that a thread reads of one plane."""
         return len(self.h.sources) * len(self.w.sources) * self.source.channels
 
     @cached_property
     def loaded_words(self) -> int:
-        """In one step."""
-        gradient = self.h.tile * self.target.words if self.stencil.role == "weight" else 0
+        """Counts the words that a thread loads in one step."""
+        gradient = self.h.tile * self.target.words if self.layer.role == "weight" else 0
         return self.d.planes * len(self.h.sources) * self.source.words + gradient
 
     @cached_property
     def registers(self) -> int:
-        """What ptxas needs in order not to spill, about."""
-        stencil, d = self.stencil, self.d
-        wide = max(stencil.dtype.itemsize // 4, 1)
-        weights = 0 if stencil.pooling else self.w.size * self.filters * 2 if self.shared_weights else self.own_taps
+        """Estimates how many ptxas needs in order not to spill."""
+        layer, d = self.layer, self.d
+        wide = max(layer.itemsize // 4, 1)
+        weights = 0 if layer.pooling else self.w.size * self.filters * 2 if self.shared_weights else self.own_taps
         # A plane that one step both starts and finishes leaves as soon as it is made.
         live = self.gather or max(d.slots - d.divide, 0) + 1
         widened = self.window_values if self.skips else self.window_values // len(self.h.sources)
         values = (weights + live * self.h.reached * self.w.reached * self.target.channels) * wide + widened * (
-            stencil.dtype.itemsize == 2
+            layer.itemsize == 2
         )
-        addresses = 26 + len(self.h.sources) + self.h.tile + 4 * (stencil.role == "weight")
-        return ceil_div(values + self.loaded_words * (self.ahead + 1) + addresses, 8) * 8
+        addresses = 26 + len(self.h.sources) + self.h.tile + 4 * (layer.role == "weight")
+        return round_up(values + self.loaded_words * (self.ahead + 1) + addresses, 8)
 
     @cached_property
     def shared_bytes(self) -> int:
-        if self.stencil.role == "weight":
+        if self.layer.role == "weight":
             return 64 * (self.threads + 1)
-        row = ceil_div(self.w.size * self.filters * max(self.stencil.dtype.itemsize, 4), 16) * 16
-        return 0 if self.stencil.pooling else self.d.size * self.h.size * row * self.lanes
+        row = round_up(self.w.size * self.filters * max(self.layer.itemsize, 4), 16)
+        return 0 if self.layer.pooling else self.d.size * self.h.size * row * self.lanes
 
     @cached_property
     def blocks_per_sm(self) -> int:
@@ -95,24 +95,23 @@ class Tiling:
         # Even a few spilled words can cost a third of the speed, and unrolled steps overlap by more than is counted.
         headroom = 0 if not self.ahead else 32 if self.skips else 16
         warps = 4 * min(512 // min(self.registers + headroom, 256), 8)
-        return min(warps // ceil_div(self.threads, 32), self.stencil.machine.blocks_fitting(self.shared_bytes))
+        return min(warps // ceil_div(self.threads, 32), self.layer.machine.blocks_fitting(self.shared_bytes))
 
     def pieces(self, steps: int) -> int:
         return self.d.lattice * ceil_div(self.d.steps, steps)
 
+    def blocks(self, parts: int) -> int:
+        return parts * ceil_div(self.groups, self.lanes) * self.splits
+
     def columns(self, steps: int) -> int:
-        """The spots of one group of channels."""
-        return self.stencil.source.size[N] * self.pieces(steps) * self.h.tiles * self.w.tiles
+        """Counts the spots of one group of channels."""
+        return self.layer.source.size[N] * self.pieces(steps) * self.h.tiles * self.w.tiles
 
     def constants(self) -> Constants:
         def side(row: Row, rows: tuple[int, ...], own: tuple[int, int]) -> Constants:
             extent = {"kFirstRow": rows[0], "kRows": rows[-1] - rows[0] + 1, "kRowLattice": self.h.lattice}
-            return {
-                **row.constants(own[1]),
-                **extent,
-                "kOwnRows": own[0],
-                "kFiltersPerChannel": self.stencil.filters // row.layout.size[C],
-            }
+            shares = {"kOwnRows": own[0], "kFiltersPerChannel": self.layer.filters // row.layout.size[C]}
+            return {**row.constants(own[1]), **extent, **shares}
 
         return {
             "D": self.d.constants(marching=True),
@@ -120,31 +119,5 @@ class Tiling:
             "W": self.w.constants(marching=False),
             "In": side(self.source, self.h.sources, (self.h.pitch, self.w.pitch)),
             "Out": side(self.target, (0, self.h.tile - 1), (self.h.tile, self.w.tile)),
-            "kLanes": self.lanes,
-            "kThreads": self.threads,
-            "kBlocksPerSm": self.blocks_per_sm,
-            "kAhead": self.ahead,
-            "kPrefetch": self.prefetch,
-            "kGather": self.gather,
-            "kSharedWeights": self.shared_weights,
-            "kSkips": self.skips,
+            **constants_of(self, "lanes threads blocks_per_sm ahead prefetch gather shared_weights skips"),
         }
-
-
-@dataclass(frozen=True)
-class Walk:
-    """A tiling and the choices that need no new build: the steps of a piece, and the blocks for a group of channels."""
-
-    tiling: Tiling
-    steps: int
-    parts: int
-
-    def settings(self) -> dict[str, int]:
-        """The fields of Walk in primitives/march.cuh."""
-        t = self.tiling
-        sizes = {"groups": t.groups, "tiles_w": t.w.tiles, "tiles_h": t.h.tiles, "pieces": t.pieces(self.steps)}
-        return sizes | {"steps": self.steps, "parts": self.parts}
-
-    @property
-    def blocks(self) -> int:
-        return self.parts * ceil_div(self.tiling.groups, self.tiling.lanes) * self.tiling.splits

@@ -5,64 +5,62 @@ from dataclasses import replace
 import pytest
 import torch
 
-from solutions import convolution, library
-from solutions.dense import passes, plans
-from solutions.depthwise import box
-from solutions.kernel import Kernel
+from solutions.ops import binding
+from solutions.ops.families import FAMILIES
 from solutions.replay import recording
-from solutions.routing import compiled, rules
-from solutions.stencil import run, search
+from solutions.routing import autograd, rules
+from solutions.runtime import cache, planner
+from solutions.runtime.kernel import Kernel
 
 SPIES = []  # A tape holds only their addresses.
-
-
-def unbind():
-    library.BOUND.clear()
-    convolution.BOUND.clear()
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-    unbind()  # A test may replace a planner.
+    cache.CALLS.clear()  # A test may replace the planner.
+
+
+class Chosen(list):
+    """The planner's choices for the passes that were bound."""
+
+    def families(self, *roles):
+        """A bias's gradient by itself is left out."""
+        passes = [(each.offer.layer, each.family.name) for each in self]
+        return [name for layer, name in passes if layer.wanted.weight and (not roles or layer.role in roles)]
 
 
 @pytest.fixture
-def choose_walk(monkeypatch):
-    """Replaces the planner's choice by `pick(tilings)`, so that tests reach tilings which small inputs seldom get."""
-
-    def install(pick):
-        def best(stencil):
-            tiling = pick(list(search.tilings(stencil)))
-            return tiling and random.Random(0).choice(list(search.walks(tiling)))
-
-        monkeypatch.setattr(search, "best", best)
-        monkeypatch.setattr(box, "best", lambda stencil: None)
-        unbind()
-        run._kernel.cache_clear()
-
-    yield install
-    run._kernel.cache_clear()
+def chosen(monkeypatch):
+    found, make = Chosen(), binding.Pass
+    monkeypatch.setattr(binding, "Pass", lambda choice: found.append(choice) or make(choice))
+    return found
 
 
 @pytest.fixture
-def choose_tiling(monkeypatch):
-    """Replaces the dense planner's choice by `pick(tilings)`, planned for a GPU without wgmma if `older`."""
+def force(monkeypatch, chosen):
+    """Runs each pass on a random offer of the named families, so that tests reach what small inputs seldom get.
 
-    def install(pick, older=False):
-        def choose(layer, role, source, target, bias=""):
-            layer = replace(layer, machine=replace(layer.machine, capability=(8, 0))) if older else layer
-            found = list(plans.choices(layer, role, source, target, bias))
-            tiling = found and pick([choice.tiling for choice in found])
-            return next((c for c in found if c.tiling is tiling), plans.Choice(0, None, source, target))
+    `where` narrows the offers, and `older` plans for a GPU without wgmma. A pass that is left with no offer goes to
+    the planner, so a test must assert on what this returns.
+    """
 
-        monkeypatch.setattr(plans, "choose", choose)
-        monkeypatch.setattr(passes, "_shared_form", lambda layer, transposed, dy, *rest: dy)
-        unbind()
-        passes._pass.cache_clear()
+    def install(*names, seed=0, where=lambda offer: True, older=False):
+        def forced(layer, families=FAMILIES):
+            layer = replace(layer, machine=layer.machine._replace(capability=(8, 0))) if older else layer
+            for family in draw.sample(named, len(named)):
+                forms = planner.forms(layer, family)
+                if found := [(o, copies) for form, copies, _ in forms for o in family.offers(form) if where(o)]:
+                    offer, copies = draw.choice(found)
+                    return binding.Pass(planner.Choice(0, family, draw.choice(list(offer.variants())), copies))
+            return bind(layer, families)
 
-    yield install
-    passes._pass.cache_clear()
+        draw, bind, named = random.Random(seed), binding.bind, [each for each in FAMILIES if each.name in names]
+        assert len(named) == len(names)
+        monkeypatch.setattr(binding, "bind", forced)
+        return chosen
+
+    return install
 
 
 @pytest.fixture
@@ -73,16 +71,16 @@ def launches(monkeypatch):
     def address_of(kernel):
         def spy(*arguments):
             files.append(kernel.plan.file)
-            assert not launcher(*map(ctypes.c_void_p, arguments))
+            assert not launcher(*arguments)
 
-        launcher = kernel._launch or kernel.build()
-        # The launcher ignores the arguments that it does not take.
-        SPIES.append(ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * 12)(spy))
+        signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * 4)
+        launcher = ctypes.cast(kernel.build(), signature)
+        SPIES.append(ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * 4)(spy))
         return ctypes.cast(SPIES[-1], ctypes.c_void_p).value
 
     monkeypatch.setattr(rules, "DEVICES", ("cuda", "cpu"))
     monkeypatch.setattr(rules, "LEAST_ELEMENTS", 1)
-    monkeypatch.setattr(Kernel, "__call__", lambda self, *a: files.append(self.plan.file) or launch(self, *a))
+    monkeypatch.setattr(Kernel, "__call__", lambda self, o: files.append(self.plan.file) or launch(self, o))
     monkeypatch.setattr(recording, "address_of", address_of)
-    compiled._passes.cache_clear()
+    autograd._passes.cache_clear()
     return files

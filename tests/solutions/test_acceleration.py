@@ -14,13 +14,12 @@ from torch.utils.checkpoint import checkpoint
 
 import solutions
 from harness.problem.locate import ROOT
-from solutions.depthwise import box
-from solutions.kernel import Kernel
+from solutions.geometry import is_channels_last
 from solutions.replay import recording
 from solutions.routing import race, rules
-from solutions.routing.layer import is_channels_last, layer_of
 from solutions.routing.selection import Cost
-from solutions.stencil import run
+from solutions.routing.settings import arguments_of
+from solutions.runtime import kernel
 
 
 class Named(nn.Conv3d):
@@ -103,8 +102,8 @@ def test_by_rules_it_is_the_same_model_and_can_be_undone(device, launches):
 )
 def test_rules_move_only_narrow_dense_layers_and_large_inputs(module, dtype, moves):
     large, small = (torch.empty(2, module.in_channels, n, n, n, device="meta", dtype=dtype) for n in (96, 4))
-    assert [not reason for reason in rules.slower(layer_of(module), large, module.weight)] == [moves] * 3
-    assert all(rules.slower(layer_of(module), small, module.weight))
+    assert [not reason for reason in rules.slower(arguments_of(module), large, module.weight)] == [moves] * 3
+    assert all(rules.slower(arguments_of(module), small, module.weight))
 
 
 @pytest.mark.parametrize(
@@ -118,8 +117,8 @@ def test_rules_move_only_narrow_dense_layers_and_large_inputs(module, dtype, mov
 def test_rules_move_a_wider_pointwise_layer_for_its_bias_or_its_layout(size, layout, moves_without_bias):
     module = (nn.Conv3d if len(size) == 5 else nn.Conv2d)(128, 256, 1)
     x = torch.empty(size, device="meta", dtype=torch.bfloat16, memory_format=layout)
-    assert not any(rules.slower(layer_of(module), x, module.weight, module.bias))
-    assert [not reason for reason in rules.slower(layer_of(module), x, module.weight)] == [moves_without_bias] * 3
+    assert not any(rules.slower(arguments_of(module), x, module.weight, module.bias))
+    assert [not reason for reason in rules.slower(arguments_of(module), x, module.weight)] == [moves_without_bias] * 3
 
 
 def test_a_model_on_the_meta_device_still_runs():
@@ -146,18 +145,17 @@ def test_each_pass_goes_the_way_that_won(route, device, launches, winners):
 
 @pytest.mark.parametrize("timed", [False, True])
 def test_one_kernel_for_both_gradients_is_built_ahead_and_can_win_by_itself(
-    device, timed, launches, winners, monkeypatch
+    device, timed, launches, winners, force, monkeypatch
 ):
     model = nn.Conv2d(2, 2, 7, padding=3, groups=2, device=device, dtype=torch.bfloat16)
     x = torch.randn(8, 2, 16, 16, device=device, dtype=torch.bfloat16, requires_grad=True)
-    monkeypatch.setattr(box.Tiling, "clocks", lambda self: 0)
-    run._kernel.cache_clear()
+    force("box")
     winners(False, False, False, True)
     y = solutions.accelerate(model, x if timed else None)(x)
     launches.clear()
-    monkeypatch.delattr(Kernel, "build")
+    monkeypatch.delattr(kernel, "_launcher")
     y.backward(torch.ones_like(y))
-    assert set(launches) == {box.GRADIENTS} and (model.bias.grad == 8 * 16 * 16).all()
+    assert set(launches) == {"depthwise/box/gradients.cu"} and (model.bias.grad == 8 * 16 * 16).all()
 
 
 def test_examples_leave_statistics_and_random_states_alone(device, launches, winners):

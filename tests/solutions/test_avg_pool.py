@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import solutions
-from solutions.pool import plans
 from tests.solutions.oracle import DTYPES, LAYOUTS, arrange, assert_close, check, seeds
 
 
@@ -23,18 +22,20 @@ def random_layer(draw):
 
 
 @seeds(16, 48)
-def test_any_arguments_on_any_tiling(device, seed, choose_walk):
+def test_any_arguments_on_any_tiling(device, seed, force):
     draw = random.Random(seed)
     shape, arguments = random_layer(draw)
-    choose_walk(lambda tilings: draw.choice(tilings) if tilings else None)
+    chosen = force("pool_stencil", seed=seed)
     run(torch.randn(shape).to(device, DTYPES[seed % 4]), LAYOUTS[seed % 7], *arguments)
+    assert chosen.families("gather") == ["pool_stencil"]
 
 
 @seeds(30, 10)
-def test_general_kernel(device, seed, choose_walk):
+def test_general_kernel(device, seed, force):
     shape, arguments = random_layer(random.Random(seed))
-    choose_walk(lambda tilings: None)
+    chosen = force("pool_general")
     run(torch.randn(shape, device=device), LAYOUTS[seed % 7], *arguments)
+    assert chosen.families() == ["pool_general"] * 2
 
 
 @pytest.mark.parametrize(
@@ -46,9 +47,10 @@ def test_general_kernel(device, seed, choose_walk):
         ((1, 2, 20, 21, 23), (20, 21, 23), "unaligned", torch.float64),
     ],
 )
-def test_windows_that_cover_whole_axes(device, shape, kernel, layout, dtype, monkeypatch):
-    monkeypatch.delattr(plans, "search")
+def test_windows_that_cover_whole_axes(device, shape, kernel, layout, dtype, force):
+    chosen = force("runs")
     run(torch.randn(shape).to(device, dtype), layout, kernel, 1)
+    assert chosen.families() == ["runs"] * 2
 
 
 @pytest.mark.parametrize("layout", ["first", "last"])

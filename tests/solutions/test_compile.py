@@ -7,65 +7,47 @@ import subprocess
 import pytest
 import torch
 
+from benchmarks.tune.rows import Row
 from harness.build import ToolchainError, toolchain
-from solutions import conv_transpose, depthwise_norm, kernel
-from solutions.dense import plans as dense_plans
-from solutions.dense.geometry import Dense, Side
-from solutions.depthwise import box
-from solutions.depthwise import plans as depthwise
-from solutions.machine import Machine
-from solutions.pointwise import plans as pointwise
-from solutions.pool import plans as pool
+from solutions.depthwise import norm
+from solutions.geometry import Machine
+from solutions.ops.families import FAMILIES
 from solutions.replay import cast
-from solutions.stencil import search
-from solutions.stencil.geometry import Stencil
-from solutions.tensors import dense
-from solutions.transpose_geometry import Transpose, make_axes
-from solutions.windows import pooling_windows
+from solutions.runtime import RATES, planner
+from solutions.runtime.plan import ROOT
+
+H100 = Machine((9, 0), 132, 227 << 10)
+PASSES = {
+    "unet_down": ("forward", "input", "weight"),
+    "mobilenet_14": ("forward", "input", "weight"),
+    "decoder_to_mask": ("forward",),
+    "expand_mobilenet": ("weight",),
+    "pool_small_head": ("forward",),
+}
+
+
+def parts(machine, dtype):
+    """Yields the first offer of each family on a few layers, and the copies that it reads."""
+    for name, passes in PASSES.items():
+        for row in (Row(name, "bfloat16" if "expand" in name else dtype, False, each) for each in passes):
+            for family in FAMILIES:
+                for form, copies, _ in planner.forms(row.layer(machine), family):
+                    yield from filter(None, (next(iter(family.offers(form)), None), *copies))
 
 
 def plans(machine, dtype):
-    axes = make_axes(
-        (16,) * 3, kernel_size=(4,) * 3, stride=(2,) * 3, padding=(1,) * 3, dilation=(1,) * 3, output_padding=(0,) * 3
-    )
-    for channels in ((64, 32, 1), (64, 1, 1), (1, 1, 8)):
-        yield conv_transpose.choose(Transpose(2, *channels, axes, dtype, machine))
-    layer = Dense(
-        pooling_windows((16,) * 3, (3,) * 3, (1,) * 3, (1,) * 3, False),
-        2,
-        1,
-        dense((64, 64, 3, 3, 3), False),
-        dtype,
-        machine,
-    )
-    side = Side(dense((2, 64, 16, 16, 16), True))
-    for role in ("scatter", "weight"):
-        yield dense_plans.general(layer, role)
-        tilings = dense_plans.tilings(layer, role, side, side) if layer.tensor_cores else []
-        yield from (tiling.plan() for tiling in {type(tiling): tiling for tiling in tilings}.values())
-    yield dense_plans.repack(layer, side.layout, True)
-
-    def stencil(role, pooling, size=3):
-        windows = pooling_windows((16,) * 3, (size,) * 3, (1,) * 3, (0,) * 3, False)
-        x, y = (dense((2, 8, *(extent,) * 3), False) for extent in (16, 17 - size))
-        return Stencil(role, pooling, windows, x, y, dtype, machine)
-
-    for role in ("forward", "weight"):
-        yield from (
-            plan(stencil(role, False)) for plan in (lambda s: depthwise.tuned(search.best(s)), depthwise.general)
-        )
-        yield (boxes := box.best(stencil(role, False))) and boxes.plan(bias=True)
-    yield depthwise_norm.plan(stencil("forward", False), 1e-5)
-    for plan, size in ((pool.choose, 3), (pool.choose, 16), (pool.general, 3)):
-        yield plan(stencil("forward", True, size), pool.Counting())
-    yield cast.plan(torch.bfloat16, False, 1)
-    if machine.has_mma:
-        yield pointwise.plan(pointwise.Pointwise(2, 32, 64, 999, False, torch.bfloat16, machine), "weight")
+    """Returns one plan for each file."""
+    found = [
+        part.plan if hasattr(part, "given") else next(iter(part.variants())).plan() for part in parts(machine, dtype)
+    ]
+    found += [norm.plan(Row("mednext_bottom", dtype, False, "forward").layer(machine), 1e-5)]
+    found += [cast.plan(torch.float32, torch.bfloat16, machine, cast.Counts(1))]
+    return {plan.file: plan for plan in reversed(found) if plan}
 
 
-def test_the_plans_cover_every_file():
-    files = {plan.file for plan in plans(Machine((9, 0), 132, 227 << 10), torch.float32)}
-    assert files == {str(path.relative_to(kernel.ROOT)) for path in kernel.ROOT.glob("*/*.cu")}
+def test_the_plans_cover_every_file_and_the_estimates_every_table_of_rates():
+    assert set(plans(H100, "float32")) == {str(path.relative_to(ROOT)) for path in ROOT.glob("**/*.cu")}
+    assert {id(part.rates) for part in parts(H100, "float32")} >= set(map(id, RATES.values()))
 
 
 @pytest.fixture
@@ -77,28 +59,23 @@ def toolkit():
 
 
 @pytest.mark.parametrize(
-    ("capability", "kilobytes", "dtype"),
-    [((7, 5), 64, torch.float16), ((8, 0), 163, torch.float32), ((9, 0), 227, torch.bfloat16)],
+    ("capability", "kilobytes", "dtype"), [((7, 5), 64, "float16"), ((8, 0), 163, "float32"), ((9, 0), 227, "bfloat16")]
 )
 def test_nvcc_builds(capability, kilobytes, dtype, toolkit, tmp_path):
     flags = ["-std=c++17", "--expt-relaxed-constexpr", "-shared", "-Xcompiler=-fPIC", f"-L{toolkit.home / 'lib'}"]
-    for number, plan in enumerate(filter(None, plans(Machine(capability, 80, kilobytes << 10), dtype))):
+    for number, plan in enumerate(plans(Machine(capability, 80, kilobytes << 10), dtype).values()):
         source, library = tmp_path / f"{number}.cu", tmp_path / f"{number}.so"
         source.write_text(plan.source())
-        command = [toolkit.nvcc, *flags, toolchain.gencode(capability), f"-I{kernel.ROOT}", source, "-o", library]
-        subprocess.run(command, check=True)
+        command = [toolkit.nvcc, *flags, "--no-device-link", toolchain.gencode(capability), f"-I{ROOT}", source]
+        subprocess.run([*command, "-o", library], check=True)
         assert hasattr(ctypes.CDLL(library), "launch"), plan.file
 
 
-@pytest.mark.parametrize(("size", "stride", "filters", "role"), [(2, 2, 64, "scatter"), (3, 1, 32, "gather")])
-def test_wide_stores_are_not_split_into_words(size, stride, filters, role, toolkit, tmp_path):
+@pytest.mark.parametrize("name", ["unet_up", "highresnet_d2"])
+def test_wide_stores_are_not_split_into_words(name, toolkit, tmp_path):
     """nvcc does that to some of a thread's plain stores, and the layer then takes up to twice as long."""
-    windows = pooling_windows((128,) * 3, (size,) * 3, (stride,) * 3, (size - 2,) * 3, False)
-    weight = dense((filters, 32, *(size,) * 3), True)
-    layer = Dense(windows, 2, 1, weight, torch.float32, Machine((9, 0), 132, 227 << 10))
-    sides = [Side(dense((2, channels, *(n,) * 3), True)) for channels, n in ((32, 128), (filters, 128 // stride))]
-    sides = sides if role == "gather" else sides[::-1]
-    (source := tmp_path / "kernel.cu").write_text(dense_plans.choose(layer, role, *sides).tiling.plan().source())
-    flags = ["-std=c++17", "--expt-relaxed-constexpr", "-ptx", "-arch=compute_90a", f"-I{kernel.ROOT}"]
+    plan = planner.choose(Row(name, "float32", True, "forward").layer(H100), FAMILIES).offer.plan()
+    (source := tmp_path / "kernel.cu").write_text(plan.source())
+    flags = ["-std=c++17", "--expt-relaxed-constexpr", "-ptx", "-arch=compute_90a", f"-I{ROOT}"]
     subprocess.run([toolkit.nvcc, *flags, source, "-o", tmp_path / "kernel.ptx"], check=True)
     assert set(re.findall(r"st\.global\.(\w+)", (tmp_path / "kernel.ptx").read_text())) == {"v4"}

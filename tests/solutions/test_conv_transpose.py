@@ -1,32 +1,10 @@
 import random
-from dataclasses import replace
 
 import pytest
 import torch
 
 import solutions
-from solutions import conv_transpose
-from solutions.dense import transpose_gemm
 from tests.solutions.oracle import DTYPES, LAYOUTS, assert_close, check, seeds
-
-
-@pytest.fixture
-def chosen(monkeypatch):
-    """Lists the files of the plans that ran. `chosen.choose` may be replaced."""
-
-    class Files(list):
-        choose = staticmethod(conv_transpose.choose)
-
-    def choose(layer):
-        plan = files.choose(layer)
-        files.append(plan and plan.file)
-        return plan
-
-    files = Files()
-    monkeypatch.setattr(conv_transpose, "choose", choose)
-    conv_transpose._kernel.cache_clear()
-    yield files
-    conv_transpose._kernel.cache_clear()
 
 
 def run(shape, *arguments, device="cpu", dtype=torch.float32, layout="first", backward=False, **keywords):
@@ -47,17 +25,11 @@ def random_geometry(draw):
 
 
 @pytest.mark.parametrize(("kernel", "padding"), [(2, 0), (3, 1), (4, 1)])
-def test_the_bias_gradient_rides_along(device, kernel, padding, choose_tiling):
-    summed = []
-
-    def pick(tilings):
-        summed.extend(riding := [t for t in tilings if getattr(t, "bias", "") == "big"])
-        return random.Random(0).choice(riding or tilings)
-
-    choose_tiling(pick)
+def test_the_bias_gradient_rides_along(device, kernel, padding, force):
+    chosen = force("staged", where=lambda offer: offer.made.bias == "big")
     options = {"device": device, "dtype": DTYPES[kernel % 3], "layout": LAYOUTS[kernel], "backward": True}
     run((2, 16, 3, 4, 8), 24, kernel, 2, padding, kernel % 2, groups=2, **options)
-    assert summed
+    assert [each.offer.made.bias for each in chosen] == ["", "big", ""]
 
 
 @seeds(9, 28)
@@ -74,15 +46,10 @@ def test_any_arguments(device, seed):
 
 
 @seeds(6, 24)
-def test_any_tiling_of_the_gemm_with_and_without_wgmma(device, seed, chosen):
+def test_any_tiling_of_the_gemm_with_and_without_wgmma(device, seed, force):
     draw = random.Random(seed)
     extents, geometry = random_geometry(draw)
-
-    def choose(layer):
-        older = replace(layer, machine=replace(layer.machine, capability=(8, 0)))
-        return draw.choice(list(transpose_gemm.tilings(older if seed % 2 else layer))).plan()
-
-    chosen.choose = choose
+    chosen = force("phased", seed=seed, older=seed % 2)
     run(
         (1, draw.choice((8, 21, 40)), *extents),
         draw.choice((4, 19, 40)),
@@ -90,31 +57,50 @@ def test_any_tiling_of_the_gemm_with_and_without_wgmma(device, seed, chosen):
         device=device,
         dtype=DTYPES[seed % 3],
     )
+    assert chosen.families() == ["phased"]
 
 
 @pytest.mark.parametrize(
-    ("channels", "out_channels", "groups", "dtype", "file"),
+    ("channels", "out_channels", "groups", "dtype", "family"),
     [
-        (16, 8, 1, torch.bfloat16, "dense/transpose_gemm.cu"),
-        (20, 1, 1, torch.float16, "dense/transpose_narrow.cu"),
-        (3, 6, 3, torch.bfloat16, "depthwise/transpose_stencil.cu"),
-        (4, 4, 1, torch.float64, None),
+        (16, 8, 1, torch.bfloat16, "phased"),
+        (20, 1, 1, torch.float16, "narrow"),
+        (3, 6, 3, torch.bfloat16, "cells"),
+        (4, 4, 1, torch.float64, "dense_general"),
     ],
 )
-def test_each_family(device, chosen, channels, out_channels, groups, dtype, file):
+def test_each_family(device, force, channels, out_channels, groups, dtype, family):
+    chosen = force(family)
     run((2, channels, 3, 14, 28), out_channels, 4, 2, 1, groups=groups, device=device, dtype=dtype)
-    assert chosen == [file]
+    assert chosen.families() == [family]
 
 
 @pytest.mark.parametrize(
     ("channels", "dtype", "in_place"),
     [(8, torch.bfloat16, True), (76, torch.float32, True), (40, torch.float16, True), (20, torch.float16, False)],
 )
-def test_few_output_channels_read_channels_last_in_place(device, chosen, channels, dtype, in_place):
-    plans, choose = [], chosen.choose
-    chosen.choose = lambda layer: plans.append(choose(layer)) or plans[-1]
+def test_few_output_channels_read_channels_last_in_place(device, force, channels, dtype, in_place):
+    chosen = force("narrow")
     run((2, channels, 3, 13, 27), 2, (3, 4, 4), 2, 1, device=device, dtype=dtype, layout="last")
-    assert [(plan.file, plan.constants["kSourceLast"]) for plan in plans] == [("dense/transpose_narrow.cu", in_place)]
+    assert chosen.families() == ["narrow"] and (chosen[0].copies[0] is None) == in_place
+
+
+@pytest.mark.parametrize("family", ["narrow", "cells", "pointwise"])
+@pytest.mark.parametrize("layout", ["sliced", "unaligned"])
+def test_small_families_also_make_a_convolutions_input_gradient(device, force, family, layout):
+    chosen = force(family, where=lambda offer: offer.layer.scatters)
+    arguments = {"narrow": (2, 8, 3, 2, 1), "cells": (4, 2, 3, 2, (1, 0, 2), 1, 2), "pointwise": (3, 9, 1)}[family]
+    ours, reference = (kind(*arguments) for kind in (solutions.Conv3d, torch.nn.Conv3d))
+    x = torch.randn(2, arguments[0], 4, 7, 10, device=device, dtype=torch.bfloat16)
+    check(ours.to(device, x.dtype), reference, x, layout)
+    assert chosen.families("scatter") == [family]
+
+
+@pytest.mark.parametrize(("family", "kernel"), [("staged", 3), ("pointwise", 1)])
+def test_at_stride_1_it_runs_the_kernels_of_a_convolution(device, force, family, kernel):
+    chosen = force(family)
+    run((2, 16, 3, 4, 8), 24, kernel, 1, kernel // 3, device=device, dtype=torch.bfloat16, backward=True)
+    assert chosen.families() == [family] * 3
 
 
 def test_true_float32_when_tf32_is_off(device, monkeypatch):

@@ -6,8 +6,9 @@ import torch
 import solutions
 from problems.dilated_conv2d.reference import Model as Reference2d
 from problems.dilated_conv3d.reference import Model as Reference3d
-from solutions.kernel import Kernel
 from tests.solutions.oracle import DTYPES, LAYOUTS, arrange, assert_close, check, seeds
+
+GEMMS = {"staged", "phased", "gather"}
 
 
 def run(shape, *arguments, device="cpu", dtype=torch.float32, layout="first", **keywords):
@@ -25,7 +26,7 @@ def random_windows(draw, seed, axes, sizes, dilations):
 
 
 @seeds(12, 28)
-def test_any_arguments_on_any_tiling(device, seed, choose_tiling):
+def test_any_arguments_on_any_tiling(device, seed, force):
     draw = random.Random(seed)
     axes = draw.choice((2, 2, 3))
     kernel, stride, dilation = random_windows(draw, seed, axes, (1, 2, 3, 3), (1, 1, 2, 4))
@@ -35,12 +36,7 @@ def test_any_arguments_on_any_tiling(device, seed, choose_tiling):
     extents = [(k - 1) * d + draw.randint(1, 24 // axes - 3) for k, d in zip(kernel, dilation, strict=True)]
     groups = draw.choice((1, 1, 1, 2, 6))
     widths = (1, 2, 3, 8, 21, 32, 104)[: 7 if groups == 1 else 5]
-
-    def pick(tilings):
-        kind = draw.choice(list(dict.fromkeys(map(type, tilings))))
-        return draw.choice([tiling for tiling in tilings if type(tiling) is kind])
-
-    choose_tiling(pick, older=seed % 3 == 0)
+    chosen = force(*GEMMS, seed=seed, older=seed % 3 == 0)
     run(
         (draw.randint(1, 3), groups * draw.choice(widths), *extents),
         *(groups * draw.choice(widths), kernel, stride, padding, dilation, groups, draw.random() < 0.5),
@@ -48,10 +44,13 @@ def test_any_arguments_on_any_tiling(device, seed, choose_tiling):
         dtype=DTYPES[seed % 4],
         layout=LAYOUTS[seed % 7],
     )
+    layer = chosen[0].offer.layer
+    assert len(chosen.families()) >= 2
+    assert layer.depthwise or set(chosen.families()) <= (GEMMS if layer.tensor_cores else {"dense_general"})
 
 
 @seeds(9, 42)
-def test_any_arguments_on_any_staged_tiling(device, seed, choose_tiling):
+def test_any_arguments_on_any_staged_tiling(device, seed, force):
     draw = random.Random(seed)
     axes = draw.choice((2, 2, 3))
     kernel, stride, dilation = random_windows(draw, seed, axes, (1, 2, 3, 3, 4, 5)[: 13 - 3 * axes], (1, 1, 2, 5))
@@ -60,7 +59,7 @@ def test_any_arguments_on_any_staged_tiling(device, seed, choose_tiling):
     extents[-1] += -extents[-1] % draw.choice((1, 2, 8))
     groups = draw.choice((1, 1, 1, 2, 6))
     widths = (2, 3, 4, 8, 21, 32, 88)[: 7 if groups == 1 else 5]
-    choose_tiling(lambda tilings: draw.choice([t for t in tilings if hasattr(t, "ring")] or tilings))
+    chosen = force("staged", seed=seed)
     run(
         (draw.randint(1, 3), groups * draw.choice(widths), *extents),
         *(groups * draw.choice(widths), kernel, stride, padding, dilation, groups, draw.random() < 0.7),
@@ -68,29 +67,26 @@ def test_any_arguments_on_any_staged_tiling(device, seed, choose_tiling):
         dtype=DTYPES[seed % 3],
         layout=LAYOUTS[seed % 7],
     )
+    assert chosen.families("gather", "weight") == ["staged"] * 2
+    assert (chosen.families("scatter") == ["staged"]) == all(w.stride == 1 for w in chosen[-1].offer.layer.windows)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_odd_rows_are_relayed_through_shared_memory(device, dtype, choose_tiling):
-    relayed = []
-
-    def pick(tilings):
-        relayed.extend(relaying := [t for t in tilings if getattr(t, "relay_words", 0)])
-        return random.Random(dtype.itemsize).choice(relaying or tilings)
-
-    choose_tiling(pick)
+def test_odd_rows_are_relayed_through_shared_memory(device, dtype, force):
+    chosen = force("staged", seed=dtype.itemsize, where=lambda offer: getattr(offer, "relay_words", 0))
     run((2, 12, 5, 37), 21, 3, 1, 2, 2, device=device, dtype=dtype)
-    assert relayed
+    assert chosen[0].offer.relay_words and chosen[-1].offer.relay_words
 
 
-@pytest.mark.parametrize("staged", [False, True])
-def test_taps_on_padding_are_skipped_and_the_layout_is_kept(device, staged, choose_tiling):
+@pytest.mark.parametrize("family", ["gather", "staged"])
+def test_taps_on_padding_are_skipped_and_the_layout_is_kept(device, family, force):
     def skips(t):
         return getattr(t, "skips", hasattr(t, "parts") or getattr(t, "reaching_share", 1) < 0.7)
 
-    choose_tiling(lambda tilings: next(t for t in tilings if hasattr(t, "ring") == staged and skips(t)))
+    chosen = force(family, where=skips)
     y, dx, *_ = run((2, 128, 9, 10), 128, 3, 1, 7, 7, bias=False, device=device, dtype=torch.bfloat16, layout="last")
     assert y.is_contiguous(memory_format=torch.channels_last) and dx.is_contiguous(memory_format=torch.channels_last)
+    assert chosen.families() == [family] * 3 and all(skips(each.offer) for each in chosen)
 
 
 def test_true_float32_when_tf32_is_off(device, monkeypatch):
@@ -105,14 +101,13 @@ def test_gradcheck(device):
 
 
 @pytest.mark.parametrize(("wanted", "file"), [(0, "dense/general.cu"), (1, "dense/weight_general.cu")])
-def test_only_the_gradient_asked_for_is_computed(wanted, file, monkeypatch):
+def test_only_the_gradient_asked_for_is_computed(wanted, file, launches):
     tensors = [torch.randn(shape, dtype=torch.float64) for shape in ((2, 4, 6, 8), (3, 4, 3, 3), (3,))]
     tensors[wanted].requires_grad_()
     y = solutions.conv2d(*tensors)
-    files, launch = [], Kernel.__call__
-    monkeypatch.setattr(Kernel, "__call__", lambda self, *a, **k: (files.append(self.plan.file), launch(self, *a, **k)))
+    launches.clear()
     y.sum().backward()
-    assert files == [file]
+    assert launches == [file]
     assert_close(tensors[wanted].grad, torch.autograd.grad(torch.conv2d(*tensors).sum(), tensors[wanted])[0])
 
 

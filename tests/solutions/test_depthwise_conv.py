@@ -6,8 +6,6 @@ import torch
 import solutions
 from problems.depthwise_conv2d.reference import Model as Reference2d
 from problems.depthwise_conv3d.reference import Model as Reference3d
-from solutions.depthwise import box
-from solutions.kernel import Kernel
 from tests.solutions.oracle import DTYPES, LAYOUTS, arrange, assert_close, check, seeds
 
 
@@ -19,7 +17,7 @@ def run(shape, *arguments, multiplier=1, device="cpu", dtype=torch.float32, layo
 
 
 @seeds(20, 64)
-def test_any_arguments_on_any_tiling(device, seed, choose_walk):
+def test_any_arguments_on_any_tiling(device, seed, force):
     draw = random.Random(seed)
     axes = draw.choice((2, 3))
     kernel, stride, dilation = (
@@ -30,7 +28,7 @@ def test_any_arguments_on_any_tiling(device, seed, choose_walk):
     )
     extents = [(k - 1) * d + draw.randint(1, 11) for k, d in zip(kernel, dilation, strict=True)]
     extents[-1] += -extents[-1] % draw.choice((1, 2, 4, 8))
-    choose_walk(lambda tilings: draw.choice(tilings) if tilings else None)
+    chosen = force("stencil", seed=seed)
     run(
         (draw.randint(1, 3), draw.choice((1, 3, 4, 8, 22)), *extents),
         *(kernel, stride, padding, dilation),
@@ -40,27 +38,11 @@ def test_any_arguments_on_any_tiling(device, seed, choose_walk):
         layout=LAYOUTS[seed % 7],
         bias=draw.random() < 0.6,
     )
-
-
-@pytest.fixture
-def choose_boxes(choose_walk, monkeypatch):
-    """Runs every pass that boxes can take on `pick(tilings)`, and lists the roles."""
-
-    def install(pick):
-        def best(stencil):
-            roles.append(stencil.role)
-            return pick([each for tiling in box.tilings(stencil) for each in tiling.with_rounds()])
-
-        roles = []
-        choose_walk(lambda tilings: None)
-        monkeypatch.setattr(box, "best", best)
-        return roles
-
-    return install
+    assert chosen.families("gather", "weight") == ["stencil"] * 2
 
 
 @seeds(9, 36)
-def test_any_arguments_on_any_boxes(device, seed, choose_boxes):
+def test_any_arguments_on_any_boxes(device, seed, force):
     draw = random.Random(seed)
     axes = draw.choice((2, 2, 3))
     kernel = [*(draw.choice((1, 2, 3, 5)) for _ in range(axes - 1)), draw.choice((2, 3, 7, 11))]
@@ -70,7 +52,7 @@ def test_any_arguments_on_any_boxes(device, seed, choose_boxes):
     extents = [span + draw.randint(2, 5 if axes == 3 else 30) for span in spans]
     extents[-1] += draw.choice((0, 0, 130)) * (axes == 2)
     extents[-1] += -extents[-1] % draw.choice((1, 2, 4, 8))
-    roles, layout = choose_boxes(draw.choice), draw.choice(("first", "first", "sliced", "unaligned"))
+    chosen, layout = force("box", seed=seed), draw.choice(("first", "first", "sliced", "unaligned"))
     run(
         (draw.randint(1, 9 - 2 * axes), 2, *extents),
         *(kernel, 1, padding if seed % 2 else "same", dilation),
@@ -79,32 +61,34 @@ def test_any_arguments_on_any_boxes(device, seed, choose_boxes):
         layout=layout,
         bias=draw.random() < 0.6,
     )
-    assert roles == ["forward", "input" if layout == "sliced" else "weight"]
+    boxed = [each.offer.layer.role for each in chosen if each.family.name == "box"]
+    assert boxed == ["gather", "scatter" if layout == "sliced" else "weight"]
 
 
-def test_warps_share_out_the_rows_of_a_large_filter(device, choose_boxes):
-    roles = choose_boxes(lambda tilings: next(t for t in tilings if t.run == 4))
+def test_warps_share_out_the_rows_of_a_large_filter(device, force):
+    chosen = force("box", where=lambda offer: offer.run == 4)
     run((2, 2, 20, 24), 31, 1, 15, device=device, dtype=torch.bfloat16)
-    assert roles == ["forward", "weight"]
+    assert chosen.families() == ["box"] * 2 and chosen[1].offer.shares > 1
 
 
-def test_float32_boxes_keep_non_finite_values_where_they_belong(device, choose_boxes):
-    choose_boxes(lambda tilings: tilings[0])
+def test_float32_boxes_keep_non_finite_values_where_they_belong(device, force):
+    chosen = force("box")
     x = torch.randn(2, 2, 6, 7)
     x[0, 0, 0, 0], x[1, 1, 5, 6] = torch.nan, torch.inf
     dweight = run(x.shape, 3, 1, 1, device=device, x=x)[2]
-    assert dweight[0].isnan().sum() == dweight[1].isinf().sum() == 4
+    assert dweight[0].isnan().sum() == dweight[1].isinf().sum() == 4 and chosen.families() == ["box"] * 2
 
 
 @pytest.mark.parametrize("layout", ["first", "last"])
-def test_filters_too_large_for_registers(device, layout, choose_walk):
-    choose_walk(lambda tilings: next(t for t in tilings if t.skips and t.w.tile == 4))
+def test_filters_too_large_for_registers(device, layout, force):
+    chosen = force("stencil", where=lambda offer: offer.tiling.skips and offer.tiling.w.tile == 4)
     run((1, 10, 9, 6, 8), (7, 5, 5), 1, (3, 2, 2), device=device, layout=layout)
+    assert chosen.families() == ["stencil"] * 3 and all(each.offer.tiling.skips for each in chosen)
 
 
 @pytest.mark.parametrize("layout", ["first", "sliced_last"])
-def test_general_kernels(device, layout, choose_walk):
-    choose_walk(lambda tilings: None)
+def test_general_kernels(device, layout, force):
+    chosen = force("depthwise_general")
     run(
         (2, 3, 7, 8, 9),
         (2, 3, 4),
@@ -115,6 +99,7 @@ def test_general_kernels(device, layout, choose_walk):
         device=device,
         layout=layout,
     )
+    assert chosen.families() == ["depthwise_general"] * 3
 
 
 @pytest.mark.parametrize("layout", ["first", "last"])
@@ -139,17 +124,18 @@ def test_gradcheck(device):
 
 
 @pytest.mark.parametrize("wanted", range(3))
-def test_only_the_gradient_asked_for_is_computed(device, wanted, monkeypatch):
+def test_only_the_gradient_asked_for_is_computed(device, wanted, chosen):
     tensors = [torch.randn(shape, device=device) for shape in ((2, 4, 6, 8), (4, 1, 3, 3), (4,))]
     wide = [tensor.cpu().double().requires_grad_() for tensor in tensors]
     torch.nn.functional.conv2d(*wide, groups=4).sum().backward()
     tensors[wanted].requires_grad_()
     y = solutions.depthwise_conv2d(*tensors)
-    plans, launch = [], Kernel.__call__
-    monkeypatch.setattr(Kernel, "__call__", lambda self, *a, **k: (plans.append(self.plan), launch(self, *a, **k)))
     y.sum().backward()
     assert_close(tensors[wanted].grad, wide[wanted].grad)
-    made = [(plan.constants.get("kWeights"), plan.constants.get("kBias")) for plan in plans]
+    made = [
+        (plan.constants.get("kWeights"), plan.constants.get("kBias"))
+        for plan in (each.offer.plan() for each in chosen[1:])
+    ]
     assert made == [[(None, None), (True, False), (False, True)][wanted]]
 
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from solutions.depthwise_norm import depthwise_conv3d_norm_gelu
+from solutions.ops.functions import depthwise_conv3d_norm_gelu
+from solutions.runtime import planner
 from tests.solutions.oracle import DTYPES, LAYOUTS, arrange, seeds
 
 
@@ -22,14 +23,15 @@ def compare(x, kernel, multiplier=1, layout="first", **geometry):
 
 
 @seeds(8, 16)
-def test_any_arguments_on_any_tiling(device, seed, choose_walk):
+def test_any_arguments_on_any_tiling(device, seed, monkeypatch, launches):
     draw = random.Random(seed)
-    choose_walk(lambda tilings: draw.choice(tilings) if tilings else None)
+    monkeypatch.setattr(planner, "cheapest", lambda _, offers: (0, draw.choice([*draw.choice([*offers]).variants()])))
     kernel = [draw.choice((1, 3, 3, 5)) for _ in range(3)]
     shape = draw.randint(1, 3), draw.choice((1, 3, 8)), draw.choice((1, 7)), draw.randint(6, 12), draw.choice((9, 16))
     x = torch.randn(shape).to(device, DTYPES[seed % 4])
     geometry = {"stride": draw.choice((1, 1, 2)), "padding": [k // 2 for k in kernel]}
     compare(x, kernel, draw.choice((1, 1, 2)), LAYOUTS[seed % 7], **geometry)
+    assert launches == ["depthwise/norm_stencil.cu"]
 
 
 def test_a_large_mean_does_not_cancel_the_variance(device):

@@ -8,7 +8,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import solutions
-from solutions import avg_pool, conv_transpose, dense_conv, depthwise_conv
 from tests.solutions.oracle import arrange
 
 # Ours, PyTorch's, the shapes of the operands, and keywords.
@@ -29,10 +28,10 @@ CALLS = {
     "pool": (solutions.avg_pool3d, functional.avg_pool3d, [(2, 2, 3, 4, 5)], {"kernel_size": 2, "ceil_mode": True}),
 }
 OPERATORS = {
-    "depthwise": (depthwise_conv.DEPTHWISE, [[1, 1], [], [1, 1]]),
-    "dense": (dense_conv.DENSE, [1, [1, 1], [0] * 4, [2, 2]]),
-    "transposed": (conv_transpose.TRANSPOSED, [1, [2] * 3, [0] * 3, [0] * 3, [1] * 3]),
-    "pool": (avg_pool.POOL, [[2] * 3, [2] * 3, [0] * 3, True, True, None]),
+    "depthwise": ("depthwise_conv", [[1, 1], [], [1, 1]]),
+    "dense": ("conv", [1, [1, 1], [0] * 4, [2, 2]]),
+    "transposed": ("conv_transpose3d", [1, [2] * 3, [0] * 3, [0] * 3, [1] * 3]),
+    "pool": ("avg_pool3d", [[2] * 3, [2] * 3, [0] * 3, True, True, None]),
 }
 each_call = pytest.mark.parametrize("name", CALLS)
 
@@ -54,7 +53,7 @@ def answers(function, operands):
 def test_opcheck(name, layout, device):
     forward, numbers = OPERATORS[name]
     operands = [(arrange(t.detach(), layout) if t.dim() > 1 else t).requires_grad_() for t in prepare(name, device)[2]]
-    results = torch.library.opcheck(forward.operator, (*operands, *numbers))
+    results = torch.library.opcheck(getattr(torch.ops.kernelgauge, forward).default, (*operands, *numbers))
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -135,6 +134,15 @@ def test_forward_mode_is_refused_and_a_dispatch_mode_sees_the_operator():
     with Listing():
         ours(*operands)
     assert seen == ["kernelgauge::avg_pool3d"]
+
+
+def test_a_backward_operator_refuses_a_gradient_of_another_shape():
+    x, weight, wrong = torch.ones(1, 2, 4, 4, 4), torch.ones(2, 2, 2, 2, 2), torch.ones(1, 2, 1, 1, 1)
+    ones, zeros = [1] * 3, [0] * 3
+    with pytest.raises(ValueError, match=r"grad must have the output's shape \(1, 2, 3, 3, 3\)"):
+        torch.ops.kernelgauge.conv_backward(wrong, x, weight, [True] * 3, 1, ones, zeros, ones)
+    with pytest.raises(ValueError, match=r"grad must have the output's shape \(1, 2, 3, 3, 3\)"):
+        torch.ops.kernelgauge.avg_pool3d_backward(wrong, x.shape, False, [2] * 3, ones, zeros, False, True, None)
 
 
 def test_a_bad_out_is_named():

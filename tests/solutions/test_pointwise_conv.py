@@ -8,15 +8,14 @@ import pytest
 import torch
 from torch import nn
 
+import solutions
 from harness.problem.locate import ROOT
-from solutions import convolution, pointwise_conv
-from solutions.pointwise import plans
 from tests.solutions import oracle
 
 
 def ours(module):
-    geometry = convolution.geometry(len(module.kernel_size), 1, 0, 1)
-    module.forward = lambda x: pointwise_conv.POINTWISE.operator(x, module.weight, module.bias, *geometry)
+    geometry = module.stride, module.padding, module.dilation
+    module.forward = lambda x: torch.ops.kernelgauge.pointwise_conv(x, module.weight, module.bias, *geometry)
     return module
 
 
@@ -27,20 +26,27 @@ def check(device, size, filters, layout, dtype=torch.bfloat16, bias=True):
 
 
 @oracle.seeds(on_cpu=14, on_gpu=60)
-def test_any_sizes_and_layout(device, seed):
+def test_any_sizes_and_layout(device, seed, chosen):
     draw = random.Random(seed)
     channels = [1, 3, 8, 20, 33, 64, 70] + [129, 256, 1000] * (device == "cuda")
     extents = [1, 2, 3, 7, 8] + [31, 40] * (device == "cuda")
     size = draw.choice([1, 2, 5]), draw.choice(channels), *draw.choices(extents, k=draw.choice([2, 3]))
     dtype = torch.float16 if device == "cuda" and seed % 4 == 0 else torch.bfloat16
     check(device, size, draw.choice(channels), oracle.LAYOUTS[seed % 7], dtype, bias=seed % 3 > 0)
+    assert chosen.families() == ["pointwise"] * 3
 
 
 @pytest.mark.parametrize("layout", ["first", "last"])
-def test_a_long_sum_is_made_in_parts(device, layout):
+def test_a_long_sum_is_made_in_parts(device, layout, chosen):
     check(device, (3, 5, 21, 23), 9, layout)
-    x, weight = (torch.empty(size, device=device, dtype=torch.bfloat16) for size in ((3, 5, 21, 23), (9, 5, 1, 1)))
-    assert plans.plan(pointwise_conv._layer(oracle.arrange(x, layout), weight), "weight").settings["slices"] > 1
+    assert chosen[1].offer.settings.slices > 1
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_conv2d_can_get_the_kernel(device, layout, force):
+    chosen, x = force("pointwise"), torch.randn(3, 5, 7, 8, device=device, dtype=torch.bfloat16)
+    oracle.check(solutions.Conv2d(5, 9, 1).to(device, x.dtype), nn.Conv2d(5, 9, 1), x, layout)
+    assert chosen.families() == ["pointwise"] * 3
 
 
 @pytest.mark.parametrize("layout", ["first", "last"])

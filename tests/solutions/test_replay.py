@@ -10,9 +10,9 @@ from torch import nn
 
 import solutions
 from harness.build import BuildError
-from solutions.kernel import Kernel
 from solutions.replay import cast, native, recording
-from solutions.routing import layer as routes
+from solutions.routing import modules, routes
+from solutions.runtime.kernel import Kernel
 from tests.solutions.oracle import arrange
 
 ROUGH = {"rtol": 0.02, "atol": 0.06}  # Both sides round to bfloat16.
@@ -45,8 +45,9 @@ def cotangent(device):
 def test_a_warm_step_runs_no_python_of_ours_and_sees_new_values(bias, device, launches, monkeypatch):
     ours, theirs = pair(device, bias)
     step(ours, sample(device), cotangent(device))
-    for name in ("forward", "routed_gradients", "layer_of"):
+    for name in ("forward", "routed_gradients"):
         monkeypatch.delattr(routes, name)
+    monkeypatch.delattr(modules, "arguments_of")
     monkeypatch.delattr(Kernel, "__call__")
     theirs.reset_parameters()
     ours.load_state_dict(theirs.state_dict())

@@ -1,0 +1,1 @@
+"""Scatters on tensor cores, split into the phases of their stride."""

@@ -1,0 +1,199 @@
+"""Plans gemm.cu: lists the tilings that fit, and estimates their times."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from solutions.dense.merging import channel_constants, mergings
+from solutions.dense.staged.cuts import Cuts, cuts_of
+from solutions.dense.staged.ring import RESERVED_REGISTERS, Products, Ring, chunk_choices, column_choices, promising
+from solutions.dense.staged.tile import Tile, row_overhead, staged_view
+from solutions.geometry import INT32_LIMIT, Layer, ceil_div, widest_vector
+from solutions.runtime import RATES, Constants, Extent, Offer, Plan, Rates, constants_of, norm
+
+MOST_PRODUCTS = 240  # In the unrolled body of a stage, which bounds the build's time.
+MOST_SUMS = {2: 128, 3: 96}  # Registers a thread, for each number of consumers.
+RUNS = (1, False), *itertools.product((2, 4, 8), (False, True)), (3, True)  # Lengths, and whether they lie along h.
+MOST_TAP_GROUPS = 32
+LONG_ITEM = 40_000  # Clocks. Items this long and of unequal lengths get a block each, and the GPU balances them.
+
+
+class Settings(NamedTuple):
+    weight_stride: Extent
+    groups: int
+    tiles_d: int
+    tiles_h: int
+    tiles_w: int
+    blocks: int
+
+
+@dataclass(frozen=True)
+class Tiling(Offer):
+    rates = RATES["staged"]
+    cuts: Cuts
+    run: int
+    columns: int
+    chunks: int
+    consumers: int
+    runs_down: bool
+    direct: bool
+
+    @cached_property
+    def tile(self) -> Tile:
+        layer, run = self.layer, (self.run, 1) if self.runs_down else (1, self.run)
+        channels = layer.source_channels, layer.pitch(layer.source)
+        return Tile(layer.source, layer.itemsize, *channels, self.cuts, self.chunks, self.direct, run)
+
+    @cached_property
+    def used_points(self) -> tuple[int, ...]:
+        cut = self.cuts[2 - self.runs_down]
+        pairs = itertools.product(range(self.run), range(cut.taps.size))
+        return tuple(sorted({i * cut.cell_pitch + j * cut.tap_pitch for i, j in pairs}))
+
+    @cached_property
+    def products(self) -> Products:
+        along = self.cuts[2 - self.runs_down].taps.size
+        steps = ceil_div(math.prod(cut.taps.size for cut in self.cuts) // along * self.chunks, 2)
+        batch = 2 if self.run * self.columns > 128 else 4
+        fragments = steps * len(self.used_points)
+        return Products(fragments, steps * along * self.run, self.columns, batch, self.columns <= 16)
+
+    @cached_property
+    def ring(self) -> Ring:
+        held = 8 * self.products.batch
+        if self.products.narrow:
+            held = 4 * len(self.used_points) + self.cuts[2 - self.runs_down].taps.size * self.columns // 4
+        registers = self.run * self.columns // 2 + held + RESERVED_REGISTERS
+        relay_bytes = 16 * self.consumers * self.relay_words
+        return Ring(self.layer.machine, (self.tile,), self.weight_vectors, self.consumers, registers, relay_bytes)
+
+    @property
+    def target_last(self) -> bool:
+        return self.layer.target.stride[4] > 1 or self.layer.target.size[4] == 1 == self.layer.target.stride[1]
+
+    @cached_property
+    def store(self) -> int:
+        target, itemsize = self.layer.target, self.layer.itemsize
+        if self.target_last:
+            return target.vector(itemsize, math.gcd(self.layer.target_channels, self.columns // 4))
+        in_a_row = self.run if self.cuts[2].taps.lattice == 1 and not self.runs_down else 1
+        return widest_vector(itemsize, in_a_row, target.size[4], target.alignment // itemsize)
+
+    @cached_property
+    def relay_words(self) -> int:
+        """Counts the words of a warp's buffer, if its sums pass through one."""
+        relays = not (self.target_last or self.runs_down) and self.store == 1 and self.layer.target.size[4] % 2
+        return 8 * (16 * self.run + 4) if relays else 0
+
+    @property
+    def passes(self) -> int:
+        return self.layer.merged_groups * ceil_div(self.layer.target_channels, self.columns)
+
+    @cached_property
+    def items(self) -> int:
+        return self.layer.source.size[0] * math.prod(cut.tiles for cut in self.cuts) * self.passes
+
+    @cached_property
+    def stages(self) -> int:
+        """Counts the stages of an item that skips none."""
+        depth = self.layer.source_channels * self.layer.itemsize
+        return math.prod(cut.groups for cut in self.cuts) * ceil_div(depth, 16 * self.chunks)
+
+    @cached_property
+    def reaching_share(self) -> float:
+        return math.prod(cut.reaching_share for cut in self.cuts)
+
+    @property
+    def points(self) -> int:
+        return math.prod(cut.points for cut in self.cuts)
+
+    @property
+    def weight_vectors(self) -> int:
+        return self.products.total // self.run * 2 * self.columns
+
+    def fits(self) -> bool:
+        products = self.products
+        unrolled = products.total * products.pieces * (not products.narrow)
+        if unrolled > MOST_PRODUCTS or math.prod(cut.groups for cut in self.cuts) > MOST_TAP_GROUPS:
+            return False
+        if 32 * (self.points * self.chunks + self.weight_vectors) > self.layer.machine.shared_bytes:
+            return False
+        counts = 2 * self.items, self.passes * self.stages * self.weight_vectors
+        return self.tile.asynchronous == self.direct and self.ring.fits and max(counts) < INT32_LIMIT
+
+    def rough_clocks(self) -> float:
+        # The target counts only where an item is short.
+        sides = [self.layer.source, *[self.layer.target] * (self.stages <= 16)]
+        loaded = self.points * self.chunks * row_overhead(self.cuts, *sides)
+        stage = self.products.rough_stage_clocks(self.consumers, loaded, self.rates)
+        return self._turns() * self.stages * self.reaching_share * stage
+
+    def _turns(self) -> float:
+        """Counts the items of the busiest multiprocessor."""
+        sms = self.layer.machine.multiprocessors
+        return self.items / sms + 0.5 if self.reaching_share < 1 and self.items > sms else ceil_div(self.items, sms)
+
+    def _store_clocks(self, r: Rates) -> float:
+        itemsize, w = self.layer.itemsize, self.cuts[2]
+        stores = self.consumers * 4 * self.run * self.columns / 2 / self.store
+        sectors: float
+        if self.target_last:
+            sectors, ragged = 8 * ceil_div(4 * self.store * itemsize, 32), self.store * itemsize < 8
+        elif self.relay_words:
+            cells = min(16 * self.run, 32)
+            pieces = 32 / cells * (1 + cells / w.cells)
+            return stores * (r.relayed + itemsize * w.taps.lattice * r.sector_written + 2 * pieces * r.ragged_written)
+        else:
+            runs, gap = min(w.cells // self.tile.run[1], 8), self.tile.run[1] * w.taps.lattice * itemsize
+            aligned = w.cells * itemsize % 32 == 0 and self.layer.target.size[4] * itemsize % 32 == 0
+            sectors = 32 / runs * min(runs * gap / 32 + 0.75 * (not aligned), runs)
+            ragged = not aligned or self.store * itemsize < gap or runs * gap < 32
+        return stores * (r.output + sectors * (r.sector_written + r.ragged_written * ragged))
+
+    def clocks(self, r: Rates) -> float:
+        stage = self.ring.stage_clocks(self.products, r)
+        item = self.stages * self.reaching_share * stage + r.item + self._store_clocks(r)
+        return norm(self._turns() * item + stage, self.ring.dram_clocks(self.layer.nbytes, r)) + r.block
+
+    def plan(self) -> Plan:
+        layer = self.layer
+        constants: Constants = {
+            **{axis: cut.constants() for axis, cut in zip("DHW", self.cuts, strict=True)},
+            **self.ring.constants(self.products),
+            "Rows": self.tile.constants(self.ring.held(self.tile)),
+            **channel_constants(layer),
+            **constants_of(self, "target_last store relay_words run runs_down"),
+            "kNarrow": self.products.narrow,
+            "kUsedPoints": len(self.used_points),
+            "used_point": self.used_points,
+        }
+        uneven = self.reaching_share < 1 and self.stages * self.ring.stage_clocks(self.products, self.rates) > LONG_ITEM
+        blocks = self.items if uneven else min(self.items, layer.machine.multiprocessors)
+        d, h, w = (cut.tiles for cut in self.cuts)
+        settings = Settings(Extent(*layer.weight.stride), layer.merged_groups, d, h, w, blocks)
+        packed_bytes = 16 * self.passes * self.stages * self.weight_vectors
+        return Plan.of(layer, "dense/staged/gemm.cu", constants, settings, packed_bytes)
+
+
+def tilings(layer: Layer) -> Iterator[Tiling]:
+    """Takes a merged layer: a gather, or a scatter of stride 1, which is a gather through the reversed windows."""
+    if layer.scatters and any(w.stride > 1 for w in layer.windows):
+        return
+    windows = tuple(w.reversed() if layer.scatters else w for w in layer.windows)
+    if not (view := staged_view(replace(layer, windows=windows))):
+        return
+    may_copy = (False, True) if view.source.stride[1] == 1 else (False,)
+    for each in mergings(view):
+        slabs = chunk_choices(each.source_channels, layer.itemsize, 4)
+        kinds = itertools.product(MOST_SUMS, RUNS, column_choices(each.target_channels), may_copy)
+        for consumers, (run, down), columns, direct in kinds:
+            too_short = run * columns < 64 and run < min(4, windows[2 - down].out_extent // 8)
+            if run * columns // 2 > MOST_SUMS[consumers] or too_short:
+                continue
+            shapes = cuts_of(view.windows, (run, 1) if down else (1, run), 64 * consumers)
+            choices = itertools.product(shapes, slabs[len(slabs) > 1 :])
+            alike = (Tiling(each, cuts, run, columns, chunks, consumers, down, direct) for cuts, chunks in choices)
+            yield from promising(alike, Tiling.rough_clocks, Tiling.fits)

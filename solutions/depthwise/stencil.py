@@ -1,0 +1,44 @@
+"""Offers the stencils for the three passes of a depthwise convolution, and the plain kernels that take any."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from solutions.geometry import Gradients, Layer
+from solutions.runtime import Family, General, Plan, Windows
+from solutions.stencil.views import views
+from solutions.stencil.walk import March, Walk, part_bytes
+
+
+class Settings(NamedTuple):
+    march: March
+    windows: Windows
+
+
+def _made(layer: Layer) -> Gradients:
+    """These kernels sum the small side alone."""
+    return Gradients(layer.wanted.weight, "small" if layer.wanted.bias == "small" else "")
+
+
+class Stencil(Walk):
+    @property
+    def made(self) -> Gradients:
+        return _made(self.layer)
+
+    def plan(self) -> Plan:
+        layer, constants = self.layer, self.tiling.constants()
+        if layer.role != "weight":
+            return Plan.of(layer, "depthwise/stencil.cu", constants, self.march())
+        made = {"kWeights": self.made.weight, "kBias": bool(self.made.bias)}
+        settings, scratch = Settings(self.march(), Windows.of(layer.windows)), self.parts * part_bytes(layer)
+        return Plan.of(layer, "depthwise/weight_stencil.cu", {**constants, **made}, settings, scratch)
+
+
+def general(layer: Layer) -> Iterator[General]:
+    if layer.depthwise:
+        file = "depthwise/weight_general.cu" if layer.role == "weight" else "depthwise/general.cu"
+        plan = Plan.of(layer, file, {}, Windows.of(layer.windows))
+        yield General(layer, plan, _made(layer))
+
+
+STENCIL = Family("stencil", lambda layer: Stencil.over(views(layer)) if layer.depthwise else ())
+DEPTHWISE_GENERAL = Family("depthwise_general", general)

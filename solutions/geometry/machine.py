@@ -1,0 +1,49 @@
+"""What a plan needs to know of the device."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from harness.build import dry_run
+
+
+class Machine(NamedTuple):
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_bytes: int  # The most that one block may have.
+    emulated: bool = False
+
+    @property
+    def has_mma(self) -> bool:
+        """Says whether it has the bfloat16 and TF32 products and `cp.async`."""
+        return self.capability >= (8, 0)
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.capability == (9, 0)
+
+    @property
+    def overlaps_launches(self) -> bool:
+        return self.capability >= (9, 0)
+
+    def multiplies(self, dtype: torch.dtype, allow_tf32: bool) -> bool:
+        """Says whether the tensor cores may take this type."""
+        return self.has_mma and (dtype.itemsize == 2 or (dtype == torch.float32 and allow_tf32))
+
+    def blocks_fitting(self, shared_bytes: int) -> int:
+        """Counts the blocks that can share a multiprocessor's memory. Each gives 1 KB to the system."""
+        return (self.shared_bytes + 1024) // (shared_bytes + 1024)
+
+
+# Few multiprocessors, so that small inputs make the blocks of persistent kernels loop.
+EMULATED = Machine((9, 0), 3, 227 << 10, emulated=True)
+
+
+@functools.cache
+def machine_of(device: torch.device) -> Machine:
+    if device.type == "cpu":
+        return Machine(*dry_run.current.gpu) if dry_run.current else EMULATED
+    if device.type != "cuda":
+        raise ValueError(f"input must be on a CUDA device or the CPU, but is on {device}")
+    return Machine(*dry_run.Gpu.of(torch.cuda.get_device_properties(device)))

@@ -1,0 +1,1 @@
+"""The public functions and modules, and their operators: arguments, registration and autograd."""

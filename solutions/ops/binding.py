@@ -1,0 +1,127 @@
+"""Turns the planner's choices for a layer into functions of tensors. Their device must be the current one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from solutions.geometry import D, Gradients, Layer, Layout, Window, dense, last_format
+from solutions.ops.families import FAMILIES
+from solutions.runtime import Copy, Family, Operands, planner
+from solutions.runtime.kernel import Kernel
+
+Copier = Callable[[torch.Tensor], torch.Tensor]
+# It takes dy, x and the weights, and returns the gradients of the input, the weights and the bias.
+Backward = Callable[[torch.Tensor, Any, Any], list[torch.Tensor | None]]
+
+
+def _copier(copy: Copy | None) -> Copier | None:
+    if copy is None:
+        return None
+    if copy.plan is None:
+        first = copy.layout.is_dense(False)
+        return lambda tensor: tensor.clone(memory_format=torch.contiguous_format if first else last_format(tensor))
+    kernel = Kernel(copy.plan)
+
+    def pack(tensor: torch.Tensor) -> torch.Tensor:
+        kernel(Operands(tensor, packed := copy.layout.empty(tensor)))
+        return packed
+
+    return pack
+
+
+class Pass:
+    """A chosen kernel, and the copies that it reads."""
+
+    def __init__(self, choice: planner.Choice) -> None:
+        self.kernel, self.made = Kernel(choice.offer.plan()), choice.offer.made
+        self._copy_source, self._copy_target = map(_copier, choice.copies)
+        self._plain = choice.offer.plain_weights
+        self._last = not (self._plain or choice.offer.layer.weight.is_dense(False))
+
+    def _weight(self, weight: torch.Tensor) -> torch.Tensor:
+        weight = weight.contiguous(memory_format=last_format(weight)) if self._last else weight.contiguous()
+        return weight.clone() if self._plain and weight.data_ptr() & 15 else weight
+
+    def convolve(self, source: torch.Tensor, weight: Any, bias: Any, target: torch.Tensor) -> None:
+        """Runs a gather or a scatter. Pooling has no weights."""
+        source = self._copy_source(source) if self._copy_source else source
+        weight = None if weight is None else self._weight(weight)
+        self.kernel(Operands(source, target, weight, None if bias is None else bias.contiguous()))
+
+    def correlate(self, big: torch.Tensor, small: torch.Tensor, weight: Any, dweight: Any, dbias: Any, dx: Any) -> None:
+        """Runs the role "weight", and fills those of the gradients that it makes."""
+        big = self._copy_source(big) if self._copy_source else big
+        small = self._copy_target(small) if self._copy_target else small
+        weight, dbias = self._weight(weight) if self.made.source else None, dbias if self.made.bias else None
+        self.kernel(Operands(big, small, weight, weight_gradient=dweight, bias_gradient=dbias, source_gradient=dx))
+
+
+def bind(layer: Layer, families: Sequence[Family] = FAMILIES) -> Pass:
+    return Pass(planner.choose(layer, families))
+
+
+def gradient_layers(forward: Layer, dy: Layout, dx: Layout, wanted: Sequence[bool]) -> tuple[Layer, Layer]:
+    """Returns the passes for the input's gradient and for the weights'. The first has the other role."""
+    x, transposed = forward.source, forward.scatters
+    for_input = replace(forward, role="gather" if transposed else "scatter", source=dy, target=dx)
+    with_dx = wanted[0] and not transposed and x.stride == dx.stride
+    gradients = Gradients(True, "" if not wanted[2] else "big" if transposed else "small", with_dx)
+    big, small = (dy, x) if transposed else (x, dy)
+    return for_input, replace(forward, role="weight", source=big, target=small, wanted=gradients)
+
+
+def _bias_layer(forward: Layer, dy: Layout) -> Layer:
+    """A bias's gradient by itself is that of a depthwise layer of one tap."""
+    windows, channels = tuple(Window(extent=n, out_extent=n) for n in dy.size[D:]), dy.size[1]
+    weight, wanted = dense((channels, 1, 1, 1, 1), False), Gradients(weight=False, bias="small")
+    return Layer("weight", windows, dy, dy, weight, channels, forward.dtype, forward.machine, False, wanted=wanted)
+
+
+def _shared_copy(forward: Layer, dx: Layout, wanted: Sequence[bool], families: Sequence[Family]) -> Copy | None:
+    """Chooses a copy of dy for both gradients. One that would pay for neither alone may pay for the two."""
+    dy = forward.target
+    if forward.depthwise or forward.pooling:
+        # In the other layout than x, a warp's reads of dy would each touch another line.
+        differs = any(wanted[:2]) and 0 not in dy.stride and dy.channels_last != dx.channels_last
+        return Copy.dense(forward, dy, dx.channels_last) if differs else None
+    if not all(wanted[:2]):
+        return None
+
+    def clocks(copy: Copy | None) -> float:
+        layers = gradient_layers(forward, copy.layout if copy else dy, dx, wanted)
+        copying = copy.clocks(copy.rates) if copy else 0
+        return copying + sum(planner.choose(layer, families).clocks for layer in layers)
+
+    for_input = gradient_layers(forward, dy, dx, wanted)[0]
+    return min([None, *filter(None, (family.copy(for_input, True) for family in families))], key=clocks)
+
+
+def bind_backward(forward: Layer, outputs: Sequence[Layout | None], families: Sequence[Family] = FAMILIES) -> Backward:
+    """The target of `forward` is dy. `outputs` holds the layout of each gradient that is wanted."""
+    wanted = [layout is not None for layout in outputs]
+    dx_layout = (outputs[0] or dense(forward.source.size, forward.source.channels_last)).as_volume()
+    copy = _shared_copy(forward, dx_layout, wanted, families)
+    input_layer, weight_layer = gradient_layers(forward, copy.layout if copy else forward.target, dx_layout, wanted)
+    for_weight = bind(weight_layer, families) if wanted[1] else None
+    made = for_weight.made if for_weight else Gradients()
+    for_bias = bind(_bias_layer(forward, forward.target)) if wanted[2] and not made.bias else None
+    for_input = bind(input_layer, families) if wanted[0] and not made.source else None
+    copy_dy, transposed = _copier(copy), forward.scatters
+
+    def backward(dy: torch.Tensor, x: Any, weight: Any) -> list[torch.Tensor | None]:
+        source = copy_dy(dy) if copy_dy else dy
+        dweight, dbias = [layout.empty(dy) if layout else None for layout in outputs[1:]]
+        dx = outputs[0].empty(dy) if outputs[0] and made.source else None
+        # The weights come first, so that their partial sums and the copy of x are gone before dx is made.
+        if for_weight:
+            big, small = (source, x) if transposed else (x, source)
+            for_weight.correlate(big, small, weight, dweight, dbias, dx)
+        if for_bias:
+            for_bias.correlate(dy, dy, None, None, dbias, None)
+        if for_input and outputs[0]:
+            for_input.convolve(source, weight, None, dx := outputs[0].empty(dy))
+        return [dx, dweight, dbias]
+
+    return backward

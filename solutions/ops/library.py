@@ -1,0 +1,91 @@
+"""The one way to define an operator: its schema, its fake kernel, its derivative and its autocast rule."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from solutions.runtime import torch_private
+
+LIBRARY = torch.library.Library("kernelgauge", "FRAGMENT")
+_bits = torch_private.bits_of_keys
+# Under autograd, a plain tensor's call would only come back to `run`. Any other key has something to do on the way.
+_OTHER_KEYS = _bits(torch_private.AFTER_AUTOGRAD)
+for _name in ("CPU", "CUDA", "ADInplaceOrView", "BackendSelect"):
+    _OTHER_KEYS &= ~_bits(torch_private.key_set(_name))
+
+
+class Derivative(NamedTuple):
+    save: Callable[[Any, Sequence[Any]], None]  # It takes the context and the call's values.
+    # It takes the context and a cotangent for each output, and returns the gradients of the first few values.
+    backward: Callable[..., Sequence[torch.Tensor | None]]
+
+
+def is_autocast(value: object) -> bool:
+    """Says whether autocast converts the value."""
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != torch.float64
+
+
+def define(
+    name: str,
+    signature: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any] | None,
+    derivative: Derivative | None = None,
+    autocast: bool = False,
+    # An output's layout follows the input's, so a compiler may not hand over the input in another.
+    tags: Sequence[torch.Tag] = (torch.Tag.needs_exact_strides,),
+) -> Any:
+    """Without a `fake` kernel, compilers and autograd look into `run` and see the operators that it calls."""
+    LIBRARY.define(name + signature, tags=(*tags, torch.Tag.pt2_compliant_tag))
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd" if fake else "CompositeImplicitAutograd")
+    operator = getattr(torch.ops.kernelgauge, name).default
+    if fake:
+        torch.library.register_fake(operator, fake, lib=LIBRARY)
+    if derivative:
+        LIBRARY.impl(operator, _autograd_kernel(operator, run, derivative), "Autograd", with_keyset=True)
+    for device in ("CUDA", "CPU") * autocast:
+        LIBRARY.impl(operator, _autocast_kernel(operator, device), f"Autocast{device}")
+    return operator
+
+
+def _autograd_kernel(operator: Any, run: Callable[..., Any], derivative: Derivative) -> Callable[..., Any]:
+    """Does what `torch.library.register_autograd` does, which costs the host more than the rest of a call."""
+
+    def below(keys: Any, values: Sequence[Any]) -> Any:
+        if not _bits(keys) & _OTHER_KEYS:
+            return run(*values)
+        with torch_private.below_autograd():
+            return operator.redispatch(keys & torch_private.AFTER_AUTOGRAD, *values)
+
+    def forward(ctx: Any, *values_and_keys: Any) -> Any:
+        derivative.save(ctx, values := values_and_keys[:-1])
+        result = below(values_and_keys[-1], values)
+        return tuple(result) if type(result) is list else result
+
+    def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        found = derivative.backward(ctx, *cotangents)
+        return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
+
+    members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(operator.name().replace("::", "_"), (torch.autograd.Function,), members)
+
+    def kernel(keys: Any, *values: Any) -> Any:
+        # In forward mode the function raises an error, where the plain call would drop the tangent.
+        if (torch.is_grad_enabled() and torch_private.any_requires_grad(*values)) or torch_private.in_forward_mode():
+            return function.apply(*values, keys)
+        return below(keys, values)
+
+    return kernel
+
+
+def _autocast_kernel(operator: Any, device: str) -> Callable[..., Any]:
+    """Runs the operator in the lower precision, as autocast does a convolution."""
+    excluded, device_type = torch_private.key_set(f"Autocast{device}"), device.lower()
+
+    def kernel(*values: Any) -> Any:
+        dtype = torch.get_autocast_dtype(device_type)
+        with torch_private.excluding(excluded):
+            return operator(*[each.to(dtype) if is_autocast(each) else each for each in values])
+
+    return kernel

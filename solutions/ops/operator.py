@@ -1,0 +1,124 @@
+"""What the operators of all layers share: from arguments to a described layer, and from there to a cached launch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from solutions.geometry import Arguments, Counting, Layer, Layout, Machine, Role, Window, dense, windows_of
+from solutions.ops import library
+from solutions.runtime import torch_private
+from solutions.runtime.cache import bound, on_device
+from solutions.runtime.plan import C_TYPES
+
+SCHEMA_TYPES = {"groups": "int", "ceil_mode": "bool", "count_include_pad": "bool", "divisor": "int?", "eps": "float"}
+Tensors = Sequence[Any]  # Each is a tensor or None, and the input comes first.
+Launch = Callable[..., None]  # It takes those tensors and then the output.
+
+
+def check_alike(input: torch.Tensor, **others: torch.Tensor | None) -> None:
+    if input.dtype not in C_TYPES:
+        raise ValueError(f"input must be float32, bfloat16, float16 or float64, but is {input.dtype}")
+    for name, tensor in others.items():
+        if tensor is not None and (tensor.dtype != input.dtype or tensor.device != input.device):
+            raise ValueError(
+                f"{name} is {tensor.dtype} on {tensor.device}, but input is {input.dtype} on {input.device}"
+            )
+
+
+def layer_of(a: Arguments, x: Layout, y: Layout, weight: Layout | None, dtype: torch.dtype, machine: Machine) -> Layer:
+    """Describes the forward pass. Pooling has no `weight`."""
+    found = windows_of(a, x.size[2:], weight.size[2:] if weight else ())
+    weight = weight.as_volume() if weight else dense((x.size[1], 1, *a.kernel_size), False)
+    weight = dense(weight.size, channels_last=weight.is_dense(True) and not weight.is_dense(False))
+    stencil, windows = a.kind in ("depthwise", "pool"), (*[Window()] * (3 - len(found)), *found)
+    groups, pooling = x.size[1] if stencil else a.groups, Counting(a.count_include_pad, a.divisor)
+    # A layer with one input channel a group stays in true float32, whichever way it runs.
+    tensor_cores = (
+        machine.multiplies(dtype, torch_private.tf32_allowed() and not 1 < groups == x.size[1]) and not stencil
+    )
+    role: Role = "scatter" if a.kind == "transposed" else "gather"
+    tensors = x.as_volume(), y.as_volume(), weight
+    return Layer(role, windows, *tensors, groups, dtype, machine, tensor_cores, pooling if a.kind == "pool" else None)
+
+
+class Operator:
+    """Defines the operators `name` and `name_out`. They take `tensors`, and then the `fields` of Arguments."""
+
+    tensors = "Tensor input"
+    autocast = False
+
+    def __init__(self, name: str, kind: str, *fields: str) -> None:
+        self.kind, self.fields, self.count = kind, fields, self.tensors.count("Tensor")
+        self.schema_fields = ", ".join(f"{SCHEMA_TYPES.get(field, 'int[]')} {field}" for field in fields)
+        taken, derivative = f"{self.tensors}, {self.schema_fields}", library.Derivative(self.save, self.derivative)
+        self.forward = library.define(name, f"({taken}) -> Tensor", self.run, self._fake, derivative, self.autocast)
+        self._into = library.define(f"{name}_out", f"(Tensor(a!) out, {taken}) -> ()", self._run_into, self._check_out)
+
+    def describe(self, arguments: Arguments, tensors: Tensors) -> Layout:
+        """Checks a call, whose tensors may be fake, and returns its output's layout."""
+        raise NotImplementedError
+
+    def bind(self, arguments: Arguments, tensors: Tensors, y: Layout) -> Launch:
+        """Plans a call whose batch is not empty. The launch serves any tensors of these layouts."""
+        raise NotImplementedError
+
+    def save(self, ctx: Any, values: Sequence[Any]) -> None:
+        """Keeps what `derivative` needs of a call."""
+
+    def derivative(self, ctx: Any, dy: torch.Tensor) -> Sequence[torch.Tensor | None]:
+        raise NotImplementedError(f"{self.forward.name().partition('::')[2]} has no backward pass")
+
+    def values(self, arguments: Arguments) -> list[Any]:
+        """Lists the arguments in the order of the schema."""
+        return [getattr(arguments, field) for field in self.fields]
+
+    def arguments(self, values: Sequence[Any]) -> Arguments:
+        return Arguments(self.kind, **dict(zip(self.fields, values, strict=True)))
+
+    def __call__(self, arguments: Arguments, x: torch.Tensor, *parameters: Any, out: torch.Tensor | None = None) -> Any:
+        """Goes through the dispatcher. `x` and `out` may lack the batch axis."""
+        batched, rest = x.dim() == len(arguments.stride) + 2, (*parameters, *self.values(arguments))
+        if out is None:
+            return self.forward(x, *rest) if batched else self.forward(x[None], *rest)[0]
+        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (out, x, *parameters)):
+            raise ValueError("out cannot be used while an argument requires grad: leave it out, or use torch.no_grad()")
+        self._into(*((out, x) if batched else (out[None], x[None])), *rest)
+        return out
+
+    def _bind(self, tensors: Tensors, values: Sequence[Any]) -> tuple[Layout, Launch]:
+        y = self.describe(arguments := self.arguments(values), tensors)
+        return y, self.bind(arguments, tensors, y) if y.size[0] else lambda *tensors: None
+
+    def run(self, *values: Any) -> torch.Tensor:
+        """Does the operator's work on plain tensors, unseen by autograd and by the dispatcher."""
+        tensors = values[: self.count]
+        layout, launch = bound(self._bind, tensors, values[self.count :])
+        y = layout.empty(values[0])
+        with on_device(y):
+            launch(*tensors, y)
+        return y
+
+    def _fake(self, *values: Any) -> torch.Tensor:
+        return self.describe(self.arguments(values[self.count :]), values[: self.count]).empty(values[0])
+
+    def _check_out(self, out: torch.Tensor, *values: Any) -> None:
+        _check_fit(out, self._fake(*values).shape, values[0])
+
+    def _run_into(self, out: torch.Tensor, *values: Any) -> None:
+        tensors = values[: self.count]
+        layout, launch = bound(self._bind, tensors, values[self.count :])
+        _check_fit(out, layout.size, values[0])
+        memory = out.untyped_storage().data_ptr()
+        if Layout.of(out) == layout and all(t is None or t.untyped_storage().data_ptr() != memory for t in tensors):
+            with on_device(out):
+                launch(*tensors, out)
+        else:
+            out.copy_(self.run(*values))
+        torch.autograd.graph.increment_version(out)
+
+
+def _check_fit(out: torch.Tensor, size: Sequence[int], x: torch.Tensor) -> None:
+    check_alike(x, out=out)
+    if tuple(out.shape) != tuple(size):
+        raise ValueError(f"out must have shape {tuple(size)}, batch included, but has {tuple(out.shape)}")

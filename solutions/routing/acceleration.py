@@ -1,0 +1,81 @@
+"""Routes a model's convolution and pooling layers through our operators, where they are faster."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from torch import nn
+
+from solutions.routing import examples, modules
+from solutions.routing.router import Choice, staying
+from solutions.routing.routes import PASSES
+from solutions.routing.settings import arguments_of
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def _layers(model: nn.Module) -> dict[str, nn.Module]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, but is {type(model).__name__}")
+    return {name or "(the model)": each for name, each in model.named_modules() if isinstance(each, modules.KINDS)}
+
+
+def accelerate(model: Model, example_inputs: Any = None) -> Model:
+    """Routes the Conv2d, Conv3d, ConvTranspose3d and AvgPool3d layers of `model` in place, and returns it.
+
+    `example_inputs` is a tensor, a tuple of arguments or a dict of keywords for the model. With it, kernels are built
+    now, and each pass of each layer goes the way that is timed as faster: call this under the autocast and the cuDNN
+    settings that training will use. Without it, rules about shapes choose, and kernels are built on first use.
+    """
+    layers = list(_layers(model).values())
+    measured = [] if example_inputs is None else examples.measure(model, layers, example_inputs)
+    for module in layers:
+        if not modules.obstacle(module):
+            modules.attach(module)
+    for module, timed in measured:
+        router = modules.attach(module)
+        router.timed = [timed, *(old for old in router.timed if old[:-1] != timed[:-1])]
+        router.forget()
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undoes `accelerate`, and returns the model."""
+    for module in _layers(model).values():
+        modules.detach(module)
+    return model
+
+
+def _label(size: Any, dtype: Any, channels_last: bool) -> str:
+    return f" on {'x'.join(map(str, size))} {str(dtype).removeprefix('torch.')}" + ", channels last" * channels_last
+
+
+def _choices(module: nn.Module) -> Iterator[tuple[str, Choice | None]]:
+    """Yields a label and a choice for each kind of input that the layer has had."""
+    router, arguments = modules.router_of(module), modules.obstacle(module) or arguments_of(module)
+    if isinstance(arguments, str) or router is None:
+        yield "", staying(arguments if isinstance(arguments, str) else "accelerate has not been called on it")
+        return
+    found = {_label(timed.size, timed.dtype, timed.channels_last): timed.choice for timed in router.timed}
+    found |= {_label(seen.size, seen.form.dtype, seen.channels_last): seen.choice for seen in router.seen.values()}
+    yield from found.items() or [("", None)]
+
+
+def report(model: nn.Module) -> str:
+    """Says which passes of which layers run our kernels, and why the others do not."""
+    layers, lines, moved = _layers(model), [], set()
+    for name, module in layers.items():
+        for label, choice in _choices(module):
+            if choice is None:
+                lines.append(f"{name}: rules will choose when it runs (under torch.compile, that is not recorded)")
+                continue
+            verdicts: dict[str, list[str]] = {}
+            passes = PASSES[: 2 if isinstance(module, nn.AvgPool3d) else 3]
+            for pass_, ours, reason in zip(passes, *choice, strict=False):
+                moved |= {name} if ours else set()
+                verdict = f"{'ours' if ours else 'PyTorch'} ({reason or 'by rule'})"
+                verdicts.setdefault(verdict, []).append(pass_)
+            parts = [
+                text if len(verdicts) == 1 else f"{' and '.join(names)}: {text}" for text, names in verdicts.items()
+            ]
+            lines.append(f"{name}{label}: {'; '.join(parts)}")
+    return "\n".join([f"{len(moved)} of {len(layers)} layers run our kernels in at least one pass.", *lines])

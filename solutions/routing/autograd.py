@@ -1,0 +1,86 @@
+"""A routed layer as one autograd node, and the operators that it leaves in a compiled graph.
+
+Unlike the public ones, these operators take whatever layout the compiler has, and play tapes. Only the outer one is
+known to autograd, and it is traced away, so a compiled step pays for no check of it. A layer's arguments travel as
+text, which keeps its meaning in the compiler's caches.
+"""
+
+import ast
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from solutions.geometry import Arguments
+from solutions.ops.convolution import MaybeTensors, present, spread
+from solutions.ops.library import define
+from solutions.ops.operator import Tensors
+from solutions.routing import passes, routes
+from solutions.routing.routes import Route
+from solutions.runtime import torch_private
+
+
+@functools.lru_cache(maxsize=4096)
+def _arguments(text: str) -> Arguments:
+    return Arguments(*ast.literal_eval(text))
+
+
+@functools.lru_cache(maxsize=4096)
+def _passes(text: str) -> passes.Ours:
+    return passes.ours(_arguments(text))
+
+
+def _taped_gradients(arguments: Arguments, ours: bool, tensors: Tensors, wanted: Sequence[bool]) -> MaybeTensors:
+    if not (ours and any(wanted)) or torch.is_grad_enabled():
+        return routes.gradients(arguments, ours, tensors, wanted)
+    torch_private.align_in_inductor(_BACKWARD)
+    return spread(_BACKWARD(*tensors, routes.bits(wanted), str(tuple(arguments))), wanted)
+
+
+class _Routed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Any, weight: Any, bias: Any, arguments: Arguments, route: Route, taped: bool) -> Any:
+        ctx.save_for_backward(x, weight)
+        ctx.arguments, ctx.route, ctx.taped = arguments, route, taped
+        if taped and route[0]:
+            return _FORWARD(x, weight, bias, str(tuple(arguments)))
+        return routes.forward(arguments, route[0], x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        one_way, tensors = _taped_gradients if ctx.taped else routes.gradients, (dy, *ctx.saved_tensors)
+        found = routes.routed_gradients(ctx.arguments, ctx.route, tensors, ctx.needs_input_grad[:3], one_way)
+        return *found, None, None, None
+
+
+_FORWARD = define(
+    "routed_forward",
+    "(Tensor input, Tensor weight, Tensor? bias, str layer) -> Tensor",
+    lambda x, weight, bias, text: _passes(text).forward((x, weight, bias), 0)[0],
+    lambda x, weight, bias, text: routes.forward(_arguments(text), True, x, weight, bias),
+    tags=[torch.Tag.flexible_layout],
+)
+_BACKWARD = define(
+    "routed_backward",
+    "(Tensor grad, Tensor input, Tensor weight, int wanted, str layer) -> Tensor[]",
+    lambda dy, x, weight, bits, text: present(_passes(text).gradients((dy, x, weight), bits)),
+    lambda *v: present(routes.gradients(_arguments(v[4]), True, v[:3], routes.flags(v[3]))),
+    tags=[],
+)
+_ROUTED = define(
+    "routed",
+    "(Tensor input, Tensor weight, Tensor? bias, str layer, bool[] route) -> Tensor",
+    lambda x, weight, bias, text, route: _Routed.apply(x, weight, bias, _arguments(text), route, True),
+    fake=None,
+    tags=[],
+)
+
+
+def run(arguments: Arguments, route: Route, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
+    """`torch.compile` can trace this."""
+    if torch.compiler.is_compiling() and arguments.kind != "pool":
+        return _ROUTED(x, weight, bias, str(tuple(arguments)), route)
+    if not torch.is_grad_enabled() or (all(route) and arguments.kind == "pool"):
+        return routes.forward(arguments, route[0], x, weight, bias)
+    return _Routed.apply(x, weight, bias, arguments, route, False)

@@ -1,0 +1,114 @@
+"""Builds a plan through `load_inline`, and launches it. Every launch of the library passes through `Kernel`."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from harness.build import dry_run, load_inline
+from solutions.geometry import Machine
+from solutions.runtime import torch_private
+from solutions.runtime.plan import ROOT, Plan
+from solutions.runtime.structs import Operands, fields_of
+
+FLAGS = ["-O3", "-diag-suppress=177"]  # Not every constant is used.
+_ADDRESSES = struct.Struct(f"{len(Operands._fields) + 1}P")
+
+Observer = Callable[["Kernel", Operands], None]
+_observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
+
+
+@contextlib.contextmanager
+def observed(observer: Observer) -> Iterator[None]:
+    """Inside it, each launch goes to `observer` and no kernel is built or run, so outputs hold no values."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
+
+
+def is_observed() -> bool:
+    return _observer.get() is not None
+
+
+def kernels_of(call: Callable[[], object]) -> list["Kernel"]:
+    """Lists the kernels that `call` would launch."""
+    kernels: list[Kernel] = []
+    with observed(lambda kernel, operands: kernels.append(kernel)):
+        call()
+    return kernels
+
+
+@functools.cache
+def _launcher(stem: str, source: str, machine: Machine) -> Any:
+    if dry_run.current:
+        return dry_run.current.launcher(source, FLAGS, ROOT)
+    path = load_inline(
+        f"{stem}_{hashlib.sha256(source.encode()).hexdigest()[:8]}",
+        cpp_sources="",
+        cuda_sources=source,
+        extra_cuda_cflags=FLAGS,
+        extra_include_paths=[str(ROOT)],
+        no_implicit_headers=True,
+        is_python_module=False,
+        emulate=machine.emulated,
+    )
+    # PyDLL keeps the interpreter's lock: a launch is brief, and the emulator serves one thread at a time.
+    launcher = ctypes.PyDLL(path).launch
+    launcher.restype, launcher.argtypes = ctypes.c_char_p, [ctypes.c_char_p] * 3 + [ctypes.c_void_p]
+    return launcher
+
+
+class Kernel:
+    """A plan that is ready to launch. It is built on first use."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.launcher: Any = None
+        self.structs = [[value for _, value in fields_of(each)] if each else [] for each in (plan.call, plan.settings)]
+        self._call, self._settings = (struct.pack(f"{len(each)}q", *each) for each in self.structs)
+
+    def build(self) -> Any:
+        self.launcher = self.launcher or _launcher(Path(self.plan.file).stem, self.plan.source(), self.plan.machine)
+        return self.launcher
+
+    def scratch(self, like: torch.Tensor) -> torch.Tensor | None:
+        return like.new_empty(size, dtype=torch.uint8) if (size := self.plan.scratch_bytes) else None
+
+    def __call__(self, operands: Operands) -> None:
+        """Launches on the current stream. The tensors' device must be the current one."""
+        if (observer := _observer.get()) is not None:
+            return observer(self, operands)
+        tensors, index = (*operands, self.scratch(operands.source)), operands.source.get_device()
+        addresses = _ADDRESSES.pack(*[0 if tensor is None else tensor.data_ptr() for tensor in tensors])
+        stream = torch_private.current_stream(index) if index >= 0 else None
+        if error := (self.launcher or self.build())(self._call, self._settings, addresses, stream):
+            raise RuntimeError(f"{self.plan.file} failed to launch: {error.decode()}")
+
+
+def build_all(kernels: Iterable[Kernel], progress: bool) -> None:
+    """Builds on every core. Each build starts as soon as its kernel is given."""
+    pool, pending, jobs = ThreadPoolExecutor(len(os.sched_getaffinity(0))), [], {}
+    try:
+        for kernel in (each for each in kernels if not each.launcher):
+            pending.append(kernel)
+            # Layers often share a source, and a second builder would only wait for the first.
+            if (source := kernel.plan.source()) not in jobs:
+                jobs[source] = pool.submit(kernel.build)
+        for job in tqdm(as_completed(jobs.values()), "building kernels", len(jobs), disable=not (progress and jobs)):
+            job.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+    for kernel in pending:
+        kernel.build()

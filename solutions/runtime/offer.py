@@ -1,0 +1,89 @@
+"""What a family of kernels gives the planner.
+
+Every estimate is in clocks of the busiest multiprocessor. Its rates are a table of rates.toml.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, Self
+
+from solutions.geometry import Gradients, Layer, Layout, dense
+from solutions.runtime.plan import Plan
+from solutions.runtime.rates import RATES, Rates
+
+
+def norm(*limits: float, power: int = 4) -> float:
+    """Joins limits that overlap, but imperfectly where they are close to each other."""
+    return sum(limit**power for limit in limits) ** (1 / power)
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One way to run a pass. Its `layer` is that pass as the kernel sees it."""
+
+    layer: Layer
+    rates: ClassVar = Rates()
+    plain_weights: ClassVar[bool] = False  # Whether it needs contiguous, aligned weights, and not `layer.weight`.
+
+    def clocks(self, r: Rates) -> float:
+        raise NotImplementedError
+
+    def plan(self) -> Plan:
+        raise NotImplementedError
+
+    def variants(self) -> Iterable[Self]:
+        """Lists the offers that share this one's build, and differ in their settings. Only these are estimated."""
+        return (self,)
+
+    def least_clocks(self) -> float:
+        """Returns a cheap bound under every variant's estimate, so that the planner can pass most offers over."""
+        return 0
+
+    @property
+    def made(self) -> Gradients:
+        return Gradients()
+
+
+@dataclass(frozen=True)
+class General(Offer):
+    """The plain kernel of a pass. It is chosen only if nothing else is offered."""
+
+    plain: Plan
+    made: Gradients = Gradients()  # noqa: RUF009
+
+    def clocks(self, r: Rates) -> float:
+        return math.inf
+
+    def plan(self) -> Plan:
+        return replace(self.plain, general=True)
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Brings a tensor into a layout that a family can read. Without a plan, PyTorch copies it."""
+
+    layer: Layer
+    given: Layout
+    layout: Layout
+    plan: Plan | None = None
+    rates: ClassVar = RATES["copy"]
+
+    @classmethod
+    def dense(cls, layer: Layer, given: Layout, channels_last: bool, alignment: int = 1) -> "Copy | None":
+        """Returns None if the tensor is dense and aligned as it is."""
+        fits = given.is_dense(channels_last) and given.alignment >= alignment
+        return None if fits else cls(layer, given, dense(given.size, channels_last))
+
+    def clocks(self, r: Rates) -> float:
+        layer = self.layer
+        moved = (self.given.elements + self.layout.elements) * layer.itemsize / layer.machine.multiprocessors
+        return moved / r.bytes_per_clock * (r.halves if layer.itemsize == 2 else 1) + r.launch
+
+
+class Family(NamedTuple):
+    """`offers` takes the tensors as they are. `copy` proposes a copy of the source, or of a target that is read."""
+
+    name: str
+    offers: Callable[[Layer], Iterable[Offer]]
+    copy: Callable[[Layer, bool], Copy | None] = lambda layer, of_source: None

@@ -1,0 +1,67 @@
+"""Asks each family for its offers on a layer, and takes the one with the least estimated time."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+from solutions.geometry import Layer
+from solutions.runtime.offer import Copy, Family, Offer
+
+Kind = TypeVar("Kind", bound=Offer)
+Copies = tuple[Copy | None, Copy | None]  # The source's and the target's.
+
+
+class Choice(NamedTuple):
+    clocks: float
+    family: Family
+    offer: Offer
+    copies: Copies
+
+
+def charged_clocks(layer: Layer, offer: Offer) -> float:
+    """Adjusts an estimate for the gradients that the offer makes in passing, or leaves to another kernel."""
+    clocks = offer.clocks(offer.rates)
+    if layer.wanted.bias and not offer.made.bias:
+        summed, r = layer.source if layer.wanted.bias == "big" else layer.target, Copy.rates
+        clocks += summed.elements * layer.itemsize / r.bytes_per_clock / layer.machine.multiprocessors + 2 * r.launch
+    # The source's gradient takes about as long as the weights'.
+    return clocks / 2 if offer.made.source else clocks
+
+
+def cheapest(layer: Layer, offers: Iterable[Kind]) -> tuple[float, Kind] | None:
+    best = None
+    for bound, offer in sorted(((offer.least_clocks(), offer) for offer in offers), key=lambda pair: pair[0]):
+        if best and bound >= best[0]:
+            break
+        for variant in offer.variants():
+            clocks = charged_clocks(layer, variant)
+            if not best or clocks < best[0]:
+                best = clocks, variant
+    return best
+
+
+def forms(layer: Layer, family: Family) -> Iterator[tuple[Layer, Copies, float]]:
+    """Yields the layer as it is and on each set of copies that the family proposes, with the clocks that those take."""
+    proposed = family.copy(layer, True), family.copy(layer, False) if layer.role == "weight" else None
+    for source, target in itertools.product(*([None, copy] if copy else [None] for copy in proposed)):
+        layouts = source.layout if source else layer.source, target.layout if target else layer.target
+        clocks = sum(copy.clocks(copy.rates) for copy in (source, target) if copy)
+        yield replace(layer, source=layouts[0], target=layouts[1]), (source, target), clocks
+
+
+@functools.lru_cache(maxsize=4096)
+def _best_offer(layer: Layer, family: Family) -> tuple[float, Offer] | None:
+    return cheapest(layer, family.offers(layer))
+
+
+def choose(layer: Layer, families: Sequence[Family]) -> Choice:
+    """One of the families must have a general kernel for the layer."""
+    found = (
+        Choice(best[0] + copying, family, best[1], copies)
+        for family in families
+        for form, copies, copying in forms(layer, family)
+        if (best := _best_offer(form, family))
+    )
+    return min(found, key=lambda choice: choice.clocks)

@@ -1,0 +1,67 @@
+"""Every private name of torch that the library uses. A test looks each one up, and names any that torch has dropped."""
+
+import sys
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+ConvNd = torch.nn.modules.conv._ConvNd
+output_padding: Any = torch.nn.modules.conv._ConvTransposeNd._output_padding
+CONV_FORWARD = torch.nn.Conv2d._conv_forward.__name__
+disable_dynamo = torch._disable_dynamo
+sleep = torch.cuda._sleep
+
+AFTER_AUTOGRAD = torch._C._after_autograd_keyset
+below_autograd = torch._C._AutoDispatchBelowAutograd
+excluding = torch._C._ExcludeDispatchKeyGuard
+any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+bits_of_keys = torch._C.DispatchKeySet.raw_repr  # type: ignore[attr-defined]
+dispatch_modes = torch._C._len_torch_dispatch_stack
+in_functorch = torch._C._are_functorch_transforms_active
+
+
+def key_set(name: str) -> Any:
+    return torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name))
+
+
+def current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def current_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def tf32_allowed() -> bool:
+    """`allow_tf32` cannot be read once the newer per-operator setting has been used, but this always can."""
+    return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    return torch._C._functorch.is_legacy_batchedtensor(tensor) or in_functorch()
+
+
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, the public function of this name is true in any compiled code."""
+    return torch.compiler._is_exporting_flag
+
+
+def align_in_inductor(operator: Any) -> None:
+    """Has Inductor give the operator's first tensor its channels where the second has them, so that we copy neither."""
+    # Inductor is slow to import, so it is told only once it is at work.
+    if "torch._inductor.lowering" not in sys.modules or operator in torch._inductor.lowering.lowerings:
+        return
+
+    def constraint(node: Any, dy: Any, x: Any, *rest: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        x = torch._inductor.ir.ExternKernel.realize_input(x)
+        strides = torch._inductor.ir.as_storage_and_layout(x, freeze=True)[1].stride
+        ranks = list(reversed(range(len(strides))))
+        ranks = [ranks[0], 0, *ranks[1:-1]] if strides[1] == 1 else ranks
+        return (torch._inductor.ir.ExternKernel.require_stride_order(dy, ranks), x, *rest), {}
+
+    torch._inductor.lowering.make_fallback(operator, layout_constraint=constraint, warn=False)

@@ -1,0 +1,55 @@
+"""Merges or exchanges the axes of a depthwise or pooling layer, so that a stencil's march and its rows are long."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from solutions.geometry import C, D, H, Layer, Layout, N, View, W, Window
+
+
+def multiplier(layer: Layer) -> int:
+    return layer.filters // min(layer.source.size[C], layer.target.size[C])
+
+
+def _with(layer: Layer, source: Layout, target: Layout, windows: Sequence[Window], view: View) -> Layer:
+    big, small = (target, source) if layer.scatters else (source, target)
+    extents = zip(windows, big.size[D:], small.size[D:], strict=True)
+    sized = tuple(window._replace(extent=extent, out_extent=out) for window, extent, out in extents)
+    return replace(layer, source=source, target=target, windows=sized, view=view)
+
+
+def _with_depth(layer: Layer, axis: int) -> Layer:
+    """Exchanges the depth with the batch or the rows."""
+    order = [{axis: D, D: axis}.get(each, each) for each in range(5)]
+    source, target = (
+        side._replace(size=tuple(side.size[i] for i in order), stride=tuple(side.stride[i] for i in order))
+        for side in (layer.source, layer.target)
+    )
+    windows = [layer.windows[i - D] if i >= D else Window() for i in order[D:]]
+    return _with(layer, source, target, windows, layer.view._replace(batch_as_depth=axis == N, rows_as_depth=axis == H))
+
+
+def _merged(layer: Layer, outer: int, inner: int) -> Layer:
+    """Channels merge into the batch, and rows into one row."""
+    sides = []
+    for side in (layer.source, layer.target):
+        size, stride = list(side.size), list(side.stride)
+        if size[inner] > 1 and size[outer] > 1 and stride[outer] != size[inner] * stride[inner]:
+            return layer
+        kept, dropped = (outer, inner) if outer == N else (inner, outer)
+        stride[kept] = stride[inner if size[inner] > 1 else outer]
+        size[kept], size[dropped] = size[outer] * size[inner], 1
+        sides.append(Layout(tuple(size), tuple(stride), side.alignment))
+    view = View(folded_channels=layer.source.size[C]) if outer == N else layer.view
+    return _with(layer, sides[0], sides[1], layer.windows, view)
+
+
+def views(layer: Layer) -> Iterator[Layer]:
+    view = _merged(layer, N, C) if layer.pooling and not layer.channels_last else layer
+    if view.windows[1].is_identity and view.windows[2].is_identity:
+        view = _merged(view, H, W)
+    if not view.windows[0].is_identity:
+        yield view
+        return
+    yield _with_depth(view, N) if view.source.size[D] == 1 else view
+    if view.windows[1].size > 1:
+        yield _with_depth(view, H)

@@ -1,0 +1,70 @@
+"""Every forward kernel shows each finished sum to the visitor once, with its true sample, channel and position."""
+
+import pytest
+import torch
+from torch import nn
+
+import solutions
+from solutions.ops.families import FAMILIES
+from solutions.runtime import Plan
+from tests.solutions.oracle import arrange, assert_close
+
+EPILOGUE = "#define KG_EPILOGUE(sum, site) (2 * (sum) + ((site).n * 11 + (site).c * 5 + (site).position) % 31)\n"
+HALF, FULL = torch.bfloat16, torch.float32
+
+
+def rows_march(offer):
+    return offer.layer.view.rows_as_depth
+
+
+def images_march(offer):
+    return offer.layer.view.batch_as_depth
+
+
+def anything(offer):
+    return True
+
+
+# The family, which of its offers, the module, its arguments, the input's shape, its layout and its type.
+CASES = [
+    ("staged", lambda o: o.relay_words, "Conv2d", (8, 20, 3, 1, 1), (3, 8, 5, 19), "first", HALF),
+    ("staged", lambda o: o.store > 1, "Conv3d", (8, 16, 2, 1, 0, 2, 2), (2, 8, 4, 5, 10), "first", FULL),
+    ("staged", lambda o: o.runs_down, "ConvTranspose3d", (8, 24, 2), (2, 8, 2, 9, 4), "last", HALF),
+    ("gather", anything, "Conv3d", (16, 24, 2, 2, 1, 1, 2), (2, 16, 3, 4, 5), "last", HALF),
+    ("phased", lambda o: o.d.fold > 1, "ConvTranspose3d", (8, 4, 3, 2, 1, 1), (2, 8, 2, 3, 4), "first", HALF),
+    ("phased", anything, "ConvTranspose3d", (16, 16, 2, 2, 0, 0, 2), (2, 16, 2, 3, 4), "last", FULL),
+    ("narrow", anything, "ConvTranspose3d", (8, 2, 4, 2, 1), (2, 8, 3, 5, 6), "first", HALF),
+    ("pointwise", anything, "Conv2d", (5, 35, 1), (3, 5, 6, 7), "first", HALF),
+    ("pointwise", anything, "Conv2d", (5, 35, 1), (3, 5, 6, 7), "last", HALF),
+    ("dense_general", anything, "Conv3d", (4, 6, 2, 1, 0, 1, 2), (2, 4, 3, 4, 5), "last", FULL),
+    ("stencil", rows_march, "Conv3d", (4, 8, (1, 3, 3), 1, (0, 2, 2), 2, 4), (2, 4, 3, 7, 8), "last", FULL),
+    ("stencil", images_march, "Conv2d", (3, 3, 3, 1, 1, 1, 3), (4, 3, 6, 8), "first", HALF),
+    ("box", anything, "Conv2d", (2, 2, 3, 1, 1, 1, 2), (3, 2, 9, 20), "first", HALF),
+    ("box", anything, "Conv3d", (2, 2, 3, 1, 1, 1, 2), (2, 2, 3, 9, 10), "first", FULL),
+    ("cells", anything, "ConvTranspose3d", (2, 4, 3, 2, 1, 0, 2), (2, 2, 5, 4, 3), "first", FULL),
+    ("depthwise_general", anything, "Conv2d", (2, 4, 2, 1, 0, 1, 2), (2, 2, 4, 5), "first", FULL),
+    ("pool_stencil", anything, "AvgPool3d", ((2, 1, 1),), (2, 3, 4, 5, 6), "first", FULL),
+    ("runs", anything, "AvgPool3d", ((1, 5, 6),), (2, 3, 4, 5, 6), "first", FULL),
+    ("runs", anything, "AvgPool3d", ((1, 5, 6),), (2, 8, 4, 5, 6), "last", FULL),
+    ("pool_general", anything, "AvgPool3d", (2,), (2, 3, 4, 5, 6), "last", FULL),
+]
+
+
+def test_the_cases_cover_every_family():
+    assert {case[0] for case in CASES} == {family.name for family in FAMILIES}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("case", CASES, ids=[case[0] for case in CASES])
+def test_the_visitor_knows_each_site(case, device, force, monkeypatch):
+    family, where, kind, arguments, shape, layout, dtype = case
+    source, chosen = Plan.source, force(family, where=where)
+    monkeypatch.setattr(Plan, "source", lambda plan: EPILOGUE + source(plan))
+    ours, theirs = getattr(solutions, kind)(*arguments).to(device, dtype), getattr(nn, kind)(*arguments).double()
+    theirs.load_state_dict(ours.state_dict())
+    x = torch.randn(shape).to(dtype)
+    y = theirs(x.double())
+    n, c, position = torch.meshgrid(*map(torch.arange, y.flatten(2).shape), indexing="ij")
+    expected = 2 * y + ((n * 11 + c * 5 + position) % 31).view(y.shape)
+    assert_close(ours(arrange(x.to(device), layout)), expected, tf32=True)
+    assert chosen.families() == [family] and where(chosen[0].offer)

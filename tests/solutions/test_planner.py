@@ -1,0 +1,71 @@
+"""Every operator reaches every family through one planner, and a launch's structs agree with its kernel's."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import solutions
+from benchmarks.tune.rows import Row
+from harness.build import BuildError, NotEmulated
+from solutions.geometry import Machine
+from solutions.geometry.machine import EMULATED
+from solutions.ops.families import FAMILIES
+from solutions.replay import cast
+from solutions.runtime import Family, Offer, planner
+from solutions.runtime.kernel import Kernel
+
+H100 = Machine((9, 0), 132, 227 << 10)
+
+
+@pytest.mark.parametrize(
+    ("row", "family"),
+    [
+        (Row("decoder_same_size", "bfloat16", False, "forward"), "staged"),
+        (Row("unet_up", "float32", False, "forward"), "phased"),
+        (Row("gan_out", "bfloat16", True, "forward"), "narrow"),
+        (Row("mednext_up", "float32", False, "forward"), "cells"),
+        (Row("expand_mobilenet", "bfloat16", False, "forward"), "pointwise"),
+        (Row("expand_mednext", "bfloat16", False, "weight"), "pointwise"),
+        (Row("video_head", "float32", False, "forward"), "runs"),
+        (Row("unet_up", "float64", False, "forward"), "dense_general"),
+    ],
+)
+def test_a_layer_gets_the_family_that_suits_it(row, family):
+    assert planner.choose(row.layer(H100), FAMILIES).family.name == family
+
+
+def test_a_transposed_convolution_is_the_input_gradient_of_its_convolution(chosen):
+    x, weight = torch.randn(1, 8, 4, 4, 4, dtype=torch.float64), torch.randn(6, 8, 2, 2, 2, dtype=torch.float64)
+    y = solutions.conv3d(x.requires_grad_(), weight, stride=2)
+    (dx,) = torch.autograd.grad(y, x, y)
+    assert torch.equal(solutions.conv_transpose3d(y, weight, stride=2), dx)
+    assert chosen[1].offer.layer == chosen[2].offer.layer
+
+
+def test_a_new_family_wins_by_its_estimate_and_a_bound_spares_the_rest():
+    @dataclass(frozen=True)
+    class Fixed(Offer):
+        time: float
+
+        def least_clocks(self):
+            return self.time / 2
+
+        def clocks(self, r):
+            estimated.append(self.time)
+            return self.time
+
+    estimated, layer = [], Row("video_head", "float32", False, "forward").layer(H100)
+    for times, wins in (((3, 9, 2), True), ((1e9,), False)):
+        family = Family("new", lambda layer, times=times: [Fixed(layer, time) for time in times])
+        assert (planner.choose(layer, [*FAMILIES, family]).family is family) == wins
+    assert estimated == [2, 3, 1e9]
+
+
+@pytest.mark.parametrize("fields", [("second", "first"), ("first",)])
+def test_settings_that_differ_from_their_c_struct_do_not_build(fields):
+    counts = NamedTuple("Counts", [(name, int) for name in fields])(*[1] * len(fields))
+    plan = replace(cast.plan(torch.float32, torch.bfloat16, EMULATED, cast.Counts(1)), settings=counts)
+    with pytest.raises((BuildError, NotEmulated), match="Python expects"):
+        Kernel(plan).build()

@@ -1,0 +1,39 @@
+"""The library keeps torch's private names in one module. These tests read it as text, so they run if it cannot."""
+
+import ast
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness.problem.locate import ROOT
+
+MODULE = ROOT / "solutions" / "runtime" / "torch_private.py"
+
+
+def private_names(path):
+    """Lists the dotted names under `torch` or `nn` that have a private part."""
+    nodes = list(ast.walk(ast.parse(path.read_bytes())))
+    names = {ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)}
+    names |= {f"{n.module}.{alias.name}" for n in nodes if isinstance(n, ast.ImportFrom) for alias in n.names}
+    names |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    return sorted(name for name in names if re.fullmatch(r"(torch|nn)[\w.]*\._[^_][\w.]*", name))
+
+
+@pytest.mark.parametrize("name", private_names(MODULE))
+def test_torch_still_has_it(name):
+    if "._cuda_" in name and not torch.version.cuda:  # A build without CUDA only declares these.
+        declared = (Path(torch.__file__).parent / "_C" / "__init__.pyi").read_text()
+        assert f"def {name.rpartition('.')[2]}(" in declared, f"torch {torch.__version__} no longer declares {name}"
+        return
+    try:
+        pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        pytest.fail(f"torch {torch.__version__} has dropped {name}: replace it in {MODULE.name}", pytrace=False)
+
+
+def test_no_other_module_of_the_library_uses_one():
+    found = {path: private_names(path) for path in ROOT.glob("solutions/**/*.py")}
+    assert [path for path, names in found.items() if names] == [MODULE]
