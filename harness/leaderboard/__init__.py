@@ -1,4 +1,4 @@
-"""Renders LEADERBOARD.md from results/. It needs no GPU."""
+"""Renders LEADERBOARD.md and the README's speed table from results/. It needs no GPU."""
 
 import functools
 import sys
@@ -13,14 +13,24 @@ from harness.leaderboard.revalidation import revalidate
 from harness.record import Record
 from harness.scoring import results
 
+README_MARK = "<!-- python -m harness.leaderboard writes this table -->\n"  # One stands before it, and one after.
+
+
+def _read(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace")
+
 
 def _outdated(root: Path) -> dict[Path, Callable[[], bytes]]:
     """Each file that does not agree with results/, and what makes its content."""
-    records = results.load(root / "results")
-    text, path = page.render(records, Checkout(root).is_stale), root / "LEADERBOARD.md"
-    files: dict[Path, Callable[[], bytes]] = {}
-    if not path.exists() or path.read_text(encoding="utf-8", errors="replace") != text:
-        files[path] = lambda: text.encode(errors="replace")
+    records, is_stale = results.load(root / "results"), Checkout(root).is_stale
+    texts = {root / "LEADERBOARD.md": page.render(records, is_stale)}
+    if (readme := root / "README.md").is_file() and len(parts := _read(readme).split(README_MARK)) == 3:
+        texts[readme] = README_MARK.join([parts[0], f"\n{page.headline(records, is_stale)}\n\n", parts[2]])
+    files: dict[Path, Callable[[], bytes]] = {
+        path: functools.partial(text.encode, errors="replace")
+        for path, text in texts.items()
+        if not path.exists() or _read(path) != text
+    }
     for name, drawn in page.charts(records).items():
         if not (root / name).exists() or chart.fingerprint(*drawn).encode() not in (root / name).read_bytes():
             files[root / name] = functools.partial(chart.draw, *drawn)

@@ -19,6 +19,13 @@ are correct and over p times as fast as tuned. The work behind a *stale* row may
 A mean covers only the rows that are stored, which may be a part of a problem's cases and passes.
 `python -m harness.leaderboard` renders this page, and [docs/timing.md](docs/timing.md) has the method."""
 
+HEADLINE_COLUMNS = {
+    "Channels first, forward": ("channels_first", "forward"),
+    "First, backward": ("channels_first", "backward"),
+    "Channels last, forward": ("channels_last", "forward"),
+    "Last, backward": ("channels_last", "backward"),
+}
+
 IsStale = Callable[[Record], bool]
 
 
@@ -122,3 +129,19 @@ def render(records: Sequence[Record], is_stale: IsStale) -> str:
         cases += [block for rows in by_pass for block in _cases(rows, is_stale)]
     rest = ["## Cases", *cases] if cases else ["No run is stored."]
     return "\n\n".join([INTRODUCTION, *overview, *passes, *rest]) + "\n"
+
+
+def headline(records: Sequence[Record], is_stale: IsStale) -> str:
+    """Renders the README's tables: for each device, the speed-ups of each problem's main solution."""
+    tables = []
+    main = (record for record in records if record.solution == "solution.py")
+    for device, on_device in _grouped(main, lambda record: record.device):
+        lines = []
+        for problem, rows in _grouped(on_device, lambda record: record.problem):
+            stale = sum(map(is_stale, rows))
+            line = {f"Speed-up over tuned PyTorch, {plain(device)}": plain(problem) + f" ({stale} stale)" * bool(stale)}
+            for title, key in HEADLINE_COLUMNS.items():
+                line[title] = _times(geometric_mean(r.speedup_tuned for r in rows if (r.layout, r.pass_) == key))
+            lines.append(line | {"Worst row": _times(min(row.speedup_tuned or 0 for row in rows) or None)})
+        tables.append(_table(lines, left=1))
+    return "\n\n".join(tables)

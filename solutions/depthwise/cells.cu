@@ -1,4 +1,4 @@
-// A scatter from one channel a group, in channels first: above all a depthwise transposed convolution.
+// A strided scatter from one channel a group, in channels first: above all a depthwise transposed convolution.
 //
 // The output splits into cells of stride^3 elements, each of which needs every weight once and a small window of the
 // input. A thread owns a column of kCells cells along depth, with the weights and the window in registers.

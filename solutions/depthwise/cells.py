@@ -40,7 +40,8 @@ class Tiling(Offer):
 
 def _takes(layer: Layer) -> bool:
     one_source = layer.scatters and not layer.pooling and layer.source_channels == 1
-    return one_source and layer.target.stride[W] == 1 and Phases.fit_int32(layer.windows)
+    strided = any(window.stride > 1 for window in layer.windows)
+    return one_source and strided and layer.target.stride[W] == 1 and Phases.fit_int32(layer.windows)
 
 
 def offers(layer: Layer) -> Iterator[Tiling]:

@@ -21,7 +21,7 @@ class Arguments(NamedTuple):
     ceil_mode: bool = False
     count_include_pad: bool = True
     divisor: int | None = None
-    eps: float = 0.0
+    eps: Any = None  # A fused norm's. A float here would become a symbol under `torch.compile(dynamic=True)`.
 
 
 def _is_plain(value: Any, axes: int, least: int) -> bool:

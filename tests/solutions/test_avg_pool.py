@@ -1,3 +1,4 @@
+import math
 import random
 
 import pytest
@@ -25,9 +26,11 @@ def random_layer(draw):
 def test_any_arguments_on_any_tiling(device, seed, force):
     draw = random.Random(seed)
     shape, arguments = random_layer(draw)
+    while math.prod(arguments[0]) > 100 and arguments[1] != 1:  # So large a strided window fits no registers.
+        shape, arguments = random_layer(draw)
     chosen = force("pool_stencil", seed=seed)
     run(torch.randn(shape).to(device, DTYPES[seed % 4]), LAYOUTS[seed % 7], *arguments)
-    assert chosen.families("gather") == ["pool_stencil"]
+    assert chosen.families() == ["pool_stencil"] * 2
 
 
 @seeds(30, 10)

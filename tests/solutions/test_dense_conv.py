@@ -46,7 +46,7 @@ def test_any_arguments_on_any_tiling(device, seed, force):
     )
     layer = chosen[0].offer.layer
     assert len(chosen.families()) >= 2
-    assert layer.depthwise or set(chosen.families()) <= (GEMMS if layer.tensor_cores else {"dense_general"})
+    assert layer.depthwise or set(chosen.families()) <= (GEMMS if layer.tensor_cores else {"dense_general", "cells"})
 
 
 @seeds(9, 42)
