@@ -55,7 +55,7 @@ def _call(row: Row, run: Pass, x: Any, dy: Any, weight: Any) -> tuple[Callable[[
     """Returns the call, and the tensor that it fills."""
     result = torch.full_like({"forward": dy, "input": x, "weight": weight}[row.pass_], torch.nan)
     if row.pass_ != "weight":
-        return partial(run.convolve, x if row.pass_ == "forward" else dy, weight, None, result), result
+        return partial(run.convolve, result, x if row.pass_ == "forward" else dy, weight), result
     big, small = (dy, x) if row.arguments.kind == "transposed" else (x, dy)
     return partial(run.correlate, big, small, weight, result, dy.new_empty(dy.shape[1]), torch.empty_like(x)), result
 

@@ -1,4 +1,4 @@
-"""Turns the planner's choices for a layer into functions of tensors. Their device must be the current one."""
+"""Turns the planner's choices for a layer into functions of tensors."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -25,7 +25,7 @@ def _copier(copy: Copy | None) -> Copier | None:
     kernel = Kernel(copy.plan)
 
     def pack(tensor: torch.Tensor) -> torch.Tensor:
-        kernel(Operands(tensor, packed := copy.layout.empty(tensor)))
+        kernel.launch(Operands(tensor, packed := copy.layout.empty(tensor)))
         return packed
 
     return pack
@@ -44,18 +44,20 @@ class Pass:
         weight = weight.contiguous(memory_format=last_format(weight)) if self._last else weight.contiguous()
         return weight.clone() if self._plain and weight.data_ptr() & 15 else weight
 
-    def convolve(self, source: torch.Tensor, weight: Any, bias: Any, target: torch.Tensor) -> None:
+    def convolve(self, target: torch.Tensor, source: torch.Tensor, weight: Any = None, bias: Any = None) -> None:
         """Runs a gather or a scatter. Pooling has no weights."""
         source = self._copy_source(source) if self._copy_source else source
         weight = None if weight is None else self._weight(weight)
-        self.kernel(Operands(source, target, weight, None if bias is None else bias.contiguous()))
+        self.kernel.launch(Operands(source, target, weight, None if bias is None else bias.contiguous()))
 
     def correlate(self, big: torch.Tensor, small: torch.Tensor, weight: Any, dweight: Any, dbias: Any, dx: Any) -> None:
         """Runs the role "weight", and fills those of the gradients that it makes."""
         big = self._copy_source(big) if self._copy_source else big
         small = self._copy_target(small) if self._copy_target else small
         weight, dbias = self._weight(weight) if self.made.source else None, dbias if self.made.bias else None
-        self.kernel(Operands(big, small, weight, weight_gradient=dweight, bias_gradient=dbias, source_gradient=dx))
+        self.kernel.launch(
+            Operands(big, small, weight, weight_gradient=dweight, bias_gradient=dbias, source_gradient=dx)
+        )
 
 
 def bind(layer: Layer, families: Sequence[Family] = FAMILIES) -> Pass:
@@ -100,8 +102,8 @@ def _shared_copy(forward: Layer, dx: Layout, wanted: Sequence[bool], families: S
 
 def bind_backward(forward: Layer, outputs: Sequence[Layout | None], families: Sequence[Family] = FAMILIES) -> Backward:
     """The target of `forward` is dy. `outputs` holds the layout of each gradient that is wanted."""
-    wanted = [layout is not None for layout in outputs]
-    dx_layout = (outputs[0] or dense(forward.source.size, forward.source.channels_last)).as_volume()
+    (of_x, of_weight, of_bias), wanted = outputs, [layout is not None for layout in outputs]
+    dx_layout = (of_x or dense(forward.source.size, forward.source.channels_last)).as_volume()
     copy = _shared_copy(forward, dx_layout, wanted, families)
     input_layer, weight_layer = gradient_layers(forward, copy.layout if copy else forward.target, dx_layout, wanted)
     for_weight = bind(weight_layer, families) if wanted[1] else None
@@ -112,16 +114,16 @@ def bind_backward(forward: Layer, outputs: Sequence[Layout | None], families: Se
 
     def backward(dy: torch.Tensor, x: Any, weight: Any) -> list[torch.Tensor | None]:
         source = copy_dy(dy) if copy_dy else dy
-        dweight, dbias = [layout.empty(dy) if layout else None for layout in outputs[1:]]
-        dx = outputs[0].empty(dy) if outputs[0] and made.source else None
+        dweight, dbias = of_weight.empty(dy) if of_weight else None, of_bias.empty(dy) if of_bias else None
+        dx = of_x.empty(dy) if of_x and made.source else None
         # The weights come first, so that their partial sums and the copy of x are gone before dx is made.
         if for_weight:
             big, small = (source, x) if transposed else (x, source)
             for_weight.correlate(big, small, weight, dweight, dbias, dx)
         if for_bias:
             for_bias.correlate(dy, dy, None, None, dbias, None)
-        if for_input and outputs[0]:
-            for_input.convolve(source, weight, None, dx := outputs[0].empty(dy))
+        if for_input and of_x:
+            for_input.convolve(dx := of_x.empty(dy), source, weight)
         return [dx, dweight, dbias]
 
     return backward

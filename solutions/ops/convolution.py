@@ -8,8 +8,8 @@ import torch
 from solutions.geometry import Arguments, Layer, Layout, dense, is_channels_last, is_flat, machine_of, windows_of
 from solutions.ops import binding, library
 from solutions.ops.families import FAMILIES, FEW_BUILDS
-from solutions.ops.operator import Launch, Operator, Tensors, check_alike, layer_of
-from solutions.runtime.cache import bound, on_device
+from solutions.ops.operator import Launch, Operator, Tensors, Values, check_alike, layer_of
+from solutions.runtime.cache import bound
 
 MaybeTensors = list[torch.Tensor | None]
 
@@ -65,7 +65,8 @@ def present(found: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
 
 def spread(found: Sequence[torch.Tensor], wanted: Sequence[bool]) -> MaybeTensors:
     """Undoes `present`."""
-    return [found[sum(wanted[:index])] if want else None for index, want in enumerate(wanted)]
+    rest = iter(found)
+    return [next(rest) if want else None for want in wanted]
 
 
 class Convolution(Operator):
@@ -74,13 +75,13 @@ class Convolution(Operator):
     tensors = "Tensor input, Tensor weight, Tensor? bias"
     autocast = True
 
-    def __init__(self, name: str, kind: str, *fields: str) -> None:
-        super().__init__(name, kind, *fields)
+    def __init__(self, name: str, kind: str, values: Values) -> None:
+        super().__init__(name, kind, values)
         self.families = FEW_BUILDS if kind == "pointwise" else FAMILIES
         self._backward = library.define(
             f"{name}_backward",
             f"(Tensor grad, Tensor input, Tensor weight, bool[] wanted, {self.schema_fields}) -> Tensor[]",
-            lambda *values: present(self._run_backward(values[:3], values[3:])),
+            lambda *values: present(bound(self._bind_backward, values[:3], values[3:])(*values[:3])),
             lambda *values: [layout.empty(values[1]) for layout in _gradient_layouts(*values[:4]) if layout],
             library.Derivative(self._save_backward, self._second_derivative),
         )
@@ -102,16 +103,12 @@ class Convolution(Operator):
             return lambda dy, x, weight: [layout.empty(dy).zero_() if layout else None for layout in outputs]
         return binding.bind_backward(_layer(arguments, x, Layout.of(dy), weight), outputs, self.families)
 
-    def _run_backward(self, tensors: Tensors, values: Sequence[Any]) -> MaybeTensors:
-        with on_device(tensors[1]):
-            return bound(self._bind_backward, tensors, values)(*tensors)
-
     def gradients(
         self, values: Sequence[Any], tensors: Tensors, wanted: Sequence[bool], direct: bool = False
     ) -> MaybeTensors:
         """`tensors` are dy, x and the weights. With `direct`, neither autograd nor the dispatcher sees the call."""
         if direct:
-            return self._run_backward(tensors, (wanted, *values))
+            return bound(self._bind_backward, tensors, (wanted, *values))(*tensors)
         return spread(self._backward(*tensors, wanted, *values) if any(wanted) else [], wanted)
 
     def save(self, ctx: Any, values: Sequence[Any]) -> None:
@@ -141,7 +138,9 @@ class Convolution(Operator):
         return [sum(terms[1:], terms[0]) if terms else None, dx, dweight]
 
 
-DENSE = Convolution("conv", "dense", "groups", "stride", "padding", "dilation")
-DEPTHWISE = Convolution("depthwise_conv", "depthwise", "stride", "padding", "dilation")
-POINTWISE = Convolution("pointwise_conv", "pointwise", "stride", "padding", "dilation")
-TRANSPOSED = Convolution("conv_transpose3d", "transposed", "groups", "stride", "padding", "output_padding", "dilation")
+DENSE = Convolution("conv", "dense", lambda a: (a.groups, a.stride, a.padding, a.dilation))
+DEPTHWISE = Convolution("depthwise_conv", "depthwise", lambda a: (a.stride, a.padding, a.dilation))
+POINTWISE = Convolution("pointwise_conv", "pointwise", lambda a: (a.stride, a.padding, a.dilation))
+TRANSPOSED = Convolution(
+    "conv_transpose3d", "transposed", lambda a: (a.groups, a.stride, a.padding, a.output_padding, a.dilation)
+)

@@ -12,7 +12,7 @@ WEIGHT_FORMATS = {"hwcm": (2, 3, 0, 1), "mchw": (1, 0, 2, 3), "mhwc": (3, 0, 1, 
 
 
 def check_input(input: torch.Tensor, axes: int) -> None:
-    if input.dim() == axes + 2 and 0 not in input.shape:
+    if input.dim() == axes + 2 and input.numel():
         return
     if input.dim() not in (axes + 1, axes + 2):
         raise ValueError(f"input must have {axes + 1} or {axes + 2} dimensions, but has shape {tuple(input.shape)}")
@@ -40,7 +40,7 @@ def conv2d(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Computes `torch.nn.functional.conv2d`, with `padding` as in `depthwise_conv3d`. It keeps the layout."""
-    return DENSE(_checked("dense", 2, input, stride, padding, dilation, groups), input, weight, bias, out=out)
+    return DENSE.call(_checked("dense", 2, input, stride, padding, dilation, groups), out, input, weight, bias)
 
 
 def conv3d(
@@ -55,7 +55,7 @@ def conv3d(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Does what `conv2d` does, in three dimensions."""
-    return DENSE(_checked("dense", 3, input, stride, padding, dilation, groups), input, weight, bias, out=out)
+    return DENSE.call(_checked("dense", 3, input, stride, padding, dilation, groups), out, input, weight, bias)
 
 
 def depthwise_conv3d(
@@ -73,7 +73,7 @@ def depthwise_conv3d(
     `padding` is "valid", "same" (at any stride, with the odd element at the end), one number, or a number or a pair
     (before, after) for each axis.
     """
-    return DEPTHWISE(_checked("depthwise", 3, input, stride, padding, dilation), input, weight, bias, out=out)
+    return DEPTHWISE.call(_checked("depthwise", 3, input, stride, padding, dilation), out, input, weight, bias)
 
 
 def depthwise_conv2d(
@@ -105,7 +105,7 @@ def depthwise_conv2d(
         weight = weight.permute(WEIGHT_FORMATS[weight_format]).flatten(0, 1).unsqueeze(1)
     if bias is not None and bias.dim() == 2 and 1 in bias.shape:
         bias = bias.flatten()
-    return DEPTHWISE(_checked("depthwise", 2, input, stride, padding, dilation), input, weight, bias, out=out)
+    return DEPTHWISE.call(_checked("depthwise", 2, input, stride, padding, dilation), out, input, weight, bias)
 
 
 def conv_transpose3d(
@@ -125,7 +125,7 @@ def conv_transpose3d(
     stride, dilation = per_axis("stride", stride, 3), per_axis("dilation", dilation, 3)
     padding, extra = per_axis("padding", padding, 3, least=0), per_axis("output_padding", output_padding, 3, least=0)
     arguments = Arguments("transposed", (), stride, padding, dilation, extra, checked_groups(groups))
-    return TRANSPOSED(arguments, input, weight, bias, out=out)
+    return TRANSPOSED.call(arguments, out, input, weight, bias)
 
 
 def avg_pool3d(
@@ -145,8 +145,9 @@ def avg_pool3d(
         raise ValueError(f"divisor_override must be an integer other than 0, or None, but is {divisor_override!r}")
     kernel = per_axis("kernel_size", kernel_size, 3)
     stride = kernel if stride is None or stride in ((), []) else per_axis("stride", stride, 3)
-    padding, counting = per_axis("padding", padding, 3, least=0), (bool(ceil_mode), bool(count_include_pad))
-    return POOL(Arguments("pool", kernel, stride, padding, (), (), 1, *counting, divisor_override), input, out=out)
+    padding, ceil_mode, count_include_pad = per_axis("padding", padding, 3, 0), bool(ceil_mode), bool(count_include_pad)
+    arguments = Arguments("pool", kernel, stride, padding, (), (), 1, ceil_mode, count_include_pad, divisor_override)
+    return POOL.call(arguments, out, input)
 
 
 def depthwise_conv3d_norm_gelu(
@@ -161,4 +162,4 @@ def depthwise_conv3d_norm_gelu(
 ) -> torch.Tensor:
     """It has no backward pass. The convolution takes no bias, because the norm would remove it."""
     arguments = _checked("depthwise", 3, input, stride, padding, dilation)._replace(eps=eps)
-    return NORM_GELU(arguments, input, weight, norm_weight, norm_bias)
+    return NORM_GELU.call(arguments, None, input, weight, norm_weight, norm_bias)

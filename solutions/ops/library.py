@@ -53,14 +53,13 @@ def _autograd_kernel(operator: Any, run: Callable[..., Any], derivative: Derivat
     """Does what `torch.library.register_autograd` does, which costs the host more than the rest of a call."""
 
     def below(keys: Any, values: Sequence[Any]) -> Any:
-        if not _bits(keys) & _OTHER_KEYS:
-            return run(*values)
         with torch_private.below_autograd():
             return operator.redispatch(keys & torch_private.AFTER_AUTOGRAD, *values)
 
     def forward(ctx: Any, *values_and_keys: Any) -> Any:
-        derivative.save(ctx, values := values_and_keys[:-1])
-        result = below(values_and_keys[-1], values)
+        values, keys = values_and_keys[:-1], values_and_keys[-1]
+        derivative.save(ctx, values)
+        result = below(keys, values) if _bits(keys) & _OTHER_KEYS else run(*values)
         return tuple(result) if type(result) is list else result
 
     def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -69,12 +68,14 @@ def _autograd_kernel(operator: Any, run: Callable[..., Any], derivative: Derivat
 
     members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(operator.name().replace("::", "_"), (torch.autograd.Function,), members)
+    # The class's own `apply` adds only what `torch.func` needs, which takes the host longer than a launch.
+    apply = super(torch.autograd.Function, function).apply
 
     def kernel(keys: Any, *values: Any) -> Any:
         # In forward mode the function raises an error, where the plain call would drop the tangent.
         if (torch.is_grad_enabled() and torch_private.any_requires_grad(*values)) or torch_private.in_forward_mode():
-            return function.apply(*values, keys)
-        return below(keys, values)
+            return (function.apply if torch_private.in_functorch() else apply)(*values, keys)
+        return below(keys, values) if _bits(keys) & _OTHER_KEYS else run(*values)
 
     return kernel
 

@@ -32,12 +32,12 @@ class NormGelu(Operator):
             raise ValueError(f"input of shape {tuple(x.shape)} is too long along one axis")
         kernel = Kernel(plan)
 
-        def launch(x: Tensor, weight: Tensor, scale: Tensor, offset: Tensor, y: Tensor) -> None:
+        def launch(y: Tensor, x: Tensor, weight: Tensor, scale: Tensor, offset: Tensor) -> None:
             if not whole:
                 x, weight = DEPTHWISE.run(x, weight, None, *DEPTHWISE.values(arguments)), x.new_ones(one_tap.size)
-            kernel(Operands(x, y, weight.contiguous(), offset.contiguous(), scale.contiguous()))
+            kernel.launch(Operands(x, y, weight.contiguous(), offset.contiguous(), scale.contiguous()))
 
         return launch
 
 
-NORM_GELU = NormGelu("depthwise_conv3d_norm_gelu", "depthwise", "eps", "stride", "padding", "dilation")
+NORM_GELU = NormGelu("depthwise_conv3d_norm_gelu", "depthwise", lambda a: (a.eps, a.stride, a.padding, a.dilation))

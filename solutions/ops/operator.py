@@ -8,12 +8,13 @@ import torch
 from solutions.geometry import Arguments, Counting, Layer, Layout, Machine, Role, Window, dense, windows_of
 from solutions.ops import library
 from solutions.runtime import torch_private
-from solutions.runtime.cache import bound, on_device
+from solutions.runtime.cache import bound
 from solutions.runtime.plan import C_TYPES
 
 SCHEMA_TYPES = {"groups": "int", "ceil_mode": "bool", "count_include_pad": "bool", "divisor": "int?", "eps": "float"}
 Tensors = Sequence[Any]  # Each is a tensor or None, and the input comes first.
-Launch = Callable[..., None]  # It takes those tensors and then the output.
+Values = Callable[[Arguments], tuple[Any, ...]]  # It picks the fields that a schema has, in its order.
+Launch = Callable[..., None]  # It takes the output, and then those tensors.
 
 
 def check_alike(input: torch.Tensor, **others: torch.Tensor | None) -> None:
@@ -43,13 +44,14 @@ def layer_of(a: Arguments, x: Layout, y: Layout, weight: Layout | None, dtype: t
 
 
 class Operator:
-    """Defines the operators `name` and `name_out`. They take `tensors`, and then the `fields` of Arguments."""
+    """Defines the operators `name` and `name_out`. They take `tensors`, and then the `values` of Arguments."""
 
     tensors = "Tensor input"
     autocast = False
 
-    def __init__(self, name: str, kind: str, *fields: str) -> None:
-        self.kind, self.fields, self.count = kind, fields, self.tensors.count("Tensor")
+    def __init__(self, name: str, kind: str, values: Values) -> None:
+        self.kind, self.values, self.count = kind, values, self.tensors.count("Tensor")
+        self.fields = fields = values(Arguments._make(Arguments._fields))
         self.schema_fields = ", ".join(f"{SCHEMA_TYPES.get(field, 'int[]')} {field}" for field in fields)
         taken, derivative = f"{self.tensors}, {self.schema_fields}", library.Derivative(self.save, self.derivative)
         self.forward = library.define(name, f"({taken}) -> Tensor", self.run, self._fake, derivative, self.autocast)
@@ -69,16 +71,12 @@ class Operator:
     def derivative(self, ctx: Any, dy: torch.Tensor) -> Sequence[torch.Tensor | None]:
         raise NotImplementedError(f"{self.forward.name().partition('::')[2]} has no backward pass")
 
-    def values(self, arguments: Arguments) -> list[Any]:
-        """Lists the arguments in the order of the schema."""
-        return [getattr(arguments, field) for field in self.fields]
-
     def arguments(self, values: Sequence[Any]) -> Arguments:
         return Arguments(self.kind, **dict(zip(self.fields, values, strict=True)))
 
-    def __call__(self, arguments: Arguments, x: torch.Tensor, *parameters: Any, out: torch.Tensor | None = None) -> Any:
+    def call(self, arguments: Arguments, out: torch.Tensor | None, x: torch.Tensor, *parameters: Any) -> Any:
         """Goes through the dispatcher. `x` and `out` may lack the batch axis."""
-        batched, rest = x.dim() == len(arguments.stride) + 2, (*parameters, *self.values(arguments))
+        batched, rest = x.dim() == len(arguments.stride) + 2, parameters + self.values(arguments)
         if out is None:
             return self.forward(x, *rest) if batched else self.forward(x[None], *rest)[0]
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (out, x, *parameters)):
@@ -94,9 +92,7 @@ class Operator:
         """Does the operator's work on plain tensors, unseen by autograd and by the dispatcher."""
         tensors = values[: self.count]
         layout, launch = bound(self._bind, tensors, values[self.count :])
-        y = layout.empty(values[0])
-        with on_device(y):
-            launch(*tensors, y)
+        launch(y := values[0].new_empty_strided(layout.size, layout.stride), *tensors)
         return y
 
     def _fake(self, *values: Any) -> torch.Tensor:
@@ -111,8 +107,7 @@ class Operator:
         _check_fit(out, layout.size, values[0])
         memory = out.untyped_storage().data_ptr()
         if Layout.of(out) == layout and all(t is None or t.untyped_storage().data_ptr() != memory for t in tensors):
-            with on_device(out):
-                launch(*tensors, out)
+            launch(out, *tensors)
         else:
             out.copy_(self.run(*values))
         torch.autograd.graph.increment_version(out)

@@ -7,8 +7,8 @@ import torch
 
 from solutions.geometry import Arguments, Layout, dense, is_channels_last, machine_of, windows_of
 from solutions.ops import binding, library
-from solutions.ops.operator import Launch, Operator, Tensors, check_alike, layer_of
-from solutions.runtime.cache import bound, on_device
+from solutions.ops.operator import Launch, Operator, Tensors, Values, check_alike, layer_of
+from solutions.runtime.cache import bound
 
 
 def _pooled_size(arguments: Arguments, size: Sequence[int]) -> tuple[int, ...]:
@@ -16,8 +16,8 @@ def _pooled_size(arguments: Arguments, size: Sequence[int]) -> tuple[int, ...]:
 
 
 class Pooling(Operator):
-    def __init__(self, name: str) -> None:
-        super().__init__(name, "pool", "kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor")
+    def __init__(self, name: str, values: Values) -> None:
+        super().__init__(name, "pool", values)
         self.backward = library.define(
             f"{name}_backward",
             f"(Tensor grad, SymInt[] size, bool channels_last, {self.schema_fields}) -> Tensor",
@@ -32,8 +32,7 @@ class Pooling(Operator):
 
     def bind(self, arguments: Arguments, tensors: Tensors, y: Layout) -> Launch:
         (x,) = tensors
-        convolve = binding.bind(layer_of(arguments, Layout.of(x), y, None, x.dtype, machine_of(x.device))).convolve
-        return lambda x, y: convolve(x, None, None, y)
+        return binding.bind(layer_of(arguments, Layout.of(x), y, None, x.dtype, machine_of(x.device))).convolve
 
     def _bind_backward(self, tensors: Tensors, values: Sequence[Any]) -> binding.Backward:
         dy, dx, arguments = tensors[0], dense(*values[:2]), self.arguments(values[2:])
@@ -46,8 +45,7 @@ class Pooling(Operator):
         return binding.bind_backward(layer, [dx, None, None])
 
     def _run_backward(self, dy: torch.Tensor, *values: Any) -> Any:
-        with on_device(dy):
-            return bound(self._bind_backward, (dy,), values)(dy, None, None)[0]
+        return bound(self._bind_backward, (dy,), values)(dy, None, None)[0]
 
     def save(self, ctx: Any, values: Sequence[Any]) -> None:
         ctx.values = values[0].shape, is_channels_last(values[0]), *values[1:]
@@ -59,4 +57,6 @@ class Pooling(Operator):
         ctx.values = values[3:]
 
 
-POOL = Pooling("avg_pool3d")
+POOL = Pooling(
+    "avg_pool3d", lambda a: (a.kernel_size, a.stride, a.padding, a.ceil_mode, a.count_include_pad, a.divisor)
+)

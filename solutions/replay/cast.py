@@ -7,7 +7,7 @@ import torch
 
 from solutions.geometry import Machine, is_flat, machine_of
 from solutions.runtime import Operands, Plan
-from solutions.runtime.cache import bound, on_device
+from solutions.runtime.cache import bound
 from solutions.runtime.kernel import Kernel
 
 
@@ -37,8 +37,7 @@ def cast(weight: Any, bias: Any, dtype: torch.dtype) -> list[Any]:
     made: list[Any] = [
         None if t is None else t.new_empty_strided(t.shape, t.stride(), dtype=dtype) for t in (weight, bias)
     ]
-    with on_device(given[0]):
-        kernel(
-            Operands(bias, made[1]) if weight is None else Operands(weight, made[0], bias=bias, bias_gradient=made[1])
-        )
+    kernel.launch(
+        Operands(bias, made[1]) if weight is None else Operands(weight, made[0], bias=bias, bias_gradient=made[1])
+    )
     return made

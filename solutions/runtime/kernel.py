@@ -66,7 +66,7 @@ def _launcher(stem: str, source: str, machine: Machine) -> Any:
     )
     # PyDLL keeps the interpreter's lock: a launch is brief, and the emulator serves one thread at a time.
     launcher = ctypes.PyDLL(path).launch
-    launcher.restype, launcher.argtypes = ctypes.c_char_p, [ctypes.c_char_p] * 3 + [ctypes.c_void_p]
+    launcher.restype = ctypes.c_char_p
     return launcher
 
 
@@ -86,13 +86,18 @@ class Kernel:
     def scratch(self, like: torch.Tensor) -> torch.Tensor | None:
         return like.new_empty(size, dtype=torch.uint8) if (size := self.plan.scratch_bytes) else None
 
-    def __call__(self, operands: Operands) -> None:
-        """Launches on the current stream. The tensors' device must be the current one."""
+    def launch(self, operands: Operands) -> None:
+        """Launches on the current stream of the tensors' device."""
         if (observer := _observer.get()) is not None:
             return observer(self, operands)
-        tensors, index = (*operands, self.scratch(operands.source)), operands.source.get_device()
-        addresses = _ADDRESSES.pack(*[0 if tensor is None else tensor.data_ptr() for tensor in tensors])
-        stream = torch_private.current_stream(index) if index >= 0 else None
+        stream = None
+        if (index := operands.source.get_device()) >= 0:
+            if index != torch_private.current_device():
+                with torch.cuda.device(index):
+                    return self.launch(operands)
+            stream = ctypes.c_void_p(torch_private.current_stream(index))
+        scratch = self.scratch(operands.source) if self.plan.scratch_bytes else None
+        addresses = _ADDRESSES.pack(*[0 if t is None else t.data_ptr() for t in (*operands, scratch)])
         if error := (self.launcher or self.build())(self._call, self._settings, addresses, stream):
             raise RuntimeError(f"{self.plan.file} failed to launch: {error.decode()}")
 

@@ -19,18 +19,13 @@ any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
 bits_of_keys = torch._C.DispatchKeySet.raw_repr  # type: ignore[attr-defined]
 dispatch_modes = torch._C._len_torch_dispatch_stack
 in_functorch = torch._C._are_functorch_transforms_active
+# A build of torch without CUDA lacks these two.
+current_device: Any = torch.backends.cuda.is_built() and torch._C._cuda_getDevice
+current_stream: Any = torch.backends.cuda.is_built() and torch._C._cuda_getCurrentRawStream
 
 
 def key_set(name: str) -> Any:
     return torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name))
-
-
-def current_device() -> int:
-    return torch._C._cuda_getDevice()
-
-
-def current_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)
 
 
 def tf32_allowed() -> bool:

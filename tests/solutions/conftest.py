@@ -66,7 +66,7 @@ def force(monkeypatch, chosen):
 @pytest.fixture
 def launches(monkeypatch):
     """Lets small inputs and the CPU take our route, and lists the files of the kernels asked for or played."""
-    files, launch = [], Kernel.__call__
+    files, launch = [], Kernel.launch
 
     def address_of(kernel):
         def spy(*arguments):
@@ -80,7 +80,7 @@ def launches(monkeypatch):
 
     monkeypatch.setattr(rules, "DEVICES", ("cuda", "cpu"))
     monkeypatch.setattr(rules, "LEAST_ELEMENTS", 1)
-    monkeypatch.setattr(Kernel, "__call__", lambda self, o: files.append(self.plan.file) or launch(self, o))
+    monkeypatch.setattr(Kernel, "launch", lambda self, o: files.append(self.plan.file) or launch(self, o))
     monkeypatch.setattr(recording, "address_of", address_of)
     autograd._passes.cache_clear()
     return files

@@ -48,7 +48,7 @@ def test_a_warm_step_runs_no_python_of_ours_and_sees_new_values(bias, device, la
     for name in ("forward", "routed_gradients"):
         monkeypatch.delattr(routes, name)
     monkeypatch.delattr(modules, "arguments_of")
-    monkeypatch.delattr(Kernel, "__call__")
+    monkeypatch.delattr(Kernel, "launch")
     theirs.reset_parameters()
     ours.load_state_dict(theirs.state_dict())
     launches.clear()
