@@ -43,7 +43,7 @@ LAYERS: dict[str, dict[str, Any]] = {
 
 
 def modules(case: dict[str, Any]) -> list[nn.Module]:
-    """Ours, and PyTorch's."""
+    """Makes our module for the case, and PyTorch's."""
     keywords = {name: value for name, value in case.items() if name != "input"}
     kinds: tuple[Any, ...] = solutions.AvgPool3d, nn.AvgPool3d
     flat = len(case["input"]) == 4
@@ -57,7 +57,7 @@ def modules(case: dict[str, Any]) -> list[nn.Module]:
 
 
 def passes(name: str, dtype: torch.dtype, channels_last: bool, ours: bool) -> list[Callable[[], object]]:
-    """The forward and the backward pass, each of which has run once."""
+    """Returns the forward and the backward pass, each of which has run once."""
 
     def place(tensor: torch.Tensor) -> torch.Tensor:
         return convert(tensor, torch.device("cuda"), dtype, channels_last)

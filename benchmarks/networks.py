@@ -46,7 +46,7 @@ NETWORKS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
 
 
 def step(model: Any, x: torch.Tensor, lower: bool = True) -> list[torch.Tensor]:
-    """The output, and then the gradients."""
+    """Returns the output, and then the gradients."""
     with torch.autocast("cuda", torch.bfloat16, enabled=lower):
         y = model(x)
     loss = (y.float() - 1).square().mean()
@@ -54,7 +54,7 @@ def step(model: Any, x: torch.Tensor, lower: bool = True) -> list[torch.Tensor]:
 
 
 def errors(model: nn.Module, x: torch.Tensor) -> Callable[[nn.Module], str]:
-    """In eval mode, because dropout draws other masks in another type or layout."""
+    """Compares in eval mode, because dropout draws other masks in another type or layout."""
 
     def answers(model: nn.Module, lower: bool) -> list[torch.Tensor]:
         y, *gradients = step(model.eval(), x, lower)

@@ -7,7 +7,7 @@ import torch
 
 
 def milliseconds(call: Callable[[], object], repeats: int = 9) -> float:
-    """The median device time with a cold L2."""
+    """Returns the median device time with a cold L2."""
     ballast = torch.zeros(64 << 20, device="cuda")
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
     for start, end in events:

@@ -21,7 +21,7 @@ def _read(path: Path) -> str:
 
 
 def _outdated(root: Path) -> dict[Path, Callable[[], bytes]]:
-    """Each file that does not agree with results/, and what makes its content."""
+    """Maps each file that does not agree with results/ to a function that makes its content."""
     records, is_stale = results.load(root / "results"), Checkout(root).is_stale
     texts = {root / "LEADERBOARD.md": page.render(records, is_stale)}
     if (readme := root / "README.md").is_file() and len(parts := _read(readme).split(README_MARK)) == 3:

@@ -20,7 +20,7 @@ Bands = Sequence[tuple[str, Sequence[Record]]]
 
 
 def fingerprint(title: str, bands: Bands) -> str:
-    """Of what is drawn. The file holds it, because its other bytes vary with matplotlib's version."""
+    """Hashes what is drawn. The file holds this, because its other bytes vary with matplotlib's version."""
     return digest(title, [(name, [(row.layout, row.pass_, row.speedup_tuned) for row in rows]) for name, rows in bands])
 
 

@@ -92,7 +92,7 @@ class Checkout:
         return self._ledger(results.path_of(record, self.root / "results").with_suffix(".work.json"))
 
     def files(self, record: Record) -> list[Path]:
-        """The row's solution and its reference."""
+        """Returns the row's solution and its reference."""
         return [self.root / "problems" / record.problem / name for name in (record.solution, "reference.py")]
 
     def hashes(self, record: Record) -> list[str]:

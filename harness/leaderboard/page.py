@@ -108,7 +108,7 @@ def _cases(rows: list[Record], is_stale: IsStale) -> list[str]:
 
 
 def charts(records: Sequence[Record]) -> dict[str, tuple[str, Bands]]:
-    """The path of each chart that the page shows, with its device and its rows."""
+    """Maps the path of each chart that the page shows to its device and its rows."""
     return {
         f"results/{slug(device).lower()}.svg": (device, [(_name(r[0]), r) for _, r in _grouped(rows, _entry)])
         for device, rows in _grouped(records, lambda record: record.device)

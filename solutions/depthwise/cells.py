@@ -40,8 +40,9 @@ class Tiling(Offer):
 
 def _takes(layer: Layer) -> bool:
     one_source = layer.scatters and not layer.pooling and layer.source_channels == 1
-    strided = any(window.stride > 1 for window in layer.windows)
-    return one_source and strided and layer.target.stride[W] == 1 and Phases.fit_int32(layer.windows)
+    # At stride 1, the stencils and the boxes have the better of it wherever they apply.
+    suits = not layer.depthwise or any(window.stride > 1 for window in layer.windows)
+    return one_source and suits and layer.target.stride[W] == 1 and Phases.fit_int32(layer.windows)
 
 
 def offers(layer: Layer) -> Iterator[Tiling]:

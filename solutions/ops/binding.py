@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from solutions.geometry import D, Gradients, Layer, Layout, Window, dense, last_format
-from solutions.ops.families import FAMILIES
+from solutions.ops.families import FAMILIES, GENERAL
 from solutions.runtime import Copy, Family, Operands, planner
 from solutions.runtime.kernel import Kernel
 
+Families = Sequence[Family]
 Copier = Callable[[torch.Tensor], torch.Tensor]
 # It takes dy, x and the weights, and returns the gradients of the input, the weights and the bias.
 Backward = Callable[[torch.Tensor, Any, Any], list[torch.Tensor | None]]
@@ -55,12 +56,11 @@ class Pass:
         big = self._copy_source(big) if self._copy_source else big
         small = self._copy_target(small) if self._copy_target else small
         weight, dbias = self._weight(weight) if self.made.source else None, dbias if self.made.bias else None
-        self.kernel.launch(
-            Operands(big, small, weight, weight_gradient=dweight, bias_gradient=dbias, source_gradient=dx)
-        )
+        operands = Operands(big, small, weight, weight_gradient=dweight, bias_gradient=dbias, source_gradient=dx)
+        self.kernel.launch(operands)
 
 
-def bind(layer: Layer, families: Sequence[Family] = FAMILIES) -> Pass:
+def bind(layer: Layer, families: Families = FAMILIES) -> Pass:
     return Pass(planner.choose(layer, families))
 
 
@@ -81,30 +81,33 @@ def _bias_layer(forward: Layer, dy: Layout) -> Layer:
     return Layer("weight", windows, dy, dy, weight, channels, forward.dtype, forward.machine, False, wanted=wanted)
 
 
-def _shared_copy(forward: Layer, dx: Layout, wanted: Sequence[bool], families: Sequence[Family]) -> Copy | None:
-    """Chooses a copy of dy for both gradients. One that would pay for neither alone may pay for the two."""
+def _shared_copy(
+    forward: Layer, dx: Layout, wanted: Sequence[bool], families: Families
+) -> tuple[Copy | None, Families]:
+    """Chooses a copy of dy for both gradients, which may pay for neither alone. Also returns who can read it."""
     dy = forward.target
     if forward.depthwise or forward.pooling:
         # In the other layout than x, a warp's reads of dy would each touch another line.
         differs = any(wanted[:2]) and 0 not in dy.stride and dy.channels_last != dx.channels_last
-        return Copy.dense(forward, dy, dx.channels_last) if differs else None
-    if not all(wanted[:2]):
-        return None
+        return Copy.dense(forward, dy, dx.channels_last) if differs else None, families
 
-    def clocks(copy: Copy | None) -> float:
+    def clocks(option: tuple[Copy | None, Families]) -> float:
+        copy, readers = option
         layers = gradient_layers(forward, copy.layout if copy else dy, dx, wanted)
-        copying = copy.clocks(copy.rates) if copy else 0
-        return copying + sum(planner.choose(layer, families).clocks for layer in layers)
+        return sum(planner.choose(layer, readers).clocks for layer in layers) + (copy.clocks(copy.rates) if copy else 0)
 
+    # A copy may have padding between its groups, which only those that proposed it know of.
     for_input = gradient_layers(forward, dy, dx, wanted)[0]
-    return min([None, *filter(None, (family.copy(for_input, True) for family in families))], key=clocks)
+    proposed = {family: family.copy(for_input, True) for family in families if all(wanted[:2])}
+    options = [(c, [*(f for f in proposed if proposed[f] == c), *GENERAL]) for c in proposed.values() if c]
+    return min([(None, families), *options], key=clocks) if options else (None, families)
 
 
-def bind_backward(forward: Layer, outputs: Sequence[Layout | None], families: Sequence[Family] = FAMILIES) -> Backward:
+def bind_backward(forward: Layer, outputs: Sequence[Layout | None], families: Families = FAMILIES) -> Backward:
     """The target of `forward` is dy. `outputs` holds the layout of each gradient that is wanted."""
     (of_x, of_weight, of_bias), wanted = outputs, [layout is not None for layout in outputs]
     dx_layout = (of_x or dense(forward.source.size, forward.source.channels_last)).as_volume()
-    copy = _shared_copy(forward, dx_layout, wanted, families)
+    copy, families = _shared_copy(forward, dx_layout, wanted, families)
     input_layer, weight_layer = gradient_layers(forward, copy.layout if copy else forward.target, dx_layout, wanted)
     for_weight = bind(weight_layer, families) if wanted[1] else None
     made = for_weight.made if for_weight else Gradients()

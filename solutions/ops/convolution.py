@@ -59,7 +59,7 @@ def _gradient_layouts(dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, w
 
 
 def present(found: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
-    """An operator's list of results can hold no None."""
+    """Drops each None, which an operator's list of results cannot hold."""
     return [each for each in found if each is not None]
 
 

@@ -160,6 +160,6 @@ def depthwise_conv3d_norm_gelu(
     dilation: Sizes = 1,
     eps: float = 1e-5,
 ) -> torch.Tensor:
-    """It has no backward pass. The convolution takes no bias, because the norm would remove it."""
+    """Runs a depthwise convolution, a norm of each channel and GELU, forward only. The norm would remove a bias."""
     arguments = _checked("depthwise", 3, input, stride, padding, dilation)._replace(eps=eps)
     return NORM_GELU.call(arguments, None, input, weight, norm_weight, norm_bias)

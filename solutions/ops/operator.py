@@ -35,9 +35,8 @@ def layer_of(a: Arguments, x: Layout, y: Layout, weight: Layout | None, dtype: t
     stencil, windows = a.kind in ("depthwise", "pool"), (*[Window()] * (3 - len(found)), *found)
     groups, pooling = x.size[1] if stencil else a.groups, Counting(a.count_include_pad, a.divisor)
     # A layer with one input channel a group stays in true float32, whichever way it runs.
-    tensor_cores = (
-        machine.multiplies(dtype, torch_private.tf32_allowed() and not 1 < groups == x.size[1]) and not stencil
-    )
+    tf32 = torch_private.tf32_allowed() and not 1 < groups == x.size[1]
+    tensor_cores = machine.multiplies(dtype, tf32) and not stencil
     role: Role = "scatter" if a.kind == "transposed" else "gather"
     tensors = x.as_volume(), y.as_volume(), weight
     return Layer(role, windows, *tensors, groups, dtype, machine, tensor_cores, pooling if a.kind == "pool" else None)
@@ -51,7 +50,7 @@ class Operator:
 
     def __init__(self, name: str, kind: str, values: Values) -> None:
         self.kind, self.values, self.count = kind, values, self.tensors.count("Tensor")
-        self.fields = fields = values(Arguments._make(Arguments._fields))
+        self.fields = fields = values(Arguments._make(Arguments._fields))  # Given the names, it picks their names.
         self.schema_fields = ", ".join(f"{SCHEMA_TYPES.get(field, 'int[]')} {field}" for field in fields)
         taken, derivative = f"{self.tensors}, {self.schema_fields}", library.Derivative(self.save, self.derivative)
         self.forward = library.define(name, f"({taken}) -> Tensor", self.run, self._fake, derivative, self.autocast)

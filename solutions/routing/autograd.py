@@ -78,7 +78,7 @@ _ROUTED = define(
 
 
 def run(arguments: Arguments, route: Route, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
-    """`torch.compile` can trace this."""
+    """Runs a layer by its route, under autograd. `torch.compile` can trace this."""
     if torch.compiler.is_compiling() and arguments.kind != "pool":
         return _ROUTED(x, weight, bias, str(tuple(arguments)), route)
     if not torch.is_grad_enabled() or (all(route) and arguments.kind == "pool"):

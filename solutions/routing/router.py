@@ -61,7 +61,7 @@ class Router:
         self.shortcuts.clear()
 
     def choose(self, arguments: Arguments, x: torch.Tensor, weight: Any, bias: Any) -> Choice:
-        """`torch.compile` can trace this."""
+        """Looks up a timed choice, or else applies the rules. `torch.compile` can trace this."""
         if reason := rules.unsupported(arguments, x, weight, bias):
             return staying(reason)
         for timed in self.timed:

@@ -57,7 +57,7 @@ def _best_offer(layer: Layer, family: Family) -> tuple[float, Offer] | None:
 
 
 def choose(layer: Layer, families: Sequence[Family]) -> Choice:
-    """One of the families must have a general kernel for the layer."""
+    """Returns the choice with the least estimate. One of the families must have a general kernel for the layer."""
     found = (
         Choice(best[0] + copying, family, best[1], copies)
         for family in families

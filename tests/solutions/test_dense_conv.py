@@ -6,6 +6,7 @@ import torch
 import solutions
 from problems.dilated_conv2d.reference import Model as Reference2d
 from problems.dilated_conv3d.reference import Model as Reference3d
+from solutions.runtime import Copy, planner
 from tests.solutions.oracle import DTYPES, LAYOUTS, arrange, assert_close, check, seeds
 
 GEMMS = {"staged", "phased", "gather"}
@@ -141,3 +142,22 @@ def test_past_two_to_the_31_elements(name, kernel, layout):
     wanted = [expected, *torch.autograd.grad(expected, wide, dy[-1:].double())]
     for actual, want in zip([y[-1:], dx[-1:], dweight], wanted, strict=True):
         assert_close(actual.detach(), want.detach().cpu())
+
+
+@pytest.mark.parametrize("layer", [(8, 21, 1), (2, 21, 3, 2, 1)])
+def test_a_padded_copy_of_dy_goes_only_to_the_families_that_can_read_it(device, layer, chosen, monkeypatch):
+    """Copies are free here, and so is any pass that reads padding."""
+
+    def clocks(layer, offer):
+        return 1 if offer.plan().general else 0.5 if layer.source.size[1] != 24 != layer.target.size[1] else 0
+
+    monkeypatch.setattr(Copy, "clocks", lambda copy, r: 0)
+    monkeypatch.setattr(
+        planner,
+        "_best_offer",
+        lambda layer, family: next(
+            ((clocks(layer, o) + (family.name in GEMMS) / 9, o) for o in family.offers(layer)), None
+        ),
+    )
+    run((2, layer[0], 4, 6, 8), *layer[1:], device=device, dtype=torch.bfloat16)
+    assert chosen[-1].offer.layer.source.size[1] == 24 and set(chosen.families("scatter", "weight")) <= GEMMS

@@ -116,7 +116,11 @@ class Tiling(Offer):
         stages = self.stages * (self.inside_share if self.skips else 1)
         exposed = stages * (r.stage + max(r.load - busy, 0)) + r.block
         blocks = ceil_div(self.passes * self.row_blocks, self.layer.machine.multiprocessors)
-        return r.level * blocks * (stages * busy + exposed / min(blocks, self.blocks_per_sm))
+        # The phases of a stride along channels-first rows each write a part of every sector.
+        target, sms = self.layer.target, self.layer.machine.multiprocessors
+        interleaved = self.layer.scatters and self.layer.windows[2].stride > 1 and target.stride[4] == 1
+        writing = interleaved * target.elements * r.interleaved_store / sms
+        return blocks * (stages * busy + exposed / min(blocks, self.blocks_per_sm)) + writing
 
     def plan(self) -> Plan:
         layer = self.layer

@@ -98,7 +98,7 @@ class Tiling(Offer):
         return min(sorted({max(min(n, most), 1) for n in filling}), key=lambda parts: self._clocks(parts, self.rates))
 
     def clocks(self, r: Rates) -> float:
-        return r.level * self._clocks(self.parts, r)
+        return self._clocks(self.parts, r)
 
     def plan(self) -> Plan:
         layer = self.layer

@@ -199,7 +199,7 @@ class Tiling(Offer):
         exposed = self.slabs * (r.stage + max(r.load - multiply / self.slabs, 0)) + write / 2 + r.item
         together = min(self.blocks_per_sm, ceil_div(self.items, self.layer.machine.multiprocessors))
         busy = math.hypot(multiply, read + write)
-        return r.level * ceil_div(self.items, self.layer.machine.multiprocessors) * (busy + exposed / together)
+        return ceil_div(self.items, self.layer.machine.multiprocessors) * (busy + exposed / together)
 
     def plan(self) -> Plan:
         d, h, w = self.axes

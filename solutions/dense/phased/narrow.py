@@ -64,7 +64,7 @@ def _takes(layer: Layer) -> bool:
 
 
 def _reads(layer: Layer) -> bool:
-    """It reads dense channels first, or dense channels last in whole vectors."""
+    """The kernel reads dense channels first, or dense channels last in whole vectors."""
     source = layer.source
     whole = source.alignment == 16 and source.size[C] * layer.itemsize % 16 == 0
     return source.is_dense(False) or (source.is_dense(True) and whole)
