@@ -1,1 +1,1 @@
-"""Plans the stencils of depthwise convolution and pooling, which share primitives/march.cuh."""
+"""Plans the stencils of depthwise convolution and pooling, which share march.cuh."""
