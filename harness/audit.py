@@ -1,7 +1,8 @@
 """Says whether a problem can tell right from wrong.
 
-It tries zeros, a constant, another input's answer and a damaged border. It warns when the output ignores an input or
-a parameter, and when a run is too short to time. Without a GPU, the check cases stand in for the scored ones.
+It tries zeros, a constant, another input's answer and a damaged border. It warns when the output ignores an input, half
+of one or a parameter, when most of it underflows, and when a run is too short to time. Without a GPU, the check cases
+stand in for the scored ones.
 
 Exit status: 0 sound, warnings or not; 1 a wrong answer is accepted; 2 bad usage or a broken problem; 3 no case ran.
 """
@@ -11,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.cli import command
+from harness.cli.text import printable
 from harness.errors import UsageError
 from harness.evaluation import messages, reference_ended, seeded
 from harness.judge.messages import Audited, Error, Finding, Progress, Request
@@ -43,7 +45,7 @@ def _audit(job: Job, options: Options, progress: command.ProgressLine) -> tuple[
     lines = [f"{job.name} {verdict}{warnings} (seed {options.seed})"]
     for label, findings in cases.items():
         lines += [f"  {label}: {each.level}: {each.text}" for each in findings] or [f"  {label}: ok"]
-    return status, "\n".join(lines)
+    return status, "\n".join(map(printable, lines))
 
 
 def _run(argv: Sequence[str] | None) -> int:

@@ -3,10 +3,15 @@
 from typing import Literal
 
 FailedStatus = Literal["incorrect", "build_error", "runtime_error", "timeout", "not_judged"]
+MACHINE_FAULT = "machine_fault"  # A runner reports one with this reason, which no record gets.
 
 
 class UsageError(Exception):
     """The request or the problem is at fault, so there is no verdict. The message is one sentence."""
+
+
+class MachineFault(UsageError):
+    """A disk or a compiler has failed, so there is no verdict. The next run may find it working."""
 
 
 class Failure(Exception):

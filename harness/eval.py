@@ -1,6 +1,7 @@
 """Checks solutions against a problem's reference, and times them against PyTorch.
 
-Exit status: 0 all correct; 1 a solution failed; 2 bad usage or a broken problem; 3 something was not judged.
+Exit status: 0 all correct; 1 a solution failed; 2 bad usage, a broken problem or a fault of the machine; 3 something
+was not judged.
 """
 
 import sys

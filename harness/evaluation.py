@@ -4,18 +4,18 @@ import contextlib
 import os
 import secrets
 import signal
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from harness.errors import UsageError
+from harness.errors import MachineFault, UsageError
 from harness.judge.messages import End, Error, Judged, JudgeRequest, Progress, Request, RetryWithoutStress
 from harness.options import Options
 from harness.problem.locate import Job, locate
 from harness.problem.source import write_source
 from harness.process.channel import Ended
+from harness.process.scratch import scratch_folder
 from harness.process.worker import Server, Worker
 from harness.record import Record, Samples
 
@@ -53,7 +53,9 @@ def stream(job: Job, options: Options) -> Iterator[Judged | Progress | UsageErro
                 if isinstance(message, RetryWithoutStress):
                     pending.append(JudgeRequest(job, replace(request.options, stress=False), message.done))
                     break
-                yield UsageError(message.message) if isinstance(message, Error) else message
+                if isinstance(message, Error):
+                    message = (MachineFault if message.by_machine else UsageError)(message.message)
+                yield message
         except Ended as ended:
             yield reference_ended(ended, job)
 
@@ -79,14 +81,15 @@ def evaluate(problem: Source, solution: Source | Sequence[Source] = (), **option
     """Does what `python -m harness.eval` does. `options` are the fields of `harness.options.Options`.
 
     The problem and each solution may be a path or source text. With no solution, those in the problem's folder are
-    judged. Whatever is wrong with a solution's text gives a record; a bad path or problem raises UsageError.
+    judged. Whatever is wrong with a solution's text gives a record; a bad path or problem raises UsageError, and so
+    does a full disk or a broken compiler.
     """
     if unknown := options.keys() - {each.name for each in fields(Options)}:
         known = ", ".join(each.name for each in fields(Options))
         raise UsageError(f"unknown option {min(unknown)!r}: choose from {known}")
     given = [solution] if isinstance(solution, str | os.PathLike) else list(solution)
     names = ["solution.py"] if len(given) == 1 else [f"solution_{index}.py" for index in range(len(given))]
-    with tempfile.TemporaryDirectory(prefix="kernelgauge-") as folder:
+    with scratch_folder() as folder:
         if isinstance(problem, str) and "\n" in problem:
             problem = _as_path(problem, Path(folder, "problem", "reference.py"))
         paths = [_as_path(each, Path(folder, "problem", name)) for each, name in zip(given, names, strict=True)]

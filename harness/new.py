@@ -1,6 +1,7 @@
 """Writes problems/NAME, with a reference, cases and a small CUDA solution. It runs as it stands."""
 
 import ast
+import contextlib
 import re
 import shlex
 import sys
@@ -10,6 +11,11 @@ from pathlib import Path
 
 from harness.cli import command
 from harness.errors import UsageError
+from harness.evaluation import messages
+from harness.judge.messages import Finding, Request
+from harness.options import Options
+from harness.problem.locate import Job
+from harness.process.channel import Ended
 
 TEMPLATES = Path(__file__).parent / "templates"
 
@@ -49,6 +55,13 @@ def _files(origin: Path | None) -> dict[str, bytes]:
     return files
 
 
+def _note_size(job: Job) -> None:
+    """Says if the problem is too large for a machine with no GPU. The audit reports whatever else is wrong with it."""
+    with contextlib.suppress(Ended):
+        for finding in messages("sizer", Request(job, Options()), Finding):
+            print(f"But {finding.text}: use a GPU, or add small CHECK_CASES to reference.py.")
+
+
 def _run(argv: Sequence[str] | None) -> int:
     parser = command.Parser("new", __doc__)
     parser.add_argument("name", metavar="NAME", help="letters, digits and underscores")
@@ -68,7 +81,11 @@ def _run(argv: Sequence[str] | None) -> int:
             Path(scratch, name, file).write_bytes(text)
         Path(scratch, name).rename(folder)
     print(f"Wrote {', '.join(files)} in {folder}. Next:")
-    print(*(f"  python -m harness.{tool} {shlex.quote(str(folder))}" for tool in ("audit", "eval")), sep="\n")
+    print(
+        *(f"  python -m harness.{tool} {shlex.quote(str(folder))}" for tool in ("audit", "eval")), sep="\n", flush=True
+    )
+    if arguments.origin:
+        _note_size(Job(name, (folder / "reference.py").absolute(), solutions=()))
     return 0
 
 

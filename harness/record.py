@@ -85,11 +85,15 @@ class Record:
     batch_records: int | None = None
     timing_method: int = 1  # That of the records which were stored without this field.
     gpu: dict[str, Any] | None = None
+    excused_elements: int | None = None
+    inconclusive_draws: int | None = None
+    batch_inputs: dict[str, str | None] | None = None
 
     @property
     def run(self) -> str:
         """Returns a key that two records share if the same baselines hold for both."""
-        return json.dumps([self.reference_hash, self.device, self.case, self.dtype, self.layout, self.pass_])
+        row = [self.case, self.dtype, self.layout, self.pass_]
+        return json.dumps([self.reference_hash, self.device, self.gpu, *row])
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT} | {name.removesuffix("_"): value for name, value in asdict(self).items()}

@@ -1,6 +1,7 @@
 """Grades many solutions, and ends with pass@k, fast_p and the geometric mean. A rerun resumes.
 
-Exit status: 0 every solution got a verdict, good or bad; 2 bad usage, a bad line or a broken problem.
+Exit status: 0 every solution got a verdict, good or bad; 2 bad usage, a bad line, a broken problem or a fault of
+the machine.
 """
 
 import argparse
@@ -9,7 +10,6 @@ import functools
 import json
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -25,9 +25,12 @@ from harness.batch.summary import Summary
 from harness.batch.tasks import Task
 from harness.build.cache import digest
 from harness.cli import command
+from harness.cli.text import printable
 from harness.errors import UsageError
 from harness.options import Options
+from harness.problem.further_inputs import are_unchanged
 from harness.problem.source import source_hash
+from harness.process.scratch import scratch_folder
 
 
 def _parser() -> command.Parser:
@@ -58,7 +61,7 @@ def _find(arguments: argparse.Namespace, spool: Path, report: Callable[[object],
     elif source.is_dir():
         found, strays = tasks.in_folder(source, problems)
         if strays:
-            tqdm.write(f"note: {len(strays)} file(s) match none of the problems given, such as {strays[0]}", sys.stderr)
+            command.note(f"note: {len(strays)} file(s) match none of the problems given, such as {strays[0]}")
     elif not source.exists() or source.suffix == ".py":
         raise UsageError(
             f"--solutions {source} " + ("is not a folder or JSON Lines" if source.exists() else "does not exist")
@@ -78,7 +81,7 @@ def _run(argv: Sequence[str] | None, stack: contextlib.ExitStack) -> int:
     if arguments.jobs < 1:
         raise UsageError(f"--jobs must be at least 1, but is {arguments.jobs}")
 
-    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kernelgauge-", ignore_cleanup_errors=True)))
+    scratch = stack.enter_context(scratch_folder())
     progress = stack.enter_context(contextlib.closing(command.ProgressLine()))
     found = _find(arguments, scratch / "sources", errors.report)
     log = stack.enter_context(contextlib.closing(Log(arguments.out)))
@@ -96,11 +99,11 @@ def _run(argv: Sequence[str] | None, stack: contextlib.ExitStack) -> int:
     keys = {t: digest(t.problem, t.name, reference_hash(t.reference), source_hash(t.solution), settings) for t in found}
     left, summary = {key: task for task, key in keys.items()}, Summary()
     for key, records in log.finished():
-        if key in left:
+        if key in left and all(are_unchanged(record.batch_inputs, left[key].solution) for record in records):
             summary.add(left.pop(key), records)
     resumed, began, ungraded = summary.statuses.total(), time.monotonic(), 0
     if resumed:
-        tqdm.write(f"{resumed} of {len(keys)} solution(s) are in {arguments.out} already", sys.stderr)
+        command.note(f"{resumed} of {len(keys)} solution(s) are in {arguments.out} already")
     progress.show(f"{resumed}/{len(keys)} graded")
     try:
         for task, outcome in grader.grade(list(left.values())):
@@ -114,13 +117,13 @@ def _run(argv: Sequence[str] | None, stack: contextlib.ExitStack) -> int:
             rate = f"{(done - resumed) / minutes:.1f} a minute"
             progress.show(f"{done}/{len(keys)} graded, {summary.statuses['correct']} correct, {rate}")
     except KeyboardInterrupt:
-        tqdm.write(f"stopped: {arguments.out} keeps what was graded, and the same command resumes", sys.stderr)
+        command.note(f"stopped: {arguments.out} keeps what was graded, and the same command resumes")
         raise
     if arguments.json:
         tqdm.write(json.dumps(summary.figures() | {"ungraded": ungraded}), stdout)
     else:
         missing = f"\n{ungraded} more could not be graded, and a rerun tries them again." * bool(ungraded)
-        tqdm.write(f"{summary.text()}{missing}\nThe records are in {arguments.out}.", stdout)
+        tqdm.write(f"{summary.text()}{missing}\nThe records are in {printable(arguments.out)}.", stdout)
     return 2 if errors else 0
 
 

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from harness.errors import UsageError, one_line
 from harness.options import Options
 from harness.problem.locate import ROOT
 from harness.problem.source import used_files
+from harness.process.scratch import scratch_folder
 from harness.record import Times
 
 RETRIES = 3  # Of a job whose worker or machine died.
@@ -21,7 +21,7 @@ RETRIES = 3  # Of a job whose worker or machine died.
 
 def _grade(task: Task, files: dict[Path, bytes], baselines: dict[str, Times], options: Options) -> work.Outcome:
     """Runs on a worker. The files keep their places relative to each other."""
-    with tempfile.TemporaryDirectory(prefix="kernelgauge-") as root:
+    with scratch_folder() as root:
 
         def here(path: Path) -> Path:
             return Path(root, *path.parts[1:])
@@ -31,7 +31,7 @@ def _grade(task: Task, files: dict[Path, bytes], baselines: dict[str, Times], op
             here(path).write_bytes(text)
         job = work.job_of(replace(task, reference=here(task.reference), solution=here(task.solution)), {})
         outcome = work.judge(replace(job, baselines=baselines), task.name, options)
-        return replace(outcome, error=outcome.error and outcome.error.replace(root, ""))
+        return replace(outcome, error=outcome.error and outcome.error.replace(str(root), ""))
 
 
 class Cluster:

@@ -4,6 +4,7 @@ import contextlib
 import queue
 import tempfile
 import threading
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,48 +21,65 @@ from harness.process.channel import Ended
 from harness.process.worker import Server, Worker
 
 AHEAD = 3  # Solutions under way for each builder, so that neither the builders nor a GPU wait for the other.
+Capability = tuple[int, int] | None
+
+
+def visible_gpus() -> list[VisibleGpu]:
+    try:
+        with contextlib.closing(Worker(Server.connection(), "survey")) as survey:
+            return survey.receive(list[VisibleGpu])
+    except Ended as ended:
+        raise UsageError(f"PyTorch could not list the GPUs: {ended.output.strip()[-300:]}") from None
 
 
 class Local:
     def __init__(self, options: Options, builders: int, scratch: Path) -> None:
         self._options, self._builders, self._scratch = options, builders, scratch
-        self._gpus: list[VisibleGpu] = []
-        if options.device != "cpu":
-            try:
-                with contextlib.closing(Worker(Server.connection(), "survey")) as survey:
-                    self._gpus = survey.receive(list[VisibleGpu])
-            except Ended as ended:
-                raise UsageError(f"PyTorch could not list the GPUs: {ended.output.strip()[-300:]}") from None
+        self._gpus = [] if options.device == "cpu" else visible_gpus()
         if options.device == "cuda" and not self._gpus:
             raise UsageError("--device cuda was given, but PyTorch sees no GPU")
         self.on_gpu = bool(self._gpus)
         self._shared, self._cores = work.Shared(), threading.Semaphore(builders)
-        self._free: queue.SimpleQueue[str] = queue.SimpleQueue()
-        for name in [gpu.name for gpu in self._gpus] or [""] * (1 if options.timing else builders):
-            self._free.put(name)
-
-    def _build(self, job: Job) -> None:
-        """Builds the job's extensions for the first GPU. A GPU of another kind builds for itself."""
-        hidden = replace(job, environment={**job.environment, "CUDA_VISIBLE_DEVICES": ""})
-        request = BuildRequest(hidden, self._options, self._gpus[0].capability if self._gpus else None)
-        with self._cores, contextlib.suppress(Ended):
-            list(messages("builder", request, End))
+        # The free devices of each capability. Without a GPU there is one kind, None.
+        self._free: dict[Capability, queue.SimpleQueue[str]] = defaultdict(queue.SimpleQueue)
+        devices: list[tuple[Capability, str]] = [(gpu.capability, gpu.name) for gpu in self._gpus]
+        for capability, name in devices or [(None, "")] * (1 if options.timing else builders):
+            self._free[capability].put(name)
+        self._counts = {capability: free.qsize() for capability, free in self._free.items()}
+        self._under_way, self._choosing = Counter[Capability](), threading.Lock()
 
     @contextlib.contextmanager
-    def _device(self) -> Iterator[str]:
+    def _kind_of_device(self) -> Iterator[Capability]:
+        """Picks the kind with the shortest queue for each device. It is picked first, since builds are for one kind."""
+        with self._choosing:
+            capability = min(self._counts, key=lambda each: self._under_way[each] / self._counts[each])
+            self._under_way[capability] += 1
+        try:
+            yield capability
+        finally:
+            with self._choosing:
+                self._under_way[capability] -= 1
+
+    def _build(self, job: Job, capability: Capability) -> None:
+        hidden = replace(job, environment={**job.environment, "CUDA_VISIBLE_DEVICES": ""})
+        with self._cores, contextlib.suppress(Ended):
+            list(messages("builder", BuildRequest(hidden, self._options, capability), End))
+
+    @contextlib.contextmanager
+    def _device(self, capability: Capability) -> Iterator[str]:
         with contextlib.ExitStack() as stack:
-            stack.callback(self._free.put, name := self._free.get())
+            stack.callback(self._free[capability].put, name := self._free[capability].get())
             # Builds would disturb a time that is taken on the CPU.
             for _ in range(self._builders if self._options.timing and not self.on_gpu else 0):
                 stack.enter_context(self._cores)
             yield name
 
     def _grade(self, task: Task) -> work.Outcome:
-        with tempfile.TemporaryDirectory(dir=self._scratch) as failed_builds:
+        with tempfile.TemporaryDirectory(dir=self._scratch) as failed_builds, self._kind_of_device() as capability:
             job = work.job_of(task, {FAILED_BUILDS: failed_builds})
             if not self._shared.broken(task):
-                self._build(job)
-            with self._device() as name:
+                self._build(job, capability)
+            with self._device(capability) as name:
                 environment = {**job.environment, "CUDA_VISIBLE_DEVICES": name}
                 job = replace(job, baselines=self._shared.baselines(task), environment=environment)
                 return self._shared.broken(task) or self._shared.learn(task, work.judge(job, task.name, self._options))

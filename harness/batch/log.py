@@ -1,12 +1,13 @@
 """Appends a batch's records to its file, a solution at a time, and reads them back when a stopped run resumes."""
 
+import contextlib
 import fcntl
 import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from harness.errors import UsageError
+from harness.errors import MachineFault, UsageError
 from harness.record import Record
 from harness.scoring import results
 
@@ -24,6 +25,8 @@ class Log:
     def __init__(self, path: Path) -> None:
         self._path = path
         path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists() and not path.is_file():
+            raise UsageError(f"--out {path} is not a plain file, so a run could not resume from it")
         self._file = path.open("a+b")
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -52,9 +55,18 @@ class Log:
 
     def append(self, key: str, records: list[Record]) -> None:
         lines = [replace(record, batch_key=key, batch_records=len(records)).to_json() for record in records]
-        self._file.write("".join(f"{line}\n" for line in lines).encode())
-        self._file.flush()
-        os.fsync(self._file.fileno())
+        # Nothing may stay in the file's buffer, where closing the file would try to write it again.
+        data, descriptor = "".join(f"{line}\n" for line in lines).encode(), self._file.fileno()
+        whole = os.fstat(descriptor).st_size
+        try:
+            while data:
+                data = data[os.write(descriptor, data) :]
+            os.fsync(descriptor)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                os.ftruncate(descriptor, whole)
+            cause = f"{self._path} cannot be written ({error.strerror})"
+            raise MachineFault(f"{cause}: it keeps what was graded, and the same command resumes") from None
 
     def close(self) -> None:
         self._file.close()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from harness.batch.tasks import Task
-from harness.errors import UsageError
+from harness.errors import MachineFault, UsageError
 from harness.evaluation import measured
 from harness.options import Options
 from harness.problem.locate import Job
@@ -27,7 +27,7 @@ class Outcome:
 
 
 def job_of(task: Task, environment: Mapping[str, str]) -> Job:
-    return Job(task.problem, task.reference, (task.solution,), environment=environment)
+    return Job(task.problem, task.reference, (task.solution,), environment=environment, tracks_inputs=True)
 
 
 def judge(job: Job, name: str, options: Options) -> Outcome:
@@ -40,7 +40,7 @@ def judge(job: Job, name: str, options: Options) -> Outcome:
             if samples and samples.baselines:
                 outcome.baselines[record.run] = samples.baselines
     except UsageError as error:
-        return Outcome(error=str(error), broken=True)
+        return Outcome(error=str(error), broken=not isinstance(error, MachineFault))
     return outcome
 
 

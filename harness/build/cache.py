@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from harness.build.errors import ToolchainError
+from harness.build.errors import MachineError
 
 FAILED_BUILDS = "KERNELGAUGE_FAILED_BUILDS"
 
@@ -24,6 +24,17 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, default=str, sort_keys=True).encode()).hexdigest()[:24]
 
 
+def file_digest(path: Path) -> str | None:
+    """Returns a digest of the file's bytes, or None if there is no such file."""
+    try:
+        if not path.is_file():
+            return None
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:24]
+    except (OSError, ValueError):
+        return None
+
+
 @contextmanager
 def scratch_beside(target: Path) -> Iterator[Path]:
     """Takes the lock on `target`'s folder, and yields an empty folder in which to make `target`.
@@ -33,12 +44,14 @@ def scratch_beside(target: Path) -> Iterator[Path]:
     """
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        lock = (target.parent / "lock").open("w")
+        with (target.parent / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            for abandoned in target.parent.glob("scratch-*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+            with tempfile.TemporaryDirectory(
+                prefix="scratch-", dir=target.parent, ignore_cleanup_errors=True
+            ) as folder:
+                yield Path(folder)
     except OSError as error:
-        raise ToolchainError(f"the cache cannot be written ({error}): set KERNELGAUGE_CACHE to a folder") from error
-    with lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        for abandoned in target.parent.glob("scratch-*"):
-            shutil.rmtree(abandoned, ignore_errors=True)
-        with tempfile.TemporaryDirectory(prefix="scratch-", dir=target.parent, ignore_cleanup_errors=True) as folder:
-            yield Path(folder)
+        remedy = "make room, or set KERNELGAUGE_CACHE to another folder"
+        raise MachineError(f"the cache {cache_root()} cannot be written ({error.strerror}): {remedy}") from error

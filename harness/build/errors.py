@@ -17,6 +17,10 @@ class ToolchainError(RuntimeError):
     """This machine lacks a compiler. The message names the remedy."""
 
 
+class MachineError(ToolchainError):
+    """A compiler or a disk of this machine has failed, so nothing is known of the source. A later try may work."""
+
+
 def compiler_lines(log: str) -> str:
     """Returns the diagnostics in a ninja log, from the first error on, without commands and scratch paths."""
     noise = re.compile(r"Error building extension|\[\d+/\d+\] |FAILED: |ninja: |.* -DTORCH_EXTENSION_NAME=")

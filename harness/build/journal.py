@@ -1,7 +1,8 @@
 """Notes what this process has built and loaded, for whoever supervises it."""
 
 import ctypes
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -16,9 +17,20 @@ class Extension:
     emulated: bool
     uses_volatile: bool
 
-    def counter(self, name: str) -> int:
-        """Reads one of the counters that the emulation runtime exports: `launches` or `partial_warps`."""
-        return ctypes.c_long.in_dll(ctypes.CDLL(str(self.path)), f"kg_emulated_{name}").value if self.emulated else 0
+    @functools.cached_property
+    def _library(self) -> ctypes.CDLL:
+        return ctypes.CDLL(str(self.path))
+
+    def counter(self, name: Literal["launches", "partial_warps"]) -> int:
+        """Reads one of the counters that the emulation runtime exports."""
+        return ctypes.c_long.in_dll(self._library, f"kg_emulated_{name}").value if self.emulated else 0
+
+    def text(self, name: Literal["kernels", "fault", "refusal"]) -> str:
+        """Reads one of the texts that the emulation runtime exports, which runtime/kg_launch.h describes."""
+        if not self.emulated:
+            return ""
+        first = ctypes.c_char.in_dll(self._library, f"kg_emulated_{name}")
+        return ctypes.string_at(ctypes.addressof(first)).decode(errors="replace")
 
 
 @dataclass
@@ -26,6 +38,11 @@ class Journal:
     loaded: list[Extension] = field(default_factory=list)
     failures: list[Exception] = field(default_factory=list)
     notify: Callable[[BuildEvent], None] = lambda event: None
+    # Gets the files that a build depends on, whether it was made now, was found in the cache or failed.
+    note_inputs: Callable[[Iterable[Path]], None] = lambda paths: None
+
+    def first_text(self, name: Literal["fault", "refusal"]) -> str:
+        return next(filter(None, (extension.text(name) for extension in self.loaded)), "")
 
 
 JOURNAL = Journal()

@@ -11,15 +11,14 @@ from typing import Any
 import torch
 from torch.utils import cpp_extension
 
-from harness.build import emulation, toolchain
-from harness.build.cache import FAILED_BUILDS, cache_root, digest, scratch_beside
-from harness.build.errors import BuildError, NotEmulated, ToolchainError, compiler_lines
+from harness.build import blame, compilers, dependencies, emulation, libraries, toolchain
+from harness.build.cache import FAILED_BUILDS, digest, scratch_beside
+from harness.build.errors import BuildError, NotEmulated, ToolchainError
 from harness.build.journal import JOURNAL, Extension
-from harness.build.sources import Sources, inline_units, read_source, write_files
+from harness.build.sources import Sources, inline_units, read_source
 
-_torch_load, _torch_load_inline = cpp_extension.load, cpp_extension.load_inline
-_extensions: dict[str, Any] = {}
-_module_names: dict[str, str] = {}
+_extensions: dict[Path, Any] = {}
+_modules: dict[str, Path] = {}
 
 
 def load_inline(
@@ -52,6 +51,7 @@ def load_inline(
 def load(name: str, sources: str | list[str], **options: Any) -> Any:
     """Builds and loads an extension as `load_inline` does, from sources that are files."""
     paths = [Path(path) for path in ([sources] if isinstance(sources, str | Path) else sources)]
+    JOURNAL.note_inputs(paths)
     units = {f"{index}_{path.name}": read_source(path) for index, path in enumerate(paths)}
     return _load(_sources(name, units, [path.parent for path in paths], options), None)
 
@@ -83,26 +83,38 @@ def _load(sources: Sources, emulate: bool | None) -> Any:
     try:
         if emulated:
             JOURNAL.notify("emulating")
-        key = _cache_key(sources, emulated)
-        if sources.is_python_module and _module_names.setdefault(sources.name, key) != key:
-            sources.name += f"_{key}"  # One process cannot import two modules of one name.
-            key = _cache_key(sources, emulated)
-        if key not in _extensions:
-            path = cache_root() / "builds" / key / f"{sources.name}.so"
-            if not path.exists():
-                with _failing_once(key):
-                    _build(sources, path, emulated)
-            _extensions[key] = _import(sources, path)
-            JOURNAL.loaded.append(Extension(path, emulated, emulated and emulation.uses_volatile(sources)))
-        return _extensions[key]
+        while sources.is_python_module and (taken := _modules.get(sources.name)):
+            if (found := libraries.find(sources, _cache_key(sources, emulated))) and found.path == taken:
+                break
+            sources.name += "_"  # One process cannot import two modules of one name.
+        path, inputs = built(sources, emulated)
+        if path not in _extensions:
+            _extensions[path] = _import(sources, path)
+            _modules.update({sources.name: path} if sources.is_python_module else {})
+            JOURNAL.loaded.append(Extension(path, emulated, emulated and emulation.uses_volatile(sources, inputs)))
+        return _extensions[path]
     except (BuildError, NotEmulated, ToolchainError) as error:
         JOURNAL.failures.append(error)
         raise
 
 
+def built(sources: Sources, emulated: bool) -> libraries.Library:
+    """Returns the library from the cache, or builds it, and tells the journal which files it depends on."""
+    key = _cache_key(sources, emulated)
+    try:
+        with _failing_once(key):
+            library = libraries.find(sources, key) or _build(sources, key, emulated)
+    except (BuildError, NotEmulated):
+        with scratch_beside(libraries.index_of(key) / "scan") as scratch:
+            JOURNAL.note_inputs(dependencies.before_build(sources, scratch))
+        raise
+    JOURNAL.note_inputs(library.inputs)
+    return library
+
+
 @contextlib.contextmanager
 def _failing_once(key: str) -> Iterator[None]:
-    """The cache keeps no failure, which may be the machine's. A caller may name a folder that keeps them a while."""
+    """Keeps a failed build's error in a folder that the caller may name. The cache itself keeps no failure."""
     folder = os.environ.get(FAILED_BUILDS)
     notes = {kind: Path(folder, f"{key}.{kind.__name__}") for kind in (BuildError, NotEmulated)} if folder else {}
     for kind, note in notes.items():
@@ -111,7 +123,10 @@ def _failing_once(key: str) -> Iterator[None]:
     try:
         yield
     except tuple(notes) as error:
-        notes[type(error)].write_text(str(error), encoding="utf-8", errors="replace")
+        with contextlib.suppress(OSError):
+            draft = notes[type(error)].with_suffix(".partial")
+            draft.write_text(str(error), encoding="utf-8", errors="replace")
+            draft.replace(notes[type(error)])
         raise
 
 
@@ -122,67 +137,23 @@ def _cache_key(sources: Sources, emulated: bool) -> str:
     elif sources.with_cuda:
         target = [toolchain.find_toolkit(torch.version.cuda), torch.cuda.get_device_capability(), os.getenv("CC")]
     versions = [torch.__version__, sys.version_info[:2], toolchain.host_compiler_version()]
-    return digest(sources.content(), target, versions)
+    return digest(sources.content(), target, versions, [os.getenv(name) for name in ("CPATH", "CPLUS_INCLUDE_PATH")])
 
 
-def _build(sources: Sources, path: Path, emulated: bool) -> None:
-    toolchain.put_ninja_on_path()
+def _build(sources: Sources, key: str, emulated: bool) -> libraries.Library:
     JOURNAL.notify("building")
     try:
-        with scratch_beside(path) as scratch:
-            if path.exists():
-                return
-            # torch would skip or rename a second build of one name.
-            cpp_extension.JIT_EXTENSION_VERSIONER.entries.pop(sources.name, None)
+        with scratch_beside(libraries.index_of(key) / sources.name) as scratch:
+            if library := libraries.find(sources, key):
+                return library
+            began_ns = scratch.stat().st_ctime_ns
             try:
-                (_compile_emulated if emulated else _compile_native)(sources, scratch)
-            except (RuntimeError, OSError) as error:
-                if isinstance(error, ToolchainError):
-                    raise
-                lines = compiler_lines(str(error.__cause__ or error) if isinstance(error, OSError) else str(error))
-                raise (emulation.explain_failure(sources, scratch, lines) if emulated else BuildError(lines)) from None
-            (scratch / path.name).replace(path)
+                inputs = (compilers.for_emulator if emulated else compilers.for_gpu)(sources, scratch)
+            except BuildError as error:
+                raise blame.explain(str(error), sources, scratch, emulated) from None
+            return libraries.publish(sources, key, scratch, inputs, began_ns)
     finally:
         JOURNAL.notify("built")
-
-
-def _compile_native(sources: Sources, scratch: Path) -> None:
-    cuda_cflags, ldflags = list(sources.cuda_cflags), list(sources.ldflags)
-    if sources.with_cuda:
-        toolkit = toolchain.find_toolkit(torch.version.cuda)
-        cpp_extension.CUDA_HOME = str(toolkit.home)
-        if not any("arch" in flag for flag in cuda_cflags):
-            cuda_cflags.append(toolchain.gencode(torch.cuda.get_device_capability()))
-        if runtime := toolkit.runtime_library():
-            (scratch / "libcudart.so").symlink_to(runtime)
-            ldflags.append("-L.")
-    common: dict[str, Any] = {
-        "extra_cflags": sources.cflags,
-        "extra_cuda_cflags": cuda_cflags,
-        "extra_ldflags": ldflags,
-        "extra_include_paths": [str(path) for path in sources.include_paths],
-        "build_directory": str(scratch),
-        "with_cuda": sources.with_cuda,
-        "is_python_module": False,
-    }
-    if "main.cpp" in sources.units:
-        cpp, cuda = sources.units["main.cpp"], sources.units.get("cuda.cu")
-        _torch_load_inline(sources.name, cpp, cuda, no_implicit_headers=True, **common)
-    else:
-        _torch_load(sources.name, write_files(scratch, sources.units), **common)
-
-
-def _compile_emulated(sources: Sources, scratch: Path) -> None:
-    files, cflags, include_paths = emulation.prepare(sources, scratch)
-    _torch_load(
-        sources.name,
-        files,
-        extra_cflags=cflags,
-        extra_include_paths=include_paths,
-        build_directory=str(scratch),
-        with_cuda=False,
-        is_python_module=False,
-    )
 
 
 def _import(sources: Sources, path: Path) -> Any:

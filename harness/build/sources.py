@@ -1,11 +1,17 @@
 """Describes what an extension is built from."""
 
 import re
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from harness.build.errors import BuildError
+
 INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
+_FOLDER_FLAG = re.compile(
+    r"(?:-I|-iquote|--include-path|--include-directory|(?P<system>-isystem|-idirafter|--system-include))=?(?P<folder>.*)"
+)
 
 
 def read_source(path: Path) -> str:
@@ -28,30 +34,59 @@ def local_headers(texts: Iterable[str], folders: Iterable[Path]) -> dict[Path, s
     return found
 
 
+def split_folders(flags: Iterable[str]) -> tuple[list[str], list[Path]]:
+    """Returns a compiler's flags without those that name folders of headers, and those folders in order of search."""
+    try:
+        words = iter(shlex.split(" ".join(flags)))  # torch joins them too, and gives them to a shell.
+    except ValueError as error:
+        raise BuildError(f"the compiler's flags cannot be read: {error}") from None
+    others, first, last = list[str](), list[Path](), list[Path]()
+    for word in words:
+        if found := _FOLDER_FLAG.fullmatch(word):
+            (last if found["system"] else first).append(Path(found["folder"] or next(words, "")))
+        else:
+            # What such a flag passes on to another tool is left alone.
+            passed = [next(words, "")] if re.fullmatch(r"-X\w+|--\w+-options", word) else []
+            others += map(shlex.quote, [word, *passed])
+    return others, first + last
+
+
 @dataclass
 class Sources:
-    """Holds the translation units by file name, and everything else that shapes the binary."""
+    """Holds the translation units by file name, and everything else that shapes the binary.
+
+    Folders that the flags name are moved to `include_paths`. A compiler does not report what it reads from a system
+    folder, and the cache must know.
+    """
 
     name: str
     units: dict[str, str]
-    with_cuda: bool
-    is_python_module: bool
-    cflags: list[str]
-    cuda_cflags: list[str]
-    ldflags: list[str]
-    include_paths: list[Path]
-    headers: dict[Path, str] = field(init=False)
+    with_cuda: bool = False
+    is_python_module: bool = False
+    cflags: list[str] = field(default_factory=list)
+    cuda_cflags: list[str] = field(default_factory=list)
+    ldflags: list[str] = field(default_factory=list)
+    include_paths: list[Path] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        flagged = [Path(flag[2:].strip()) for flag in self.cflags + self.cuda_cflags if flag.startswith("-I")]
-        self.include_paths = [path.resolve() for path in self.include_paths + flagged]
-        self.headers = local_headers(self.units.values(), self.include_paths)
+        self.cflags, host = split_folders(self.cflags)
+        self.cuda_cflags, device = split_folders(self.cuda_cflags)
+        self.include_paths = list(dict.fromkeys(path.resolve() for path in self.include_paths + host + device))
 
     def content(self) -> list[object]:
         """Returns what the cache key holds. Folders are left out, so that two checkouts share their builds."""
-        headers = sorted((path.name, text) for path, text in self.headers.items())
         flags = [self.cflags, self.cuda_cflags, self.ldflags]
-        return [self.name, self.units, self.with_cuda, self.is_python_module, flags, headers]
+        return [self.name, self.units, self.with_cuda, self.is_python_module, flags]
+
+    def preprocessor_flags(self) -> list[str]:
+        """Returns the words of both compilers' flags that define macros or include a file."""
+        words, kept = iter(shlex.split(" ".join(self.cflags + self.cuda_cflags))), []
+        for word in words:
+            if word in ("-D", "-U", "-include"):
+                kept += [word, next(words, "")]
+            elif word.startswith(("-D", "-U")):
+                kept.append(word)
+        return kept
 
 
 def inline_units(

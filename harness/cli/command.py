@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
+from harness.cli.text import printable
 from harness.errors import UsageError
 from harness.options import BASELINES, DEVICES, DTYPES, LAYOUTS, MODES, Options
 
@@ -85,7 +86,7 @@ class ProgressLine:
                 print(shown := self._text, file=sys.stderr, flush=True)
 
     def show(self, text: str) -> None:
-        self._text = text
+        self._text = printable(text)
         if not self._bar.disable:
             self._bar.set_description_str(self._text)
 
@@ -100,7 +101,12 @@ class ProgressLine:
 
 
 def report(error: object) -> None:
-    tqdm.write(f"error: {error}", sys.stderr)
+    note(f"error: {error}")
+
+
+def note(text: str) -> None:
+    """Writes to stderr. Further lines, such as a compiler's, are indented, so none can pass for another message."""
+    tqdm.write(printable(text, keep="\n").replace("\n", "\n  "), sys.stderr)
 
 
 class Errors(set[str]):
@@ -117,7 +123,9 @@ def run(work: Callable[[], int]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return work()
+        status = work()
+        sys.stdout.flush()
+        return status
     except UsageError as error:
         report(error)
         return 2
@@ -128,4 +136,8 @@ def run(work: Callable[[], int]) -> int:
         return 141
     except OSError as error:
         report(error)
+        try:
+            sys.stdout.flush()
+        except OSError:
+            sys.stdout = io.StringIO()  # Its disk is full, and flushing at exit would fail again.
         return 2

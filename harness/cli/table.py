@@ -1,10 +1,10 @@
 """Renders records as text for a terminal."""
 
-import re
 import textwrap
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
+from harness.cli.text import printable_record
 from harness.record import Record
 from harness.scoring.scores import geometric_mean
 
@@ -37,7 +37,10 @@ _COLUMNS: dict[str, Callable[[Record], str]] = {
     "host ms": lambda r: number(r.host_ms if r.device != "cpu" else None, "{:.3f}"),
 }
 _TEXT_COLUMNS = ("case", "dtype", "layout", "pass", "status")
-_FLAGS = {"under_floor": "the time is under half of what moving its bytes takes, so treat it with suspicion"}
+_FLAGS = {
+    "under_floor": "the time is under half of what moving its bytes takes, so treat it with suspicion",
+    "reused_output": "it returned the same memory from two calls, so each call overwrites the answer before it",
+}
 
 
 def _grid(records: Sequence[Record]) -> list[str]:
@@ -60,6 +63,8 @@ def _details(records: Sequence[Record]) -> list[str]:
         texts = [
             record.message if record.status == "correct" else f"{record.status} ({record.reason}): {record.message}"
         ]
+        if record.status == "correct" and record.excused_elements:
+            texts.append("some elements were excused, since they lie on a step or are all rounding (see --json)")
         for text in filter(None, texts + [_FLAGS.get(flag, flag) for flag in record.flags]):
             messages.setdefault(text, []).append(label)
         if record.kernels:
@@ -75,7 +80,9 @@ def _details(records: Sequence[Record]) -> list[str]:
 
 def render(records: Sequence[Record]) -> str:
     blocks = []
-    for (problem, solution), group in groupby(records, lambda record: (record.problem, record.solution)):
+    for (problem, solution), group in groupby(
+        map(printable_record, records), lambda record: (record.problem, record.solution)
+    ):
         rows = list(group)
         first = rows[0]
         settings = [f"{first.mode} mode", f"seed {first.seed}"]
@@ -86,5 +93,4 @@ def render(records: Sequence[Record]) -> str:
                 if mean := geometric_mean(values):
                     lines.append(f"Geometric mean over {name} PyTorch: {mean:.2f}x")
         blocks.append("\n".join(lines + _details(rows)))
-    # A solution's messages must not drive the terminal.
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", "\n\n".join(blocks))
+    return "\n\n".join(blocks)

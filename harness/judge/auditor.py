@@ -3,17 +3,17 @@
 from collections.abc import Callable, Iterator
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from harness.device.clock import GpuClock
 from harness.device.memory import open_device
 from harness.errors import Failure, UsageError
 from harness.judge.messages import Audited, End, Error, Finding, Progress, Request
+from harness.judge.oracle import compare
+from harness.judge.oracle.verifier import Inconclusive, Verifier
 from harness.judge.problem import Problem
-from harness.judge.trial import Trial, recipe_for
-from harness.judge.verifier import Verifier
+from harness.judge.size import size_of
+from harness.judge.trial import Trial
 from harness.options import Options, Run
-from harness.problem import models
 from harness.process.channel import Parent
 
 # A launch between two events takes about 5 microseconds, and an H100 moves about 3 TB a second.
@@ -36,11 +36,11 @@ def _constant(output: torch.Tensor) -> torch.Tensor:
 
 class _Audit:
     def __init__(self, trial: Trial) -> None:
-        self.trial, self.reference, self.verifier = trial, trial.reference, Verifier(trial)
-        movable = [name for name, _, _ in trial.manifest]
-        trial.draw_weights(movable)
+        self.trial, self.reference, self.verifier = trial, trial.reference, Verifier(trial, trusts_pytorch=False)
+        movable = list(trial.weight_slots)
+        trial.draw_weights(trial.next_seed(), movable)
         self.other_parameters = dict(self.reference.model.named_parameters())
-        trial.draw_weights(movable)
+        trial.draw_weights(trial.next_seed(), movable)
         trial.draw()
         self.other_inputs = [trial.inputs.view(slot).clone() for slot in trial.inputs.slots]
         self.other_answer = self.reference.native()
@@ -52,7 +52,7 @@ class _Audit:
             return False
         try:
             self.verifier.verify(answer, self.expected)
-        except Failure:
+        except (Failure, Inconclusive):
             return False
         return True
 
@@ -70,6 +70,29 @@ class _Audit:
                 yield Finding("fail", f"{name} is accepted")
         if self.accepts(self.other_answer):
             yield Finding("fail", "another input's answer is accepted")
+
+    @torch.no_grad()
+    def half_read(self) -> Iterator[Finding]:
+        """Replaces the second half of the largest inputs by their first, along each axis in turn."""
+        tensors = [each for each in map(self.trial.inputs.view, self.trial.inputs.slots) if 0 not in each.stride()]
+        shape = max((each.shape for each in tensors), key=torch.Size.numel, default=torch.Size())
+        for axis, size in enumerate(shape):
+            for tensor in (each for each in tensors if each.shape == shape):
+                tensor.narrow(axis, size - size // 2, size // 2).copy_(tensor.narrow(axis, 0, size // 2).clone())
+            answer = self.reference.native() if self.trial.inputs.changed() else None
+            self.trial.redraw()
+            if answer and self.accepts(answer):
+                yield Finding("warning", f"an answer from half of the input, along axis {axis}, is accepted")
+                return
+
+    def underflows(self) -> Iterator[Finding]:
+        """A zero counts only beside values that are too small for their type, since an activation makes zeros too."""
+        for label, output, dtype in zip(self.trial.labels, self.expected, self.trial.dtypes, strict=True):
+            if dtype.is_floating_point:
+                tiny = compare.plain(output).abs() < torch.finfo(dtype).tiny
+                share = tiny.count_nonzero().item() / max(output.numel(), 1)
+                if share > 0.5 and (tiny & (compare.plain(output) != 0)).any():
+                    yield Finding("warning", f"{share:.0%} of {label} underflows, so a solution need not compute it")
 
     @torch.no_grad()
     def ignored(self) -> Iterator[Finding]:
@@ -105,25 +128,15 @@ def _measured_ms(trial: Trial) -> float:
     return min(once() for _ in range(5))
 
 
-def _estimated_ms(problem: Problem, run: Run, options: Options) -> float | None:
-    """Returns the time that the run's bytes take, from shapes alone, or None if the reference needs values."""
-    meta = torch.device("meta")
-    try:
-        with meta, problem.blamed("a call with no values"):
-            model = models.build(problem.model, recipe_for(problem, run, options, 0), meta)
-            inputs = problem.inputs(run.case)
-            tensors = tree_leaves([inputs, model(*inputs), model.state_dict()])
-    except UsageError:
-        return None
-    return sum(tensor.nbytes for tensor in tensors if isinstance(tensor, torch.Tensor)) / NOMINAL_BYTES_PER_MS
-
-
 def _too_short(milliseconds: float | None, what: str) -> Iterator[Finding]:
     if milliseconds is not None and milliseconds < LEAST_MS:
         yield Finding("warning", f"too short to time: {what} {milliseconds * 1e3:.2g} µs, and a launch about 5 µs")
 
 
 def _findings(problem: Problem, run: Run, options: Options, device: torch.device) -> Iterator[Finding]:
+    if device.type == "cpu" and size_of(problem, run, options).stalls_a_cpu:
+        yield Finding("skipped", "it is too large for a CPU: audit it on a GPU, or add small CHECK_CASES")
+        return
     try:
         with Trial(problem, run, options, device) as trial:
             audit = _Audit(trial)
@@ -132,6 +145,8 @@ def _findings(problem: Problem, run: Run, options: Options, device: torch.device
                 return
             yield from audit.wrong_answers()
             yield from audit.ignored()
+            yield from audit.half_read()
+            yield from audit.underflows()
             if device.type == "cuda" and run.case in problem.cases:
                 yield from _too_short(_measured_ms(trial), "PyTorch takes")
     except (torch.OutOfMemoryError, MemoryError):
@@ -149,7 +164,8 @@ def main(parent: Parent) -> None:
             findings = list(_findings(problem, run, options, device))
             parent.send(Audited(run.case, run.dtype, findings, ran=all(each.level != "skipped" for each in findings)))
         for run in problem.plan(options, on_gpu=True) if device.type != "cuda" else []:
-            estimate = _estimated_ms(problem, run, options) if run.case in problem.cases else None
+            nbytes = size_of(problem, run, options, least=0).nbytes if run.case in problem.cases else None
+            estimate = None if nbytes is None else nbytes / NOMINAL_BYTES_PER_MS
             if findings := list(_too_short(estimate, "on an H100 its bytes would take")):
                 parent.send(Audited(run.case, run.dtype, findings, ran=False))
     except UsageError as error:

@@ -11,6 +11,7 @@ from harness.judge.messages import BuildRequest, End, VisibleGpu
 from harness.judge.precompiler import example_call
 from harness.judge.problem import Problem
 from harness.judge.runner_client import RunnerClient
+from harness.problem.kernels import gpu_code
 from harness.process.channel import Parent
 from harness.runner.requests import Precompile
 
@@ -24,7 +25,8 @@ def main(parent: Parent, server: socket.socket) -> None:
         runs = problem.plan(options, on_gpu=capability is not None)
         example = example_call(problem, runs[0], options, torch.device("meta"))
         for path in job.solutions:
-            with contextlib.closing(RunnerClient(server, path, None, options, ahead_for=capability or ())) as runner:
+            runner = RunnerClient(server, path, None, options, capability or (), gpu_code(path).found)
+            with contextlib.closing(runner):
                 runner.ask(Precompile([example] if example else [], tf32=True))
     parent.send(End())
 

@@ -5,15 +5,14 @@ from typing import Any
 
 import torch
 
-from harness.device.memory import end_turn
 from harness.device.shared import Slot
 from harness.errors import Failure
-from harness.judge import weights
+from harness.judge.hosted_model import HostedModel
+from harness.judge.oracle.verifier import Inconclusive, Verifier
 from harness.judge.runner_client import RunnerClient, bad_reply
 from harness.judge.trial import Trial
-from harness.judge.verifier import Verifier
+from harness.judge.weights.sharing import Sharing
 from harness.runner.replies import Called
-from harness.runner.requests import Backward, Construct, Forward
 
 
 def _dtype(name: str) -> torch.dtype:
@@ -22,101 +21,94 @@ def _dtype(name: str) -> torch.dtype:
     return dtype
 
 
-def construct_model(trial: Trial, runner: RunnerClient) -> weights.Sharing:
-    """Gives the runner a new model with the trial's weights."""
-    guess = runner.names or {name: name for name, _, _ in trial.manifest}
-    known = {name for name, _, _ in trial.manifest}
-    preload = trial.weights_for({ours: theirs for ours, theirs in guess.items() if ours in known})
-    try:
-        manifest = runner.ask(Construct(trial.recipe, preload)).manifest
-    except Failure as failure:
-        if failure.reason != "exception":
-            raise
-        raise failure.during("in ModelNew's constructor", "constructor_error") from None
-    sharing = weights.match(trial.manifest, manifest)
-    runner.names = sharing.names
-    end_turn(trial.device)
-    runner.ask(trial.weights_for(sharing.names))
-    return sharing
-
-
-def run(
-    trial: Trial, runner: RunnerClient, names: dict[str, str], before: Callable[[], None] | None = None, **flags: Any
-) -> Called:
-    """Makes one call on the current inputs. `before` runs just ahead of the pass that is timed."""
-    call = trial.call_for(names, **flags)
-    end_turn(trial.device)
-    if call.gradients:
-        runner.ask(Forward(call))
-    if before:
-        before()
-    return runner.ask(Backward(call) if call.gradients else call)
-
-
-class CheckedSolution:
+class CheckedSolution(HostedModel):
     def __init__(self, trial: Trial, runner: RunnerClient) -> None:
-        self.trial, self.reference, self.runner = trial, trial.reference, runner
-        self.calls = 0
+        super().__init__(trial, runner)
+        self.reference, self.verifier = trial.reference, Verifier(trial)
+        self.calls = self.launches = 0  # The second counts the emulated launches within its calls.
         self.extra_bytes: int | None = None
-        self.verifier = Verifier(trial)
+        self.reuses_outputs = False
+        self.passes, self.doubts = 0, list[str]()  # Of its calls on draws that were not stressed.
+        self._follow_sharing()
+
+    def share(self, sharing: Sharing) -> None:
+        """Starts again from the first weights, and gives them to a new model in this way."""
+        self.sharing, self.passes, self.doubts = sharing, 0, []
+        self._follow_sharing()
+        self.trial.draw_weights(self.trial.first_seed, [])
         self.rebuild()
-        gradients = self.reference.gradients
-        if gradients and self.sharing.method == "seed":
-            trial.keep_gradients(gradients.inputs, [])
 
-    def rebuild(self) -> None:
-        self.sharing = construct_model(self.trial, self.runner)
-
-    def reload(self) -> None:
-        end_turn(self.trial.device)
-        self.runner.ask(self.trial.weights_for(self.sharing.names))
+    def _follow_sharing(self) -> None:
+        loaded = {link.name: link for link in self.sharing.loaded}
+        for entry in (each for each in self.trial.manifest if each.name in self.trial.traits.updated):
+            if entry.name not in loaded:
+                message = f"the reference updates {entry.name} on every call, and the solution holds no such tensor"
+                if entry.kind == "attribute" or self.pairing.spare():
+                    raise Failure("not_judged", "weights_not_shared", f"{message} that can be found")
+                raise Failure("incorrect", "missing_state", message)
+        if self.trial.run.backward:
+            # A solution that is built from the seed may have folded a parameter that it still holds.
+            parameters = [name for name, link in loaded.items() if link.theirs.kind == "parameter"]
+            by_seed, in_place = self.sharing.method == "seed", self.sharing.works_in_place
+            self.trial.keep_gradients([] if by_seed else loaded if in_place else parameters)
 
     def call(self, before: Callable[[], None] | None = None, **flags: Any) -> Called:
-        """Calls the solution, and checks that it left its inputs and weights alone."""
-        reply = run(self.trial, self.runner, self.sharing.names, before, **flags)
-        self.calls += 1
-        if self.reference.mutates_inputs:
-            self.trial.redraw()
-        elif self.trial.inputs.changed():
+        """Calls the solution, and checks that it changed no input or weight that the reference leaves alone."""
+        launches = self.runner.builds.launches
+        reply = self.run(before, **flags)
+        self.calls, self.launches = self.calls + 1, self.launches + reply.builds.launches - launches
+        if self.trial.inputs.changed():
             raise Failure("incorrect", "changed_input", "it changed its input, or wrote beside it")
         if reply.changed_weights:
             raise Failure("incorrect", "changed_weights", f"it changed its weights: {', '.join(reply.changed_weights)}")
         if reply.extra_bytes is not None and self.calls > 1:  # A first call may build, tune and make handles.
             self.extra_bytes = max(self.extra_bytes or 0, reply.extra_bytes)
+        self.reuses_outputs |= reply.reused and not self.trial.traits.returns_its_own
         return reply
 
     def _tensors(self, result: Called, expected: list[torch.Tensor]) -> list[torch.Tensor]:
-        if len(result.outputs) != len(expected):
-            message = f"it returned {len(result.outputs)} outputs, and the reference {len(expected)}"
+        trial = self.trial
+        if result.keys != trial.traits.keys:
+            theirs, ours = (", ".join(keys)[:300] or "none" for keys in (result.keys, trial.traits.keys))
+            raise Failure("incorrect", "wrong_keys", f"the keys of its result are {theirs}, and the reference's {ours}")
+        if surplus := len(result.outputs) - len(expected):
+            message = f"it returned {trial.output_count + surplus} outputs, and the reference {trial.output_count}"
             raise Failure("incorrect", "wrong_output_count", message)
         slots = []
-        for label, slot, wanted, dtype in zip(
-            self.trial.labels, result.outputs, expected, self.trial.dtypes, strict=False
-        ):
+        for label, slot, wanted, dtype in zip(trial.labels, result.outputs, expected, trial.dtypes, strict=False):
             if slot is None:
                 raise Failure("incorrect", "missing_gradient", f"{label} is missing: autograd does not reach it")
             if slot.shape != wanted.shape:
-                raise Failure(
-                    "incorrect", "wrong_shape", f"{label} has shape {list(slot.shape)}, not {list(wanted.shape)}"
-                )
+                message = f"{label} has shape {list(slot.shape)}, not {list(wanted.shape)}"
+                raise Failure("incorrect", "wrong_shape", message)
             if _dtype(slot.dtype) != dtype:
                 raise Failure("incorrect", "wrong_dtype", f"{label} has dtype {slot.dtype}, not {dtype}")
+            if len(slot.stride) != len(slot.shape):
+                raise bad_reply()
             slots.append(Slot(slot.offset, slot.shape, slot.stride, dtype))
-        assert self.trial.outputs
+        assert trial.outputs
         try:
-            return [self.trial.outputs.view(slot) for slot in slots]
+            return [trial.outputs.view(slot) for slot in slots]
         except ValueError:
             raise bad_reply() from None
 
-    def verify(self, result: Called, expected: list[torch.Tensor] | None = None) -> None:
-        """Compares a call's outputs with the oracle's, and raises Failure if they are wrong."""
+    def verify(self, result: Called, expected: list[torch.Tensor] | None = None) -> bool:
+        """Raises Failure if a call's answer is not the oracle's. Returns False if the draw can say nothing of it."""
         expected = expected or self.reference.exact()
-        self.verifier.verify(self._tensors(result, expected), expected)
+        try:
+            self.verifier.verify(self._tensors(result, expected), expected)
+        except Inconclusive as doubt:
+            self.doubts += [str(doubt)] * (not self.trial.stressed)
+            return False
+        self.passes += not self.trial.stressed
+        return True
 
     def verify_quickly(self, result: Called) -> None:
-        """Verifies a call's outputs, and runs the oracle only if they do not agree with PyTorch's own."""
+        """Verifies a call's answer, and runs the oracle only if it does not agree with PyTorch's own."""
         native = self.reference.native()
         pairs = enumerate(zip(self._tensors(result, native), native, strict=True))
-        if not all(self.verifier.within_least(index, actual, wanted) for index, (actual, wanted) in pairs):
+        if all(self.verifier.within_least(index, actual, wanted) for index, (actual, wanted) in pairs):
+            self.passes += 1
+        else:
             del native, pairs
             self.verify(result)

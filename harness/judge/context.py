@@ -3,7 +3,7 @@
 import contextlib
 import platform
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -17,7 +17,7 @@ from harness.judge.baselines import Baselines
 from harness.judge.precompiler import Precompiler
 from harness.judge.problem import Problem
 from harness.options import Options, Run
-from harness.record import Times
+from harness.problem.locate import Job
 
 LEAST_RUNS_TO_PRECOMPILE = 4  # A helper takes about as long to start as the baseline takes to compile three.
 
@@ -30,9 +30,9 @@ class JobContext:
         device: torch.device,
         server: socket.socket,
         progress: Callable[[str], None],
-        timed: Mapping[str, Times],
+        job: Job,
     ) -> None:
-        self.timed = timed
+        self.job = job
         card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
         self.gpu = Gpu.of(card)._asdict() if card else None
         folder = cache_root() / "turns" / str(card.uuid) if card else None
@@ -44,7 +44,7 @@ class JobContext:
     def open(self, runs: Sequence[Run]) -> None:
         """Takes a turn on the GPU, and lets the baselines start during the first checks, since that takes seconds."""
         self.turns.share()
-        if self.device.type == "cuda" and self.options.timing and not self.timed:
+        if self.device.type == "cuda" and self.options.timing and not self.job.baselines:
             self.baselines.start()
             if "compile" in self.baselines.names and len(runs) >= LEAST_RUNS_TO_PRECOMPILE:
                 self.precompiler.start(self.problem.path, "compile", runs[1:])

@@ -11,8 +11,8 @@ from torch.cuda import jiterator
 from harness.build.cache import cache_root, digest, scratch_beside
 from harness.build.errors import ToolchainError
 from harness.errors import UsageError
+from harness.judge.oracle.verifier import Verifier
 from harness.judge.trial import Trial
-from harness.judge.verifier import Verifier
 from harness.record import Record
 
 COPY_BYTES = 1 << 30
@@ -69,15 +69,12 @@ def ceiling(name: str) -> float:
     path = (
         cache_root() / "ceilings" / digest(card.name, card.uuid, card.multi_processor_count, torch.__version__) / name
     )
-    if path.exists():
+    with contextlib.suppress(OSError, ValueError):
         return float(path.read_text())
     value = _bandwidth() if name == "bandwidth" else _peak(name)
-    try:
-        with scratch_beside(path) as scratch:
-            (scratch / name).write_text(repr(value))
-            (scratch / name).replace(path)
-    except ToolchainError:
-        pass  # Without a cache it is measured each time.
+    with contextlib.suppress(ToolchainError), scratch_beside(path) as scratch:  # Otherwise it is measured each time.
+        (scratch / name).write_text(repr(value))
+        (scratch / name).replace(path)
     return value
 
 

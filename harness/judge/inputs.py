@@ -12,6 +12,7 @@ from harness.judge import stress
 from harness.judge.modes import LimitSize
 from harness.judge.problem import Problem
 from harness.problem import models
+from harness.problem.state import extremes_of
 
 # Host bytes that judging takes for each element of input or output: copies in three processes, and float64 temporaries.
 HOST_BYTES_PER_ELEMENT = 48
@@ -38,6 +39,8 @@ class Inputs:
         self.slots: list[Slot] = []
         self.cotangents: list[Slot | None] = []
         self.fingerprint = 0
+        self.written: list[int] = []  # The positions of the tensors that the reference writes to.
+        self._kept: dict[Slot, torch.Tensor] = {}
 
     def _generate(self, seed: int) -> list[Any]:
         models.seed_everything(seed, self.device)
@@ -85,7 +88,25 @@ class Inputs:
         generator = torch.Generator(self.device).manual_seed(seed + 1)
         for cotangent in filter(None, self.cotangents):
             self.buffer.span(cotangent).normal_(generator=generator)
+        self._kept = {self.slots[index]: spans[index].clone() for index in self.written}
         self.fingerprint = self._checksum()
+
+    def restore(self) -> None:
+        """Undoes a call's writes to the inputs that the reference writes to."""
+        assert self.buffer
+        for slot, kept in self._kept.items():
+            self.buffer.span(slot).copy_(kept)
+
+    def silence(self, masks: list[torch.Tensor]) -> None:
+        """Zeroes each output's cotangent where its mask is set."""
+        for slot, mask in zip(self.cotangents, masks, strict=True):
+            if slot:
+                self.view(slot).masked_fill_(mask, 0)
+        self.fingerprint = self._checksum()
+
+    def have_negatives(self) -> bool:
+        floats = (self.view(slot) for slot in self.slots if slot.dtype.is_floating_point)
+        return any(extremes[0] < 0 for extremes in map(extremes_of, floats) if extremes)
 
     def _checksum(self) -> int:
         """Sums along rows and along columns, so that a permutation shows too. The guards between tensors are in it."""

@@ -7,7 +7,7 @@ import torch
 
 from harness.device.driver import DriverError
 from harness.device.memory import end_turn, open_device
-from harness.errors import UsageError
+from harness.errors import MachineFault, UsageError
 from harness.judge.checks import StressBrokeDevice
 from harness.judge.context import JobContext
 from harness.judge.messages import End, Error, Judged, JudgeRequest, Progress, RetryWithoutStress
@@ -40,7 +40,7 @@ def main(parent: Parent, server: socket.socket) -> None:
         parent.send(End())
         return
     progress = _Reporter(parent, len(runs) * len(job.solutions), job.name)
-    context = JobContext(problem, options, open_device(), server, progress, job.baselines)
+    context = JobContext(problem, options, open_device(), server, progress, job)
     try:
         context.open(runs)
         for number, path in enumerate(job.solutions):
@@ -53,10 +53,10 @@ def main(parent: Parent, server: socket.socket) -> None:
                         gc.collect()
                         end_turn(context.device)
             except UsageError as error:
-                parent.send(Error(str(error)))
+                parent.send(Error(str(error), by_machine=isinstance(error, MachineFault)))
             session.close()
     except StressBrokeDevice:
         parent.send(RetryWithoutStress(progress.index))
     except DriverError as error:
-        parent.send(Error(f"the GPU cannot be used to judge: {error}"))
+        parent.send(Error(f"the GPU cannot be used to judge: {error}", by_machine=True))
     parent.send(End())

@@ -44,6 +44,7 @@ class Error:
     """Says why a problem or a solution gets no verdict."""
 
     message: str
+    by_machine: bool = False  # If so, neither of them is at fault.
 
 
 @dataclass(frozen=True)

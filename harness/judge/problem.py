@@ -8,10 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from harness.errors import Failure, UsageError, one_line
 from harness.options import Options, Run
+from harness.problem import models
 from harness.problem.source import run_module
+
+Mode = contextlib.AbstractContextManager[Any]  # It watches or adjusts the PyTorch calls that are made inside it.
 
 DEFAULT_CASE = "default"
 LEAST_REFERENCE_SECONDS = 60.0
@@ -76,6 +80,19 @@ class Problem:
 
     def init_inputs(self, case: str) -> list[Any]:
         return self._arguments("get_init_inputs", case)
+
+    def call(
+        self, model: nn.Module, arguments: list[Any], mode: Mode | None = None, grad: bool = False
+    ) -> tuple[list[torch.Tensor], list[str]]:
+        """Runs a forward pass under `mode`, and returns its outputs as tensors, and the keys of its dicts."""
+        with self.blamed("its forward pass"), torch.set_grad_enabled(grad):
+            with mode or contextlib.nullcontext():
+                result = model(*arguments)
+            if not (outputs := models.flatten(result)):
+                raise ValueError("it returned nothing")
+            exact = {float: torch.float64}
+            tensors = (y if isinstance(y, torch.Tensor) else torch.tensor(y, dtype=exact.get(type(y))) for y in outputs)
+            return [y.resolve_conj().resolve_neg() for y in tensors], models.keys(result)
 
     def flops(self, case: str) -> float | None:
         return self._ask("get_flops", case) if hasattr(self._module, "get_flops") else None

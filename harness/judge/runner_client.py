@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from harness.build.journal import BuildEvent
-from harness.errors import Failure
+from harness.errors import MACHINE_FAULT, Failure, MachineFault
 from harness.options import Options
+from harness.problem.further_inputs import FurtherInputs
 from harness.process.channel import Ended
 from harness.process.keeper import MAX_OUTPUT_BYTES
 from harness.process.worker import Worker
-from harness.runner.replies import Builds, Event, Failed, Loaded
+from harness.runner.replies import Builds, Event, Failed, Loaded, UsedFile
 from harness.runner.requests import Load, R, Request
 
 
@@ -49,9 +50,11 @@ class RunnerClient:
         baseline: str | None,
         options: Options,
         ahead_for: tuple[int, ...] | None = None,
+        has_gpu_code: bool = False,
+        files: FurtherInputs | None = None,
     ) -> None:
         self.path, self.baseline, self._options = path, baseline, options
-        self.names: dict[str, str] = {}  # Its names for the reference's weights.
+        self._files = files
         self.on_event: Callable[[BuildEvent], None] = lambda event: None
         self.emulated = False
         self.built = False  # During the last request.
@@ -59,9 +62,9 @@ class RunnerClient:
         self.builds = Builds()  # As of its last reply.
         self.reset_limits()
         self._worker = Worker(server, "runner")
-        self._worker.send(Load(path, baseline, ahead_for))
+        self._worker.send(Load(path, baseline, ahead_for, has_gpu_code, reports_files=files is not None))
         self._loaded = False
-        self._load_failure: Failure | None = None
+        self._load_failure: Failure | MachineFault | None = None
 
     def reset_limits(self, seconds: float | None = None) -> None:
         # A baseline may tune itself within a call.
@@ -81,7 +84,7 @@ class RunnerClient:
                 if not self._reply(Loaded).found:
                     message = f"{self.path.name} does not define the class ModelNew"
                     raise Failure("build_error", "missing_class", message)
-            except Failure as failure:
+            except (Failure, MachineFault) as failure:
                 self._load_failure = failure
                 self._worker.close()  # One that ran out of time is still at work.
 
@@ -107,7 +110,7 @@ class RunnerClient:
             try:
                 if self._seconds_left[account] <= 0:
                     raise TimeoutError
-                reply = self._worker.receive(kind | Event | Failed, self._seconds_left[account])
+                reply = self._worker.receive(kind | Event | UsedFile | Failed, self._seconds_left[account])
             except TimeoutError:
                 raise self._timeout(account) from None
             except Ended as ended:
@@ -115,6 +118,10 @@ class RunnerClient:
             except ValueError:
                 raise bad_reply() from None
             self._seconds_left[account] -= time.monotonic() - began
+            if isinstance(reply, UsedFile):
+                if self._files is not None:
+                    self._files.note(Path(reply.path), reply.written)
+                continue
             if not isinstance(reply, Event):
                 break
             builds += (reply.name == "building") - (reply.name == "built")
@@ -123,6 +130,8 @@ class RunnerClient:
             self.on_event(reply.name)
         self._worker.signal(signal.SIGSTOP)
         if isinstance(reply, Failed):
+            if reply.reason == MACHINE_FAULT:
+                raise MachineFault(reply.message)
             raise Failure(reply.status, reply.reason, reply.message)
         self.replied, self.builds = True, reply.builds
         return reply

@@ -10,20 +10,21 @@ import torch
 
 from harness.build.journal import BuildEvent
 from harness.errors import Failure
-from harness.judge import checks, floor, timing
+from harness.judge import checks, floor, own_code, timing
 from harness.judge.checked_solution import CheckedSolution
 from harness.judge.context import JobContext
 from harness.judge.precompiler import Precompiler
 from harness.judge.runner_client import RunnerClient
+from harness.judge.size import Size, require_emulable, size_of
 from harness.judge.trial import Trial
 from harness.options import Run
+from harness.problem.further_inputs import FurtherInputs
+from harness.problem.kernels import GpuCode, gpu_code
 from harness.problem.source import MAX_SOURCE_BYTES, source_hash
 from harness.record import TIMING_METHOD, Record, Samples, Times
+from harness.runner.replies import Builds
 from harness.runner.requests import Drop
 
-LEAST_CUSTOM_SHARE = 0.5
-# Fibers do about a hundred million simple operations a second.
-MOST_EMULATED_ELEMENTS, MOST_EMULATED_FLOPS = 1 << 24, 2e9
 # Failures that every other run would only repeat, at the same cost.
 FINAL_REASONS = ("timeout", "build_timeout", "emulation_timeout")
 
@@ -38,6 +39,8 @@ class Session:
         self._next: RunnerClient | None = None  # The process for the run after this one.
         self._precompiler = Precompiler(context.server, self.problem, self.options, self.device)
         self._precompiling = False
+        self._gpu_code = gpu_code(path) if self.device.type == "cpu" else GpuCode(False, frozenset())
+        self._files = FurtherInputs(path) if context.job.tracks_inputs else None
 
     def judge(self, run: Run) -> Record:
         options, self.samples = self.options, None
@@ -72,6 +75,7 @@ class Session:
             if failure.reason in FINAL_REASONS and not self._final:
                 self._final = failure.during(f"not run, since on the case {run.case}")
         record.versions = self.context.versions()
+        record.batch_inputs = self._files.digests() if self._files else None
         return record
 
     def close(self) -> None:
@@ -79,9 +83,10 @@ class Session:
             self._next.close()
 
     def _start(self) -> RunnerClient:
-        return RunnerClient(self.context.server, self.path, None, self.options)
+        return RunnerClient(self.context.server, self.path, None, self.options, None, self._gpu_code.found, self._files)
 
     def _evaluate(self, run: Run, record: Record, stack: contextlib.ExitStack) -> None:
+        self._require_emulable(run, self._gpu_code.found)
         # Each run gets a new process, which starts while the reference is prepared and ends before its buffers do.
         runner, self._next = stack.enter_context(contextlib.closing(self._next or self._start())), None
         self.context.progress("running the reference")
@@ -94,7 +99,7 @@ class Session:
         def on_event(event: BuildEvent) -> None:
             if event == "emulating":
                 record.emulated = True
-                _require_small(trial)
+                require_emulable(self.problem, run, Size(trial.elements))
             elif event == "building":
                 self.context.progress("building")
                 if runner.replied and not self._precompiling and self.device.type == "cuda":
@@ -116,11 +121,12 @@ class Session:
                 self._next.settle()
             self._measure(solution, record)
         except Failure as failure:
-            if failure.status == "incorrect" and runner.builds.doubtful:
-                message = "it may count on a warp running in lockstep, which is not emulated; on the CPU"
-                raise Failure("not_judged", "needs_gpu", f"{message}: {failure.message}") from None
-            raise
+            raise _under_emulation(failure, runner.builds) from None
         self._passed.add(run)
+
+    def _require_emulable(self, run: Run, emulated: bool) -> None:
+        if emulated and self.device.type == "cpu":
+            require_emulable(self.problem, run, size_of(self.problem, run, self.options))
 
     def _load(self, runner: RunnerClient) -> None:
         self.context.progress("loading the solution")
@@ -146,22 +152,22 @@ class Session:
 
     def _check(self, solution: CheckedSolution, others: list[str], record: Record) -> None:
         progress, run = self.context.progress, solution.trial.run
-        progress("checking fresh inputs")
-        checks.on_fresh_inputs(solution)
-        checks.again(solution)
-        progress("checking redrawn weights")
-        checks.on_new_weights(solution)
+        progress("checking fresh inputs and weights")
+        checks.on_weights(solution)
         progress("checking stressed inputs")
         record.stress_draws = (
             checks.on_stressed_inputs(solution) if self.options.stress and self.problem.allows_stress else 0
         )
+        checks.on_gradients_without_steps(solution)
         for case in others:
             progress(f"checking the case {case}")
             try:
+                self._require_emulable(replace(run, case=case), solution.runner.emulated)
                 with _within_memory(), Trial(self.problem, replace(run, case=case), self.options, self.device) as trial:
                     if solution.runner.emulated:
-                        _require_small(trial)
-                    checks.on_fresh_inputs(CheckedSolution(trial, solution.runner))
+                        require_emulable(self.problem, trial.run, Size(trial.elements))
+                    checks.on_weights(other := CheckedSolution(trial, solution.runner), redraw=False)
+                    solution.verifier.excused += other.verifier.excused
                     solution.runner.ask(Drop(trial.number))
             except Failure as failure:
                 if failure.reason != "too_large":
@@ -172,16 +178,21 @@ class Session:
     def _measure(self, solution: CheckedSolution, record: Record) -> None:
         runner, samples, least = solution.runner, None, None
         notes: list[str] = []
-        if runner.emulated or not self.options.timing or not solution.trial.elements:
+        unrun = self.device.type == "cpu" and self._gpu_code.found  # What would be timed is then a fallback.
+        if runner.emulated or unrun or not self.options.timing or not solution.trial.elements:
             self.context.progress("checking repeated calls")
             checks.on_repeats(solution)
         else:
-            samples, least = self._time(solution, self.context.timed.get(record.run), notes)
+            samples, least = self._time(solution, self.context.job.baselines.get(record.run), notes)
+        if len(solution.doubts) > solution.passes:
+            message = f"most draws can say nothing of it, since {solution.doubts[0]}"
+            raise Failure("not_judged", "unreliable_reference", message)
+        if self.device.type == "cpu":
+            own_code.require_kernels_ran(solution, self._gpu_code, record)
         if runner.emulated:
-            if not runner.builds.launches and solution.trial.elements:
-                raise Failure("not_judged", "needs_gpu", "it built CUDA but launched none, so a GPU may run other code")
             notes.append("the CUDA source ran on the CPU under emulation, so there is no time")
-        self._profile(solution, record)
+        self.context.progress("profiling")
+        own_code.enter_share(solution, self.context.turns, record)
         if samples:
             timing.enter(samples, self.device, record)
             if least:
@@ -203,32 +214,6 @@ class Session:
         baselines.drop(solution.trial.number)
         return replace(samples, baselines=timed, paired=False) if timed else samples, least
 
-    def _profile(self, solution: CheckedSolution, record: Record) -> None:
-        """Finds the share of the solution's own kernels. It comes last, as the profiler slows every later launch."""
-        options, on_gpu = self.options, self.device.type == "cuda"
-        if not on_gpu and solution.trial.elements and not solution.runner.builds.extensions:
-            record.custom_share = 0.0
-        if (options.profile and not solution.runner.emulated) or (
-            on_gpu and (options.timing or options.require_custom)
-        ):
-            self.context.progress("profiling")
-            solution.trial.draw()
-            with self.context.turns.alone() if options.profile or options.require_custom else contextlib.nullcontext():
-                result = checks.confirm(solution, solution.call(profile=True))
-            kernels = result.kernels or []
-            record.kernels = kernels if options.profile else None
-            if on_gpu and (total := sum(kernel.time_ms for kernel in kernels)):
-                record.custom_share = sum(kernel.time_ms for kernel in kernels if kernel.custom) / total
-        if not options.require_custom or not solution.trial.elements:
-            return
-        if record.custom_share is None and on_gpu:
-            raise Failure(
-                "not_judged", "no_profile", "the profiler saw no kernel, so --require-custom cannot be judged"
-            )
-        if record.custom_share is not None and record.custom_share < LEAST_CUSTOM_SHARE:
-            message = f"its own kernels take {record.custom_share:.0%} of its time, and --require-custom asks for half"
-            raise Failure("incorrect", "not_custom", message)
-
 
 def _enter_checks(solution: CheckedSolution, record: Record) -> None:
     reference = solution.reference
@@ -236,11 +221,18 @@ def _enter_checks(solution: CheckedSolution, record: Record) -> None:
     record.weights, record.checked_calls = solution.sharing.method, solution.calls
     record.extra_memory_bytes = solution.extra_bytes
     record.atol, record.rtol = solution.verifier.tolerances or (None, None)
+    record.excused_elements, record.inconclusive_draws = solution.verifier.excused, len(solution.doubts)
+    record.flags += ["reused_output"] * solution.reuses_outputs
 
 
-def _require_small(trial: Trial) -> None:
-    if trial.elements > MOST_EMULATED_ELEMENTS or (trial.problem.flops(trial.run.case) or 0) > MOST_EMULATED_FLOPS:
-        raise Failure("not_judged", "too_large", f"the case {trial.run.case} is too large to emulate: it needs a GPU")
+def _under_emulation(failure: Failure, builds: Builds) -> Failure:
+    """Adds to a wrong answer what the emulator knows of its cause."""
+    if failure.status == "incorrect" and builds.refusal:
+        return failure.during(f"a launch was refused, since {builds.refusal}")
+    if failure.status == "incorrect" and failure.reason != "not_custom" and builds.doubtful:
+        message = "it may count on a warp running in lockstep, which is not emulated; on the CPU"
+        return Failure("not_judged", "needs_gpu", f"{message}: {failure.message}")
+    return failure
 
 
 @contextlib.contextmanager

@@ -9,7 +9,8 @@ import torch
 from harness.errors import Failure
 from harness.judge import checks, statistics
 from harness.judge.baselines import Baselines
-from harness.judge.checked_solution import CheckedSolution, construct_model, run
+from harness.judge.checked_solution import CheckedSolution
+from harness.judge.hosted_model import HostedModel
 from harness.judge.runner_client import RunnerClient
 from harness.record import Record, Samples
 
@@ -51,30 +52,26 @@ def measure(
     limit = trial.options.compile_timeout
     too_slow = f"torch.compile took more than {limit:g} s (--compile-timeout), so it is not among the baselines"
     notes += [too_slow] * (len(samples.baselines) < len(names))
-    constructed: set[RunnerClient] = set()
+    models: dict[RunnerClient, HostedModel] = {}
 
     def baseline_ms(name: str, first: bool = False) -> float:
         runner, compiled = baselines[name], name == "compile"
         try:
             if first:
                 runner.reset_limits(limit if compiled else None)
-            if runner not in constructed:
-                construct_model(trial, runner)
-                constructed.add(runner)
-            reply = run(trial, runner, runner.names, flush, outputs=None, spin=True, compiled=compiled)
-            time_ms = reply.time_ms
+            if runner not in models:
+                models[runner] = HostedModel(trial, runner)
+            time_ms = models[runner].run(flush, outputs=None, spin=True, compiled=compiled).time_ms
         except Failure as failure:
             late = first and compiled and failure.reason == "timeout"
             notes.append(too_slow if late else f"the {name} baseline failed: {failure.message.splitlines()[0][:200]}")
             # After a plain exception, the process can still serve the baseline that shares it.
-            if failure.reason != "exception" or runner not in constructed:
+            if failure.reason != "exception" or runner not in models:
                 baselines.discard(name)
             del samples.baselines[name]
             time_ms = 0.0
         if first:
             runner.reset_limits()
-        if solution.reference.mutates_inputs:
-            trial.redraw()
         return max(time_ms, LEAST_MS)
 
     trial.draw()

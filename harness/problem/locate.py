@@ -20,6 +20,7 @@ class Job:
     runs: tuple[Run, ...] = ()  # In place of those that the options ask for.
     baselines: Mapping[str, Times] = field(default_factory=dict)  # Already timed, by `Record.run`.
     environment: Mapping[str, str] = field(default_factory=dict)  # For the processes that judge and run it.
+    tracks_inputs: bool = False  # Whether records list the files that a solution used and its source does not name.
 
 
 def _or_bundled(path: Path) -> Path:

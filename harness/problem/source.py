@@ -13,6 +13,7 @@ from pathlib import Path
 
 from harness.build.cache import digest
 from harness.build.tokens import token_digest
+from harness.problem import helpers
 from harness.problem.locate import ROOT
 
 LIBRARY = ROOT / "solutions"
@@ -21,11 +22,13 @@ _NATIVE_FILE = re.compile(r"[\w./ -]{1,200}\.(cu|cuh|h|cpp|hpp|toml)")
 
 
 def run_module(path: Path, name: str) -> types.ModuleType:
-    """Runs `path` with no bytecode cache. Its folder is searched last, for helpers that lie beside it."""
+    """Runs `path` with no bytecode cache. Its helpers come first for it, and last for all other code."""
     module = types.ModuleType(name)
     module.__file__ = str(path)
     sys.modules[name] = module
-    # But a problem's own reference.py must come before that of another problem.
+    if shadowed := helpers.shadowed(path, used_files(path, library=None)):
+        helpers.prefer(shadowed, path.parent)
+    # A problem's own reference.py must come before that of another problem.
     others = [index for index, folder in enumerate(sys.path) if os.path.exists(os.path.join(folder, "reference.py"))]
     sys.path.insert(
         others[0] if others and path.with_name("reference.py").exists() else len(sys.path), str(path.parent)
@@ -63,7 +66,7 @@ def _names_in(path: Path, text: bytes) -> list[list[str]]:
     return list(_named_files(path, text))
 
 
-def used_files(path: Path, library: Path = LIBRARY) -> dict[Path, bytes]:
+def used_files(path: Path, library: Path | None = LIBRARY) -> dict[Path, bytes]:
     """Reads `path` and the Python and CUDA files that it names, directly or not, beside it or in the `library`."""
     texts: dict[Path, bytes] = {}
     pending = [path.resolve()]
@@ -77,8 +80,11 @@ def used_files(path: Path, library: Path = LIBRARY) -> dict[Path, bytes]:
             places = []
             for name in names:
                 places += [file.parent / name, path.parent / name]
-                if name.startswith("solutions/") or file.is_relative_to(library):
+                if library and (name.startswith("solutions/") or file.is_relative_to(library)):
                     places.append(library / name.removeprefix("solutions/"))
+            # The package itself provides a module that has no file, as an alias.
+            if library and names[-1].startswith("solutions/") and names[-1].endswith(".py"):
+                places.append(library / "__init__.py")
             pending += [place.resolve() for place in places if place.is_file()][:1]
     return texts
 

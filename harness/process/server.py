@@ -20,6 +20,7 @@ ENTRIES = {
     "builder": "harness.judge.builder:main",
     "survey": "harness.judge.builder:survey",
     "auditor": "harness.judge.auditor:main",
+    "sizer": "harness.judge.size:main",
     "tracer": "harness.leaderboard.tracer:main",
 }
 

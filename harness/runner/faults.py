@@ -1,16 +1,22 @@
 """Turns an exception in a runner into a verdict."""
 
+import errno
+import re
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from harness.build import BuildError, NotEmulated, ToolchainError
+from harness.build import BuildError, NotEmulated, ToolchainError, guarded_memory
+from harness.build.errors import MachineError
+from harness.build.journal import JOURNAL
 from harness.device import driver
-from harness.errors import Failure
+from harness.errors import MACHINE_FAULT, Failure, one_line
+from harness.problem.kernels import GPU_PACKAGES
 
-GPU_PACKAGES = ("triton", "cupy", "numba", "pycuda", "cuda", "cutlass", "tilelang")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_ONLY_ON_GPU = re.compile(r"from the '(CPU|CUDA)' backend|not compiled with CUDA|ATen_cuda|NVIDIA driver|torch\.cuda\.")
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -25,7 +31,14 @@ def _gpu_package(error: BaseException) -> str | None:
     """Returns the package for GPUs that is missing, or inside which the error arose."""
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
     modules += [error.name or ""] if isinstance(error, ImportError) else []
-    return next((top for module in modules if (top := module.partition(".")[0]) in GPU_PACKAGES), None)
+    packages = (*(name.partition(".")[0] for name in GPU_PACKAGES), "torch.cuda")
+    return next((name for module in modules for name in packages if f"{module}.".startswith(f"{name}.")), None)
+
+
+def emulated_fault() -> Failure | None:
+    """Returns the verdict on an emulated kernel's illegal access, if there has been one."""
+    text = JOURNAL.first_text("fault") or guarded_memory.damage()
+    return Failure("runtime_error", "illegal_access", f"a kernel {text}") if text else None
 
 
 def _describe(error: BaseException, source: Path) -> str:
@@ -35,7 +48,13 @@ def _describe(error: BaseException, source: Path) -> str:
 
 
 def classify(error: BaseException, source: Path, device: torch.device) -> Failure:
+    if illegal_access := emulated_fault():
+        return illegal_access
     for cause in _chain(error):
+        if isinstance(cause, MachineError):
+            return Failure("not_judged", MACHINE_FAULT, str(cause))
+        if isinstance(cause, OSError) and cause.errno in _NO_ROOM:
+            return Failure("not_judged", MACHINE_FAULT, f"a disk of this machine is full: {one_line(cause)}")
         if isinstance(cause, Failure):
             return cause
         if isinstance(cause, BuildError):
@@ -47,6 +66,11 @@ def classify(error: BaseException, source: Path, device: torch.device) -> Failur
     if device.type == "cpu" and (package := _gpu_package(error)):
         return Failure("not_judged", "needs_gpu", f"it uses {package}, which needs a GPU")
     message = _describe(error, source)
+    # PyTorch raises these where an operator or an object exists only on a GPU.
+    if guarded_memory.is_installed() and _ONLY_ON_GPU.search(str(error)):
+        return Failure("not_judged", "needs_gpu", f"it uses a part of PyTorch that needs a GPU: {message[:300]}")
+    if refusal := JOURNAL.first_text("refusal"):
+        return Failure("runtime_error", "cuda_error", f"a launch was refused, since {refusal}; {message}")
     if isinstance(error, SyntaxError):
         return Failure("build_error", "syntax_error", message)
     # PyTorch's CPU allocator raises a bare RuntimeError.

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from harness.device.clock import Clock
 from harness.device.shared import ALIGNMENT, Buffer, room_for, span_bytes
@@ -41,6 +42,23 @@ def resolve(value: Any, device: torch.device) -> Output | None:
     if nbytes > value.nbytes:
         value, nbytes = value.contiguous(), value.nbytes
     return Output(value, value.data_ptr(), nbytes, OutputSlot(0, tuple(value.shape), value.stride(), str(value.dtype)))
+
+
+class Returned:
+    """Remembers the memory of earlier outputs for as long as something else keeps it alive."""
+
+    def __init__(self) -> None:
+        self._storages: dict[int, StorageWeakRef] = {}
+
+    def repeats(self, outputs: list[Output | None]) -> bool:
+        """Says whether one of these outputs lies where an earlier one still does."""
+        self._storages = {address: storage for address, storage in self._storages.items() if not storage.expired()}
+        # An input's memory is the judge's, and cannot be resized.
+        own = {each.address: each.tensor.untyped_storage() for each in outputs if each and each.nbytes}
+        own = {address: storage for address, storage in own.items() if storage.resizable()}
+        repeated = bool(own.keys() & self._storages.keys())
+        self._storages |= {address: StorageWeakRef(storage) for address, storage in own.items()}
+        return repeated
 
 
 def hand_over(outputs: list[Output | None], buffer: Buffer, clock: Clock) -> list[OutputSlot | None]:

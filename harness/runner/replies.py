@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from harness.build.journal import BuildEvent
 from harness.errors import FailedStatus
+from harness.problem.state import Entry
 from harness.record import KernelTime
 
 
@@ -13,6 +14,14 @@ class Event:
     """Tells of a build while a request is being served. It is no reply."""
 
     name: BuildEvent
+
+
+@dataclass(frozen=True)
+class UsedFile:
+    """Tells of a file that the solution or one of its builds has read, or sought in vain. It is no reply."""
+
+    path: str
+    written: bool  # If so, the file is the solution's own product, and no input.
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,8 @@ class Builds:
     extensions: int = 0
     launches: int = 0  # Only those under emulation are counted.
     doubtful: bool = False  # Whether emulated code may count on a warp running in lockstep.
+    kernels: tuple[str, ...] = ()  # The emulated kernels that have run.
+    refusal: str = ""  # Why an emulated launch did not start.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +58,7 @@ class Loaded(Reply):
 
 @dataclass(frozen=True)
 class Constructed(Reply):
-    manifest: list[tuple[str, list[int], bool]]
+    manifest: list[Entry]
 
 
 @dataclass(frozen=True)
@@ -66,6 +77,14 @@ class OutputSlot:
 
 
 @dataclass(frozen=True)
+class Work:
+    """Sums up what PyTorch's operators did in a call."""
+
+    amount: int
+    computes: bool
+
+
+@dataclass(frozen=True)
 class Called(Reply):
     outputs: list[OutputSlot | None]  # None stands for a gradient that autograd does not reach.
     time_ms: float
@@ -73,6 +92,9 @@ class Called(Reply):
     extra_bytes: int | None
     changed_weights: list[str]
     kernels: list[KernelTime] | None
+    keys: list[str]  # Of the dicts in its result.
+    reused: bool  # Whether an output lies in memory that an earlier call has returned.
+    work: Work | None
 
     def __post_init__(self) -> None:
         if not all(map(math.isfinite, (self.time_ms, self.host_ms, *(each.time_ms for each in self.kernels or ())))):

@@ -28,6 +28,16 @@ class Load(Request[Loaded]):
     baseline: str | None
     # If set, this runner only builds: for a GPU of this capability, which it cannot see, or for none if it is empty.
     ahead_for: tuple[int, ...] | None = None
+    has_gpu_code: bool = False  # If so, and there is no GPU, the runner poses as a machine with one.
+    reports_files: bool = False  # Whether to send an event for each file that the solution depends on.
+
+
+@dataclass(frozen=True)
+class Weight:
+    """Says where one of the reference's tensors lies. A model may hold it transposed, or in another shape."""
+
+    slot: Slot
+    transposed: bool
 
 
 @dataclass(frozen=True)
@@ -36,15 +46,28 @@ class Weights(Request[Reply]):
 
     model: int
     buffer: Handle
-    slots: dict[str, Slot]
+    weights: dict[str, Weight]
+
+
+@dataclass(frozen=True)
+class Given:
+    """Replaces the values of a tensor while a constructor runs, or only its value `instead_of` if that is set."""
+
+    weight: Weight
+    instead_of: float | None
 
 
 @dataclass(frozen=True)
 class Construct(Request[Constructed]):
-    """Make a model, in place of any other of that number. Replies with the names and shapes of its state."""
+    """Make a model, in place of any other of that number."""
 
+    model: int
     recipe: Recipe
-    weights: Weights
+    weights: Handle
+    given: dict[int, Given]  # By the serial number of the constructor's tensor.
+    inputs: Handle
+    arguments: list[Any]  # For the first call of a model that makes its weights then.
+    describe: bool  # Whether to reply with the manifest of its tensors.
 
 
 @dataclass(frozen=True)
@@ -86,11 +109,14 @@ class Call(Request[Called]):
     arguments: list[Any]  # With a Slot for each tensor.
     outputs: Handle | None
     tf32: bool
+    written: list[int]  # The input tensors that it should write to. They are sent back after the outputs.
+    updated: list[str]  # The tensors that it should update. They are reset before the call, and sent back last.
     gradients: Gradients | None = None
     compiled: bool = False  # Through torch.compile, in the runner of that baseline.
     spin: bool = False
     poison: bool = False
     profile: bool = False
+    count_work: bool = False
 
 
 @dataclass(frozen=True)

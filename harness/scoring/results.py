@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from harness.cli.text import printable_record
 from harness.errors import UsageError
 from harness.record import Record
 
@@ -32,7 +33,8 @@ def read(path: Path) -> list[Record]:
 
 
 def load(folder: Path) -> list[Record]:
-    return [record for path in sorted(folder.glob("*/*.jsonl")) for record in read(path)]
+    """Returns all the stored records, with their text made fit for a page or a terminal."""
+    return [printable_record(record) for path in sorted(folder.glob("*/*.jsonl")) for record in read(path)]
 
 
 def slug(name: str) -> str:

@@ -52,6 +52,35 @@ def judge(write, reference, device):
     return judge
 
 
+def model_source(name, init, forward):
+    init, forward = (textwrap.indent(textwrap.dedent(text).strip() or "pass", " " * 8) for text in (init, forward))
+    return f"""
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+class {name}(nn.Module):
+    def __init__(self):
+        super().__init__()
+{init}
+    def forward(self, x, y=None):
+{forward}
+"""
+
+
+@pytest.fixture
+def judge_model(device):
+    """Gives the first record that is not correct, else the last. A model is the bodies of `__init__` and `forward`."""
+
+    def judge_model(inputs, reference, solution=None, **options):
+        problem = model_source("Model", *reference) + f"get_inputs = lambda: [{inputs}]\nget_init_inputs = list\n"
+        entry = model_source("ModelNew", *(solution or reference))
+        records = evaluate(problem, entry, **{"timing": False, "device": device, "seed": 1} | options)
+        return next((record for record in records if record.status != "correct"), records[-1])
+
+    return judge_model
+
+
 @pytest.fixture
 def judge_forward(judge):
     """As `judge`, for a solution that is the reference with this body for `forward`."""

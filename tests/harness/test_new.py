@@ -25,6 +25,17 @@ def test_from_a_kernelbench_file(tmp_path, write, reference, device):
     assert (record.status, record.emulated) == ("correct", device == "cpu")
 
 
+def test_a_case_that_needs_a_gpu_is_named_at_once(tmp_path, write, reference, capsys, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    large = """
+    get_inputs = lambda: [torch.rand(64, 8, 512, 512)]
+    Model.forward = lambda self, x: self.conv(x) if x.is_meta else 1 / 0
+    """
+    assert new.main(["conv", "--from", str(write("f.py", reference, large)), "--root", str(tmp_path)]) == 0
+    assert "too large to judge without a GPU" in capsys.readouterr().out
+    assert evaluate(tmp_path / "problems/conv", timing=False)[0].reason == "too_large"
+
+
 @pytest.mark.parametrize("file", ["kernel.cu", "copy.cu"])
 def test_nvcc_takes_the_kernels_with_the_flags_of_torch(file, tmp_path):
     try:

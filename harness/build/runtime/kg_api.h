@@ -4,11 +4,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "kg_regions.h"
+
 enum cudaError_t {
   cudaSuccess = 0,
   cudaErrorInvalidValue = 1,
   cudaErrorMemoryAllocation = 2,
-  cudaErrorInvalidConfiguration = 9
+  cudaErrorInvalidConfiguration = 9,
+  cudaErrorIllegalAddress = 700
 };
 enum cudaMemcpyKind {
   cudaMemcpyHostToHost,
@@ -44,8 +47,26 @@ struct cudaDeviceProp {
 
 namespace kg_emu {
 constexpr size_t kMaxSharedBytes = cudaDevAttrMaxSharedMemoryPerBlockOptin;
-inline size_t shared_limit = cudaDevAttrMaxSharedMemoryPerBlock;
+constexpr size_t kPlainSharedBytes = cudaDevAttrMaxSharedMemoryPerBlock;  // For a kernel that has not asked for more.
 inline cudaError_t last_error = cudaSuccess;
+
+// What cudaFuncSetAttribute has allowed each kernel.
+struct Allowance {
+  const void* kernel;
+  size_t bytes;
+  Allowance* older;
+};
+inline Allowance* newest_allowance;
+
+// Returns 0 for a kernel that has not asked. One whose address is not known gets the most that any has.
+inline size_t allowed_shared_bytes(const void* kernel) {
+  size_t most = 0;
+  for (const Allowance* each = newest_allowance; each; each = each->older) {
+    if (each->kernel == kernel) return each->bytes;
+    if (!kernel && each->bytes > most) most = each->bytes;
+  }
+  return most;
+}
 }  // namespace kg_emu
 
 inline cudaError_t cudaPeekAtLastError() { return kg_emu::last_error; }
@@ -57,6 +78,7 @@ inline cudaError_t cudaGetLastError() {
 inline const char* cudaGetErrorString(cudaError_t error) {
   if (error == cudaSuccess) return "no error";
   if (error == cudaErrorMemoryAllocation) return "out of memory";
+  if (error == cudaErrorIllegalAddress) return "an illegal memory access was encountered";
   return error == cudaErrorInvalidValue ? "invalid argument" : "invalid configuration argument";
 }
 
@@ -68,10 +90,10 @@ inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) { re
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int) { return *value = name, cudaSuccess; }
 
 template <class Kernel>
-cudaError_t cudaFuncSetAttribute(Kernel, cudaFuncAttribute attribute, int value) {
+cudaError_t cudaFuncSetAttribute(Kernel kernel, cudaFuncAttribute attribute, int value) {
   if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return cudaSuccess;
   if (value > kg_emu::kMaxSharedBytes) return kg_emu::last_error = cudaErrorInvalidValue;
-  if (value > kg_emu::shared_limit) kg_emu::shared_limit = value;
+  kg_emu::newest_allowance = new kg_emu::Allowance{(const void*)kernel, size_t(value), kg_emu::newest_allowance};
   return cudaSuccess;
 }
 
@@ -82,10 +104,10 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Kernel, i
 
 template <class T>
 cudaError_t cudaMalloc(T** pointer, size_t bytes) {
-  *pointer = static_cast<T*>(aligned_alloc(256, bytes / 256 * 256 + 256));
+  *pointer = reinterpret_cast<T*>((new kg_emu::Region("a buffer from cudaMalloc", bytes))->data);
   return *pointer ? cudaSuccess : cudaErrorMemoryAllocation;
 }
-inline cudaError_t cudaFree(void* pointer) { return free(pointer), cudaSuccess; }
+inline cudaError_t cudaFree(void* pointer) { return delete kg_emu::region_at(pointer), cudaSuccess; }
 
 inline cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t = nullptr) {
   return memset(to, byte, bytes), cudaSuccess;

@@ -15,7 +15,7 @@
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __builtin_assume(...) ((void)0)
-// Blocks run one after another, so one copy serves them all.
+// Blocks run one after another, so one copy serves them all. translate.py gives most arrays a guarded region.
 #define __shared__ static
 
 // Only assembly that the program can reach stops the build.
@@ -24,6 +24,7 @@ __attribute__((error("inline PTX cannot be emulated"))) void kg_inline_ptx();
 
 #include "kg_api.h"
 #include "kg_atomics.h"
+#include "kg_launch.h"
 #include "kg_math.h"
 #include "kg_threads.h"
 #include "kg_vectors.h"

@@ -1,4 +1,4 @@
-// Kernel launches. Blocks run in turn; a block's threads are fibers, each running until it must wait for others.
+// Runs one block. Its threads are fibers, each running until it must wait for others.
 #pragma once
 
 #include <stdio.h>
@@ -13,7 +13,6 @@
 #include "kg_vectors.h"
 
 extern "C" {
-__attribute__((weak, visibility("default"))) long kg_emulated_launches = 0;
 // Warp operations that named lanes which never came. What a GPU does then is undefined.
 __attribute__((weak, visibility("default"))) long kg_emulated_partial_warps = 0;
 }
@@ -45,7 +44,6 @@ struct Thread {
   unsigned stale;  // While it watches the word at `operands`, the value that keeps it waiting.
 };
 
-alignas(1024) inline char dynamic_shared[kMaxSharedBytes];
 inline Thread threads[kMaxThreads];
 inline Fiber scheduler;
 inline int thread_count, running;
@@ -138,46 +136,6 @@ inline void run_block() {
       ++barrier_arrivals;
     }
   } while (barrier_arrivals);
-}
-
-struct Config {
-  dim3 grid, block;
-  size_t shared_bytes;
-  Config(dim3 grid, dim3 block, size_t shared_bytes = 0, cudaStream_t = nullptr)
-      : grid(grid), block(block), shared_bytes(shared_bytes) {}
-
-  bool valid() const {
-    const unsigned long size = 1ul * block.x * block.y * block.z;
-    return size > 0 && size <= kMaxThreads && block.z <= 64 && grid.x > 0 && grid.x <= 0x7fffffff && grid.y > 0 &&
-           grid.y <= 65535 && grid.z > 0 && grid.z <= 65535 && shared_bytes <= shared_limit;
-  }
-};
-
-inline void run_grid(const Config& config) {
-  ++kg_emulated_launches;
-  if (!config.valid()) {
-    last_error = cudaErrorInvalidConfiguration;
-    return;
-  }
-  gridDim = config.grid;
-  blockDim = config.block;
-  thread_count = blockDim.x * blockDim.y * blockDim.z;
-  for (unsigned t = 0; t < thread_count; ++t)
-    threads[t].index = {t % blockDim.x, t / blockDim.x % blockDim.y, t / (blockDim.x * blockDim.y)};
-  for (blockIdx.z = 0; blockIdx.z < gridDim.z; ++blockIdx.z)
-    for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
-      for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) {
-        memset(dynamic_shared, 0xff, config.shared_bytes);  // NaN in every floating-point type.
-        run_block();
-      }
-}
-
-template <class Kernel, class... Args>
-void launch(const Config& config, Kernel kernel, Args... args) {
-  auto call = [&] { kernel(args...); };
-  body = [](void* closure) { (*static_cast<decltype(call)*>(closure))(); };
-  body_closure = &call;
-  run_grid(config);
 }
 
 // Waits for the lanes in `mask`; `operation` then runs once for them all.

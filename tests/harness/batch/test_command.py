@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -42,10 +43,10 @@ def wait_for(condition, process):
         time.sleep(0.05)
 
 
-def start(flags, tmp_path):
+def start(flags, tmp_path, **keywords):
     (tmp_path / "hold").touch()
     command = [sys.executable, "-m", "harness.batch", *flags, "--no-timing", "--device", "cpu", "--jobs", "2"]
-    return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE)
+    return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, **keywords)
 
 
 def test_every_line_gets_a_verdict_or_an_error_and_baselines_are_timed_once(flags, tmp_path, device, capfd):
@@ -77,18 +78,21 @@ def test_a_build_that_fails_is_tried_once(flags, tmp_path, write, monkeypatch):
     assert main([*flags(build), "--no-timing"]) == 0
     (record,) = results.read(tmp_path / "out.jsonl")
     assert record.reason == "compile_error" and "wrong" in record.message
-    assert (tmp_path / "calls").read_text().count(" -c ") == 1
+    assert (tmp_path / "calls").read_text().count("main.cpp -o") == 1
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_run_resumes_with_nothing_lost_or_repeated(number, flags, tmp_path):
     given, out = flags("ModelNew = Model", WAITS.format(folder=str(tmp_path))), tmp_path / "out.jsonl"
-    with start(given, tmp_path) as process:
+    (temporary := tmp_path / "temporary").mkdir()
+    with start(given, tmp_path, env=os.environ | {"TMPDIR": str(temporary)}) as process:
         wait_for(lambda: (tmp_path / "reached").exists() and out.read_text().endswith("\n"), process)
         workers = psutil.Process(process.pid).children(recursive=True)
+        assert list(temporary.rglob("solution.py"))
         process.send_signal(number)
     alive = psutil.wait_procs(workers, timeout=30)[1]
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
+    assert not list(temporary.glob("kernelgauge*"))
     (tmp_path / "hold").unlink()
     before = out.read_text()
     assert main([*given, "--no-timing", "--device", "cpu"]) == 0

@@ -70,9 +70,9 @@ def test_an_index_that_is_off_by_one(judge):
     assert judge(entry(BARE, "i < width", "i < width - 1"), ROW_SUMS).reason == "mismatch"
 
 
-def test_an_illegal_access(judge, device):
+def test_an_illegal_access(judge):
     record = judge(entry(BARE, "y + blockIdx.x", "y + (1L << 45)"), ROW_SUMS)
-    assert record.reason == {"cpu": "crashed", "cuda": "illegal_access"}[device]
+    assert record.reason == "illegal_access"
 
 
 @pytest.mark.parametrize("device", ["cpu"])

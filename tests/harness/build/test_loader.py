@@ -33,10 +33,50 @@ def test_two_sources_may_share_a_name():
     assert [answer(1), answer(2), answer(1)] == [1, 2, 1]
 
 
-def test_a_changed_header_is_built_again(tmp_path):
-    for value in (3, 4):
-        (tmp_path / "value.h").write_text(f"#define VALUE {value}")
-        assert answer("VALUE", '#include "value.h"', extra_include_paths=[tmp_path]) == value
+NAMED_BY_A_MACRO = "#define HEADER <value.h>\n#include HEADER"
+FOLDERS = {
+    "paths": lambda folder: {"extra_include_paths": [folder]},
+    "two_words": lambda folder: {"extra_cflags": ["-I", str(folder)]},
+    "system": lambda folder: {"extra_cflags": [f"-O1 -isystem {folder}"]},
+}
+
+
+@pytest.mark.parametrize("way", FOLDERS)
+def test_a_changed_header_is_built_again(tmp_path, way):
+    (tmp_path / "value.h").write_text('#include "inner.h"')
+    paths = []
+    for value in (3, 4, 3):
+        (tmp_path / "inner.h").write_text(f"#define VALUE {value}")
+        assert answer("VALUE", NAMED_BY_A_MACRO, **FOLDERS[way](tmp_path)) == value
+        paths.append({path: path.stat().st_ino for path in tmp_path.rglob("*.so")})
+    assert len(paths[1]) == 2 and paths[2] == paths[1]
+
+
+def test_emulation_translates_a_header_that_the_flags_lead_to(tmp_path):
+    for value in (5, 6):
+        kernel = f"__global__ void put(int* y) {{ *y = {value}; }}"
+        (tmp_path / "value.h").write_text(f"{kernel}\nint value() {{ int y; put<<<1, 1>>>(&y); return y; }}")
+        source = f'{NAMED_BY_A_MACRO}\nextern "C" int answer() {{ return value(); }}'
+        options = {"extra_cuda_cflags": ["-isystem", str(tmp_path)], "is_python_module": False, "emulate": True}
+        assert ctypes.CDLL(load_inline("one", "", source, no_implicit_headers=True, **options)).answer() == value
+
+
+def test_a_new_header_that_hides_the_old_one_is_built(write, tmp_path):
+    for folder, value in (("second", 1), ("first", 2)):
+        write(f"{folder}/value.h", f"#define VALUE {value}")
+        folders = [tmp_path / "first", tmp_path / "second"]
+        assert answer("VALUE", "#include <value.h>", extra_include_paths=folders) == value
+
+
+def test_two_checkouts_share_a_build_unless_a_header_above_their_folders_differs(write, tmp_path, cache):
+    def built(checkout, header):
+        return answer("VALUE", f'#include "{header}"', extra_include_paths=[tmp_path / checkout / "include"])
+
+    for checkout, value in (("a", 1), ("b", 2)):
+        write(f"{checkout}/include/same.h", "#define VALUE 9")
+        write(f"{checkout}/above.h", f"#define VALUE {value}")
+    assert [built("a", "same.h"), built("b", "same.h"), len(list(cache.rglob("*.so")))] == [9, 9, 1]
+    assert [built("a", "../above.h"), built("b", "../above.h")] == [1, 2]
 
 
 def test_a_build_error_shows_the_compilers_lines():

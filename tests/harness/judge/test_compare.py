@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from harness.judge import chunks, compare
+from harness.judge.oracle import chunks, compare
 
 
 def test_the_worst_element_is_found_across_chunks(monkeypatch):
@@ -13,7 +13,7 @@ def test_the_worst_element_is_found_across_chunks(monkeypatch):
     actual[6, 3, 1], actual[0, 0, 0] = 4, 2
     assert compare.needed_atol(actual, expected, 0) == 3
     assert compare.scale(expected) == pytest.approx(1)
-    assert compare.describe(actual, expected, 0.5, 0)[0].startswith(
+    assert compare.describe(actual, expected, 0.5, 0, compare.off(actual, expected, 0.5, 0))[0].startswith(
         "2 of 210 elements are off; the worst is at [6, 3, 1]"
     )
 

@@ -47,7 +47,7 @@ def assert_correct(record):
 def test_weights_are_shared(judge, solution, method):
     record = judge(solution)
     assert_correct(record)
-    assert (record.weights, record.oracle, record.stress_draws) == (method, "float64", 3)
+    assert (record.weights, record.oracle, record.stress_draws) == (method, "float64", 4)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_stress_keeps_zeros_and_symmetry(judge_forward):
     """
     record = judge_forward("x = x.triu(1); return (x + x.T) @ (x + x.T)", problem=problem)
     assert_correct(record)
-    assert record.stress_draws == 3
+    assert record.stress_draws == 4
 
 
 def test_stress_stays_where_the_reference_is_finite(judge_forward):

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from harness import evaluate
 from harness.judge import timing
 from harness.record import Record
 
@@ -77,3 +78,19 @@ def test_the_tuned_baselines_share_a_process_that_outlives_a_failed_compile(judg
     record = judge(problem=problem, timing=True, baselines=["eager", "cudnn", "compile"], timing_seconds=0.1)
     assert list(record.baselines_ms) == ["eager", "cudnn"] and "the compile baseline failed" in record.message
     assert len(list(tmp_path.glob("*.tuned"))) == 1
+
+
+def test_a_solutions_tf32_setting_reaches_no_reference_baseline_or_later_solution(write, reference, device):
+    watchful = """
+    import os
+
+    class Model(Model):
+        def forward(self, x):
+            assert not torch.backends.cuda.matmul.allow_tf32 and "NVIDIA_TF32_OVERRIDE" not in os.environ
+            return self.conv(x)
+    """
+    changes = "import os\nos.environ['NVIDIA_TF32_OVERRIDE'] = '1'\ntorch.backends.cuda.matmul.allow_tf32 = True"
+    entries = [write(f"{i}.py", reference, text, "ModelNew = Model") for i, text in enumerate((changes, watchful))]
+    options = {"device": device, "baselines": "eager", "timing_seconds": 0.1}
+    records = evaluate(write("p.py", reference, watchful), entries, **options)
+    assert [(record.status, list(record.baselines_ms)) for record in records] == [("correct", ["eager"])] * 2

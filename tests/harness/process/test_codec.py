@@ -7,7 +7,7 @@ from harness.process import codec
 from harness.record import KernelTime, Record, Samples
 from harness.runner.replies import Called, Failed, OutputSlot
 
-CALLED = Called([OutputSlot(512, (2, 3), (3, 1), "torch.float32"), None], 1.0, 0.5, None, [], None)
+CALLED = Called([OutputSlot(512, (2, 3), (3, 1), "torch.float32"), None], 1.0, 0.5, None, [], None, [], False, None)
 
 
 def test_a_message_comes_back_with_its_types():

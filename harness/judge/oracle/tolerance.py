@@ -25,9 +25,6 @@ BFLOAT16 = Precision(rtol=2**-6, least=2e-2, greatest=8e-2, headroom=3)
 FLOAT16 = Precision(rtol=2**-9, least=3e-3, greatest=2e-2, headroom=3)
 FLOAT8 = Precision(rtol=2**-2, least=0.1, greatest=0.3, headroom=3)
 
-# An output whose true value is zero, such as the gradient of a bias before a norm, is all rounding in PyTorch too.
-NOISE_RATIO, NOISE_HEADROOM = 1e3, 30
-
 
 def precision_of(output: torch.dtype, run: torch.dtype, tf32: bool) -> Precision:
     """Returns the coarser of the precisions that the run computes in and that the output is stored in."""
@@ -44,7 +41,5 @@ def underflow(dtype: torch.dtype) -> float:
 
 def derive_atol(precision: Precision, scale: float, own_error: float, dtype: torch.dtype) -> float:
     """Returns the atol for an output on which PyTorch's answer needs `own_error`. With 0 it is the least."""
-    if dtype == torch.float32 and NOISE_RATIO * scale < own_error < float("inf") and scale > 0:
-        return NOISE_HEADROOM * own_error
     wanted = precision.headroom * own_error
     return max(min(max(wanted, precision.least * scale), precision.greatest * scale), underflow(dtype))

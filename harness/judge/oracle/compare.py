@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 
-from harness.judge.chunks import chunks
+from harness.judge.oracle.chunks import chunks
 
 
-def _real(tensor: torch.Tensor) -> torch.Tensor:
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the values in a type that every operator takes: complex numbers as pairs, and 8-bit floats as float32."""
+    if tensor.is_floating_point() and tensor.itemsize < 2:
+        return tensor.float()
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
@@ -20,7 +23,7 @@ def is_inexact(tensor: torch.Tensor) -> bool:
 
 def _per_chunk(measure: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> list[Any]:
     """Measures each chunk, and waits for the device only once, however many chunks there are."""
-    values = [measure(*views) for _, views in chunks(*map(_real, tensors))]
+    values = [measure(*views) for _, views in chunks(*map(plain, tensors))]
     return torch.stack(values).tolist() if values else []
 
 
@@ -33,14 +36,23 @@ def _norm_and_count(part: torch.Tensor, careful: bool) -> torch.Tensor:
     return torch.stack([peak * torch.linalg.vector_norm(wide / peak), torch.linalg.vector_norm(wide, 0)])
 
 
-def scale(expected: torch.Tensor) -> float:
-    """Returns the RMS of the elements that are finite and not zero."""
+def _finite_norm_and_count(expected: torch.Tensor) -> tuple[float, float]:
     for careful in (False, True):
         pairs = _per_chunk(partial(_norm_and_count, careful=careful), expected)
-        if math.isfinite(norm := math.hypot(*(norm for norm, _ in pairs))):
+        if math.isfinite(total := math.hypot(*(part for part, _ in pairs))):
             break
-    count = sum(count for _, count in pairs)
-    return norm / math.sqrt(count) if count else 0.0
+    return total, sum(count for _, count in pairs)
+
+
+def norm(expected: torch.Tensor) -> float:
+    """Returns the Euclidean norm of the elements that are finite."""
+    return _finite_norm_and_count(expected)[0]
+
+
+def scale(expected: torch.Tensor) -> float:
+    """Returns the RMS of the elements that are finite and not zero."""
+    total, count = _finite_norm_and_count(expected)
+    return total / math.sqrt(count) if count else 0.0
 
 
 def representable(expected: torch.Tensor, dtype: torch.dtype) -> bool:
@@ -56,7 +68,7 @@ def _excess(actual: torch.Tensor, expected: torch.Tensor, rtol: float, careful: 
     if not expected.is_floating_point():
         return (actual != expected).float()
     wide = expected if expected.itemsize >= 4 else expected.float()
-    excess = (actual.to(wide.dtype) if actual.itemsize < 2 else actual).sub(wide).abs_().sub_(wide.abs(), alpha=rtol)
+    excess = actual.sub(wide).abs_().sub_(wide.abs(), alpha=rtol)
     if careful:
         rounded = expected.to(actual.dtype).to(wide.dtype)
         same = (actual.to(wide.dtype) == rounded) | (actual.isnan() & expected.isnan())
@@ -72,15 +84,24 @@ def needed_atol(actual: torch.Tensor, expected: torch.Tensor, rtol: float) -> fl
     return max([0.0, *worst])
 
 
-def describe(actual: torch.Tensor, expected: torch.Tensor, atol: float, rtol: float) -> tuple[str, bool]:
-    """Says how many elements are off, how far and where, and whether any of those is not finite."""
-    actual, expected = _real(actual), _real(expected)
+def off(actual: torch.Tensor, expected: torch.Tensor, atol: float, rtol: float) -> torch.Tensor:
+    """Returns a mask of the elements that are outside the tolerance. Both tensors must be `plain`."""
+    mask = torch.empty_like(expected, dtype=torch.bool)
+    for _, (a, e, part) in chunks(actual, expected, mask):
+        torch.gt(_excess(a, e, rtol, careful=True), atol, out=part)
+    return mask
+
+
+def describe(
+    actual: torch.Tensor, expected: torch.Tensor, atol: float, rtol: float, among: torch.Tensor
+) -> tuple[str, bool]:
+    """Says how many of the elements in the mask `among` are off, how far and where, and whether any is not finite."""
     count, not_finite, worst, place = 0, 0, -math.inf, ()
-    for origin, (a, e) in chunks(actual, expected):
-        excess = _excess(a, e, rtol, careful=True)
+    for origin, (a, e, counted) in chunks(actual, expected, among):
+        excess = _excess(a, e, rtol, careful=True).masked_fill_(~counted, -math.inf)
         wrong = excess > atol
-        count += int(wrong.sum())
-        not_finite += int((wrong & ~a.float().isfinite()).sum())
+        count += int(wrong.count_nonzero())
+        not_finite += int((wrong & ~a.isfinite()).count_nonzero())
         if (value := excess.max().item()) > worst:
             flat = int(excess.contiguous().argmax())
             index: list[int] = []

@@ -1,0 +1,80 @@
+// Memory that ends where a forbidden page begins, so that an access past its end faults and costs nothing until then.
+#pragma once
+
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+// Optimising what runs once a launch would only slow every build.
+#define KG_RARE __attribute__((noinline, optimize("O0")))
+
+// Each library keeps its own state.
+#pragma GCC visibility push(hidden)
+
+namespace kg_emu {
+
+constexpr size_t kTextBytes = 256;
+constexpr size_t kForbiddenBytes = 16 << 20;  // On each side of a region. They take addresses, and no memory.
+
+struct Region;
+inline Region* newest_region;
+
+// All of it starts as 0xff, which is NaN in every floating-point type. So does the rest of its first and last pages,
+// where a read shows as a NaN, and a write as damage.
+struct Region {
+  const char* what;
+  size_t bytes, page_bytes;
+  char *pages = nullptr, *data = nullptr;  // They stay null if there is no memory.
+  Region* older = newest_region;
+
+  KG_RARE Region(const char* what, size_t bytes, size_t alignment = 16) : what(what), bytes(bytes) {
+    const size_t page = getpagesize(), aligned = (bytes + alignment - 1) / alignment * alignment;
+    page_bytes = (aligned + page - 1) / page * page;
+    newest_region = this;
+    void* const mapped = mmap(nullptr, page_bytes + 2 * kForbiddenBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapped == MAP_FAILED) return;
+    pages = static_cast<char*>(mapped) + kForbiddenBytes;
+    if (mprotect(pages, page_bytes, PROT_READ | PROT_WRITE)) return;
+    memset(pages, 0xff, page_bytes);
+    data = pages + page_bytes - aligned;
+  }
+  Region(const Region&) = delete;
+
+  KG_RARE ~Region() {
+    Region** link = &newest_region;
+    while (*link != this) link = &(*link)->older;
+    *link = older;
+    if (pages) munmap(pages - kForbiddenBytes, page_bytes + 2 * kForbiddenBytes);
+  }
+
+  bool is_near(const char* address) const {
+    return address >= pages - kForbiddenBytes && address < pages + page_bytes + kForbiddenBytes;
+  }
+
+  KG_RARE void describe(char* text, const char* access, const char* address) const {
+    snprintf(text, kTextBytes, "%s byte %td of %s, which has %zu bytes", access, address - data, what, bytes);
+  }
+
+  // Leaves `text` as it is if there is no damage.
+  KG_RARE void describe_damage(char* text) const {
+    for (const char* at = pages; data && at < pages + page_bytes; ++at) {
+      if (at == data && (at += bytes) == pages + page_bytes) return;
+      if (*at != char(0xff)) return describe(text, "wrote to", at);
+    }
+  }
+};
+
+inline Region* region_at(const void* data) {
+  Region* region = newest_region;
+  while (region && region->data != data) region = region->older;
+  return region;
+}
+
+inline void describe_damage(char* text) {
+  for (const Region* region = newest_region; region; region = region->older) region->describe_damage(text);
+}
+
+}  // namespace kg_emu
+
+#pragma GCC visibility pop
