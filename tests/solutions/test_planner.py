@@ -27,7 +27,7 @@ H100 = Machine((9, 0), 132, 227 << 10)
         (Row("gan_out", "bfloat16", True, "forward"), "narrow"),
         (Row("mednext_up", "float32", False, "forward"), "cells"),
         (Row("expand_mobilenet", "bfloat16", False, "forward"), "pointwise"),
-        (Row("expand_mednext", "bfloat16", False, "weight"), "pointwise"),
+        (Row("expand_mobilenet", "bfloat16", False, "weight"), "pointwise"),
         (Row("video_head", "float32", False, "forward"), "runs"),
         (Row("unet_up", "float64", False, "forward"), "dense_general"),
     ],

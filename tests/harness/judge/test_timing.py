@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from harness import evaluate
+from harness.device.clock import MOST_SPIN
 from harness.judge import timing
 from harness.record import Record
 
@@ -26,7 +27,8 @@ def test_a_win_must_clear_every_baseline_by_a_margin():
 
 def test_a_replaced_clock_cannot_hide_a_wait(judge_forward):
     head = "time.perf_counter = time.monotonic = time.time = lambda: 0.0\ntorch.cuda.Event.elapsed_time = lambda *_: 0"
-    record = judge_forward("time.sleep(0.02); return self.conv(x)", head, timing=True, baselines="eager", profile=True)
+    body = f"time.sleep({MOST_SPIN + 0.02}); return self.conv(x)"  # On a GPU, the start of the wait is behind the spin.
+    record = judge_forward(body, head, timing=True, baselines="eager", profile=True)
     assert record.time_ms > 15 and record.eager_ms > 0 and record.tuned_ms is None
     assert record.kernels and not any(kernel.custom for kernel in record.kernels)
 
