@@ -5,7 +5,7 @@ import types
 from typing import Any
 
 from solutions import geometry
-from solutions.ops import functions, modules
+from solutions.ops import functions, modules, pool_functions
 from solutions.routing import acceleration
 
 
@@ -16,7 +16,7 @@ class Layer(tuple[Any, ...]):
         return geometry.Arguments(*fields[:-1], *fields[-1])
 
 
-OPERATORS = vars(functions) | vars(modules)
+OPERATORS = vars(functions) | vars(pool_functions) | vars(modules)
 MOVED = {
     "acceleration": vars(acceleration),
     "avg_pool": OPERATORS,

@@ -25,7 +25,9 @@ TUNED = {family.name: family for family in FAMILIES if family not in GENERAL}
 
 def _varied(found: Sequence[planner.Choice]) -> Iterator[planner.Choice]:
     """Yields the best estimate first. Each choice that has been tried already puts an offer back a little."""
-    ranked = [(choice, list(enumerate(numbers_of(choice)))) for choice in sorted(found, key=lambda c: c.clocks)[:300]]
+    best = [(choice, set(enumerate(numbers_of(choice)))) for choice in sorted(found, key=lambda c: c.clocks)[:300]]
+    common = set.intersection(*(numbers for _, numbers in best)) if len(best) > 1 else set()
+    ranked = [(choice, numbers - common or numbers) for choice, numbers in best]
     seen: Counter[tuple[int, int]] = Counter()
     while ranked:
         ranked.sort(key=lambda pair: -pair[0].clocks * 1.3 ** (sum(seen[each] for each in pair[1]) / len(pair[1])))
@@ -41,8 +43,11 @@ def _pick(row: Row, machine: Machine, wanted: Sequence[str], count: int) -> list
         next(choices(layer, [TUNED[n]]), None) for n in wanted if n in TUNED
     ):
         return []
-    found = (_varied(list(choices(layer, [family]))) for family in TUNED.values())
-    return [(c.clocks, c.family.name, c.offer, c.copies) for each in found for c in itertools.islice(each, count)]
+    found = (
+        itertools.islice(_varied(list(choices(layer, [family]))), count if name in wanted else 1)
+        for name, family in TUNED.items()
+    )
+    return [(c.clocks, c.family.name, c.offer, c.copies) for each in found for c in each]
 
 
 def _operands(row: Row) -> list[Any]:
@@ -68,9 +73,8 @@ def _expected(row: Row, x: Any, dy: Any, weight: Any) -> Any:
     return routes.gradients(row.arguments, False, (dy, x, weight), wanted)[row.pass_ == "weight"]
 
 
-def measure(names: Sequence[str], families: Sequence[str], count: int, path: Path) -> None:
+def measure(rows: Sequence[Row], families: Sequence[str], count: int, path: Path) -> None:
     machine = machine_of(torch.device("cuda", 0))
-    rows = [Row(*each) for each in itertools.product(names, ("float32", "bfloat16"), (False, True), routes.PASSES)]
     with multiprocessing.get_context("fork").Pool() as pool:
         picked = pool.map(partial(_pick, machine=machine, wanted=families, count=count), rows, chunksize=1)
     jobs = {

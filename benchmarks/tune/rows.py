@@ -44,6 +44,28 @@ with torch.device("meta"):
         "xception_down": ((32, 128, 147, 147), nn.Conv2d(128, 128, 3, 2, 1, groups=128)),
         "pool_each_plane": ((16, 256, 8, 14, 14), nn.AvgPool3d((1, 14, 14))),
         "pool_small_head": ((64, 512, 1, 7, 7), nn.AvgPool3d((1, 7, 7))),
+        "pool_most_of_image": ((32, 256, 1, 14, 14), nn.AvgPool3d((1, 12, 12), 1)),
+        "pool_thirds": ((64, 768, 1, 17, 17), nn.AvgPool3d((1, 5, 5), 3)),
+        "pool_sequence": ((32, 64, 1, 1, 32000), nn.AvgPool3d((1, 1, 4), (1, 1, 2), (0, 0, 2))),
+        "pool_smoothing": ((16, 64, 1, 1, 48000), nn.AvgPool3d((1, 1, 9), 1, (0, 0, 4))),
+    }
+    # These have few input channels, one long axis, or rows that are not whole sectors.
+    LAYERS |= {
+        "first_of_image": ((32, 8, 200, 200), nn.Conv2d(8, 64, 3)),
+        "first_of_volume": ((32, 3, 20, 60, 60), nn.Conv3d(3, 16, 3)),
+        "first_of_slices": ((8, 4, 100, 100, 12), nn.Conv3d(4, 64, (3, 3, 1))),
+        "first_large_taps": ((4, 3, 40, 70, 70), nn.Conv3d(3, 64, (3, 5, 5))),
+        "patches_overlapping": ((64, 3, 227, 227), nn.Conv2d(3, 96, 11, 4)),
+        "unpadded_wide": ((8, 64, 188, 188), nn.Conv2d(64, 128, 3)),
+        "unpadded_narrow": ((8, 32, 300, 300), nn.Conv2d(32, 32, 3)),
+        "unpadded_volume": ((4, 48, 44, 44, 44), nn.Conv3d(48, 48, 3)),
+        "sequence": ((16, 64, 1, 48000), nn.Conv2d(64, 128, (1, 3))),
+        "sequence_strided": ((16, 64, 1, 96000), nn.Conv2d(64, 128, (1, 4), (1, 2))),
+        "sequence_upsampled": ((16, 128, 1, 1, 8000), nn.ConvTranspose3d(128, 64, (1, 1, 8), (1, 1, 4), (0, 0, 2))),
+        "grown_volume": ((4, 64, 14, 30, 30), nn.ConvTranspose3d(64, 128, 5)),
+        "odd_upsampled": ((4, 64, 20, 40, 40), nn.ConvTranspose3d(64, 128, 3, 2, 1)),
+        "odd_upsampled_thin": ((32, 4, 16, 30, 30), nn.ConvTranspose3d(4, 16, 3, 2, 1)),
+        "odd_upsampled_image": ((32, 64, 1, 70, 70), nn.ConvTranspose3d(64, 128, (1, 4, 4), (1, 2, 2))),
     }
 
 

@@ -51,7 +51,7 @@ def _fits_int32(layer: Layer) -> bool:
 
 def merged(layer: Layer) -> Layer | None:
     """Returns None if no GEMM can take the layer."""
-    if layer.pooling or layer.depthwise or not layer.tensor_cores or layer.taps > MOST_TAPS:
+    if layer.pooling or layer.depthwise or not (layer.tensor_cores or layer.splits) or layer.taps > MOST_TAPS:
         return None
     # Along an axis with one output, any stride does, and more than 1 would only add empty phases.
     windows = tuple(w._replace(stride=1) if w.out_extent == 1 else w for w in layer.windows)

@@ -44,11 +44,17 @@ def _packed_copy(given: Layer, of_source: bool) -> Copy | None:
     return Copy(layer, side, packed, plan)
 
 
-def gemm_family(name: str, for_sums: Offers, for_weights: Offers = lambda layer: ()) -> Family:
-    """Makes a family whose two planners get merged layers, and may have packed copies."""
+def gemm_family(name: str, for_sums: Offers, for_weights: Offers = lambda layer: (), splits: bool = False) -> Family:
+    """Makes a family whose two planners get merged layers, and may have packed copies.
+
+    `splits` says whether its kernels can sum in true float32.
+    """
 
     def offers(given: Layer) -> Iterable[Offer]:
-        layer = merged(given)
+        layer = merged(given) if splits or not given.splits else None
         return () if not layer else for_weights(layer) if layer.role == "weight" else for_sums(layer)
 
-    return Family(name, offers, _packed_copy)
+    def copy(given: Layer, of_source: bool) -> Copy | None:
+        return _packed_copy(given, of_source) if splits or not given.splits else None
+
+    return Family(name, offers, copy)

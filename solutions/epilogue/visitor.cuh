@@ -14,6 +14,17 @@ struct Site {
   int64_t n, c, position;
 };
 
+// A thread's sample and first channel, for a kernel that needs them only to name its sites.
+struct Owner {
+#ifdef KG_EPILOGUE
+  int n, channel;
+  __device__ Owner(int n, int channel) : n(n), channel(channel) {}
+#else
+  static constexpr int n = 0, channel = 0;
+  __device__ Owner(int, int) {}
+#endif
+};
+
 // Undoes the planner's View. `at` and `size` are along the axes that the kernel sees.
 template <class Size>
 __device__ __forceinline__ Site site_of(const Extent& at, const Size& size) {

@@ -1,17 +1,20 @@
 """A layer's arguments as a user gives them, checked and brought into one form."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any, NamedTuple
+
+LIMIT = 2**63  # Of an integer in an operator's schema.
 
 Sizes = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
+POOLS = ("pool", "adaptive_pool", "max_pool")  # The first two take averages.
 
 
 class Arguments(NamedTuple):
     """They hold for any input. The operators' schemas use these names, and accelerated models are pickled with them."""
 
-    kind: str  # "dense", "depthwise", "pointwise", "transposed" or "pool".
+    kind: str  # "dense", "depthwise", "pointwise", "transposed", or one of POOLS.
     kernel_size: Sequence[int] = ()  # A convolution goes by its weights.
     stride: Sequence[int] = ()
     padding: Sequence[int] = ()  # One number for each axis, or what `checked_padding` returns.
@@ -22,13 +25,15 @@ class Arguments(NamedTuple):
     count_include_pad: bool = True
     divisor: int | None = None
     eps: Any = None  # A fused norm's. A float here would become a symbol under `torch.compile(dynamic=True)`.
+    output_size: Sequence[int] = ()  # An adaptive pool's. A 0 stands for the input's extent.
 
 
 def _is_plain(value: Any, axes: int, least: int) -> bool:
     """Says whether the value is valid and in the form that modules keep. That common call must be quick."""
     if type(value) is not tuple or len(value) != axes:
         return False
-    return type(value[0]) is type(value[axes // 2]) is type(value[-1]) is int and min(value) >= least
+    a, b, c = value[0], value[axes // 2], value[-1]
+    return type(a) is type(b) is type(c) is int and least <= a < LIMIT and least <= b < LIMIT and least <= c < LIMIT
 
 
 def _listed(value: Any, count: int) -> list[Any]:
@@ -36,41 +41,64 @@ def _listed(value: Any, count: int) -> list[Any]:
     return items * count if len(items) == 1 else items
 
 
-def per_axis(name: str, value: Sizes, axes: int, least: int = 1) -> tuple[int, ...]:
-    if type(value) is int and value >= least:
+def per_axis(name: str, value: Any, axes: int, least: int = 1) -> tuple[int, ...]:
+    if type(value) is int and least <= value < LIMIT:
         return (value,) * axes
     if _is_plain(value, axes, least):
-        return value  # type: ignore[return-value]
+        return value
     try:
         values = tuple(map(operator.index, _listed(value, axes)))
     except TypeError:
         values = ()
-    if len(values) != axes or min(values) < least:
-        raise ValueError(f"{name} must be one integer or {axes}, of at least {least}, but is {value!r}")
+    if len(values) != axes or min(values) < least or max(values) >= LIMIT:
+        count = "one integer" + f" or {axes}" * (axes > 1)
+        raise ValueError(f"{name} must be {count}, of at least {least} and under 2^63, but is {value!r}")
     return values
 
 
 def checked_groups(groups: int) -> int:
-    if not isinstance(groups, int):
-        raise ValueError(f"groups must be an integer, but is {groups!r}")
+    if not (isinstance(groups, int) and abs(groups) < LIMIT):
+        raise ValueError(f"groups must be an integer under 2^63, but is {groups!r}")
     return groups
+
+
+def checked_flag(name: str, value: object) -> bool:
+    if type(value) is not bool and isinstance(value, Sized):
+        raise ValueError(f"{name} must be True or False, but is {value!r}")
+    return bool(value)
+
+
+def checked_divisor(divisor: int | None) -> int | None:
+    if divisor is not None and not (isinstance(divisor, int) and 0 < abs(divisor) < LIMIT):
+        raise ValueError(f"divisor_override must be an integer other than 0, or None, but is {divisor!r}")
+    return divisor
+
+
+def checked_output_size(value: Any, axes: int) -> tuple[int, ...]:
+    items = _listed(value, axes)
+    try:
+        sizes = per_axis("", [1 if item is None else item for item in items], axes)
+    except ValueError:
+        wanted = f"one positive integer, or such an integer or None for each of {axes} axes"
+        raise ValueError(f"output_size must be {wanted}, but is {value!r}") from None
+    return tuple(0 if item is None else size for item, size in zip(items, sizes, strict=True))
 
 
 def checked_padding(padding: Padding, axes: int) -> tuple[int, ...]:
     """Returns the padding before each axis and then that after each, or nothing for "same"."""
-    if type(padding) is int and padding >= 0:
+    if type(padding) is int and 0 <= padding < LIMIT:
         return (padding,) * (2 * axes)
     if _is_plain(padding, axes, 0):
         return padding * 2  # type: ignore[operator, return-value]
-    if padding == "same":
-        return ()
+    if isinstance(padding, str) and padding in ("same", "valid"):
+        return () if padding == "same" else (0,) * (2 * axes)
     try:
-        pairs = tuple(per_axis("", item, 2, least=0) for item in _listed(0 if padding == "valid" else padding, axes))
+        pairs = tuple(per_axis("", item, 2, least=0) for item in _listed(padding, axes))
     except ValueError:
         pairs = ()
     if len(pairs) != axes:
         raise ValueError(
             f"padding must be 'valid', 'same', one integer, or an integer or a pair for each of {axes} axes, "
-            f"none of them negative, but is {padding!r}"
+            f"each from 0 to under 2^63, but is {padding!r}"
         )
     return tuple(pair[side] for side in (0, 1) for pair in pairs)

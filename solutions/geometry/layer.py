@@ -30,11 +30,17 @@ class Gradients(NamedTuple):
     source: bool = False  # The source's gradient, with the source's strides.
 
 
-class Counting(NamedTuple):
-    """What a pooling layer divides by."""
+class Pooling(NamedTuple):
+    """What a pooling layer makes of a window. An "uneven" one averages windows that `Layer.windows` only approximate.
 
-    count_include_pad: bool
-    divisor: int | None
+    A maximum's *choices* are the numbers of the taps that won. They are integers, in the layout of the small side.
+    """
+
+    kind: Literal["average", "uneven", "maximum"]
+    count_include_pad: bool = True
+    divisor: int | None = None
+    choices: Literal["", "written", "read"] = ""
+    indices: bool = False  # Whether it also writes where each maximum lies in its volume.
 
 
 class View(NamedTuple):
@@ -56,7 +62,8 @@ class Layer:
     dtype: torch.dtype
     machine: Machine
     tensor_cores: bool  # Whether they may sum across channels. In float32 that means TF32.
-    pooling: Counting | None = None
+    splits: bool = False  # Whether they may sum float32 without TF32's error, by splitting each value in two.
+    pooling: Pooling | None = None
     wanted: Gradients = Gradients()  # noqa: RUF009
     # A family may plan a copy of the layer with other windows and layouts, and with these set.
     view: View = View()  # noqa: RUF009
@@ -69,7 +76,13 @@ class Layer:
     @property
     def depthwise(self) -> bool:
         """Says whether each filter reads one channel. A single such group is better off on the tensor cores."""
-        return not self.pooling and self.weight.size[C] == 1 and not (self.groups == 1 and self.tensor_cores)
+        multiplied = self.groups == 1 and (self.tensor_cores or self.splits)
+        return not self.pooling and self.weight.size[C] == 1 and not multiplied
+
+    @property
+    def pools(self) -> str:
+        """Returns the kind of pooling, or "" for a convolution."""
+        return self.pooling.kind if self.pooling else ""
 
     @cached_property
     def itemsize(self) -> int:

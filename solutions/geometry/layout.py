@@ -72,4 +72,10 @@ def last_format(tensor: torch.Tensor) -> torch.memory_format:
 
 def is_flat(tensor: torch.Tensor) -> bool:
     """Says whether the tensor is dense in either layout."""
-    return tensor.is_contiguous() or (tensor.dim() > 3 and tensor.is_contiguous(memory_format=last_format(tensor)))
+    return tensor.is_contiguous() or (tensor.dim() > 2 and _is_dense_last(tensor))
+
+
+def _is_dense_last(tensor: torch.Tensor) -> bool:
+    if tensor.dim() == 3:  # PyTorch has no format for this.
+        return Layout(tuple(tensor.shape), tensor.stride()).is_dense(channels_last=True)
+    return tensor.is_contiguous(memory_format=last_format(tensor))

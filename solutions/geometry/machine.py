@@ -27,10 +27,6 @@ class Machine(NamedTuple):
     def overlaps_launches(self) -> bool:
         return self.capability >= (9, 0)
 
-    def multiplies(self, dtype: torch.dtype, allow_tf32: bool) -> bool:
-        """Says whether the tensor cores may take this type."""
-        return self.has_mma and (dtype.itemsize == 2 or (dtype == torch.float32 and allow_tf32))
-
     def blocks_fitting(self, shared_bytes: int) -> int:
         """Counts the blocks that can share a multiprocessor's memory. Each gives 1 KB to the system."""
         return (self.shared_bytes + 1024) // (shared_bytes + 1024)

@@ -1,10 +1,14 @@
 """Turns a layer's arguments into one window for each axis, and checks that they fit the input."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from solutions.geometry.arguments import Arguments
+from solutions.geometry.arguments import POOLS, Arguments
 from solutions.geometry.integers import ceil_div
+
+MOST_POSITIONS = 2**48  # No memory holds more, and offsets stay far from overflowing 64 bits.
+GROWING = ("kernel_size", "stride", "padding", "dilation", "output_padding", "output_size")
 
 
 class Window(NamedTuple):
@@ -41,6 +45,21 @@ def _window(size: int, stride: int, dilation: int, before: int, extent: int, out
     return Window(size, stride if out_extent > 1 else (size - 1) * dilation + 1, dilation, before, extent, out_extent)
 
 
+def paddings_of(
+    extents: Sequence[int],
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+) -> list[tuple[int, int]]:
+    """Takes what `per_axis` and `checked_padding` return. With "same", the odd element goes at the end."""
+    if padding:
+        return list(zip(padding, padding[len(extents) :], strict=False))
+    axes = zip(extents, kernel, stride, dilation, strict=True)
+    totals = [max((ceil_div(n, step) - 1) * step + (size - 1) * gap + 1 - n, 0) for n, size, step, gap in axes]
+    return [(total // 2, total - total // 2) for total in totals]
+
+
 def convolution_windows(
     extents: Sequence[int],
     kernel: Sequence[int],
@@ -48,19 +67,14 @@ def convolution_windows(
     padding: Sequence[int],
     dilation: Sequence[int],
 ) -> tuple[Window, ...]:
-    """Takes what `per_axis` and `checked_padding` return. With "same", the odd element goes at the end."""
-    windows = []
-    for axis, (extent, size, step, gap) in enumerate(zip(extents, kernel, stride, dilation, strict=True)):
-        span = (size - 1) * gap + 1
-        pair = padding[axis :: len(extents)]
-        total = sum(pair) if pair else max((ceil_div(extent, step) - 1) * step + span - extent, 0)
-        if extent + total < span:
+    windows, pairs = [], paddings_of(extents, kernel, stride, padding, dilation)
+    for extent, size, step, gap, (before, after) in zip(extents, kernel, stride, dilation, pairs, strict=True):
+        if (room := before + extent + after - (size - 1) * gap - 1) < 0:
             raise ValueError(
                 f"kernel_size {tuple(kernel)} with dilation {tuple(dilation)} does not fit into an input of size "
-                f"{tuple(extents)} with padding {tuple(zip(padding, padding[len(extents) :], strict=False))}"
+                f"{tuple(extents)} with padding {tuple(pairs)}"
             )
-        before = pair[0] if pair else total // 2
-        windows.append(_window(size, step, gap, before, extent, (extent + total - span) // step + 1))
+        windows.append(_window(size, step, gap, before, extent, room // step + 1))
     return tuple(windows)
 
 
@@ -84,23 +98,52 @@ def _transposed_windows(extents: Sequence[int], kernel: Sequence[int], a: Argume
 
 
 def _pooling_windows(extents: Sequence[int], a: Arguments) -> tuple[Window, ...]:
-    windows = []
-    for extent, size, step, pad in zip(extents, a.kernel_size, a.stride, a.padding, strict=True):
+    windows, gaps = [], a.dilation or [1] * len(extents)
+    for extent, size, step, pad, gap in zip(extents, a.kernel_size, a.stride, a.padding, gaps, strict=True):
         if 2 * pad > size:
             raise ValueError(f"padding {tuple(a.padding)} must be at most half of kernel_size {tuple(a.kernel_size)}")
-        if extent < size:
-            raise ValueError(f"kernel_size {tuple(a.kernel_size)} is larger than the input's size {tuple(extents)}")
-        count = (extent + 2 * pad - size + (step - 1) * a.ceil_mode) // step + 1
+        count = (extent + 2 * pad - (size - 1) * gap - 1 + (step - 1) * a.ceil_mode) // step + 1
+        # As in PyTorch, only the average of a volume refuses a window that fits thanks to the padding.
+        if count < 1 or (extent < size and a.kind == "pool" and len(extents) == 3):
+            dilated = f" with dilation {tuple(gaps)}" * (gap > 1)
+            raise ValueError(
+                f"kernel_size {tuple(a.kernel_size)}{dilated} is larger than the input's size {tuple(extents)}"
+            )
         # No window starts beyond the input.
-        windows.append(_window(size, step, 1, pad, extent, min(count, ceil_div(extent + pad, step))))
+        windows.append(_window(size, step, gap, pad, extent, min(count, ceil_div(extent + pad, step))))
     return tuple(windows)
 
 
-def windows_of(a: Arguments, extents: Sequence[int], kernel: Sequence[int] = ()) -> tuple[Window, ...]:
-    """`extents` are the input's, and `kernel` those of a convolution's weights."""
-    if a.kind == "pool":
+def _adaptive_window(extent: int, count: int) -> Window:
+    """If the remainder is over 1, the windows vary. This is then the widest of them, at about their distance."""
+    share, rest = extent // count, extent % count  # A traced size has no `divmod`.
+    return _window(min(share + min(rest, 2), extent), max(share, 1), 1, 0, extent, count)
+
+
+def are_uneven(a: Arguments, windows: Sequence[Window]) -> bool:
+    """Says whether the windows only approximate those of an adaptive pool."""
+    return a.kind == "adaptive_pool" and any(w.extent % w.out_extent > 1 or w.extent < w.out_extent for w in windows)
+
+
+def _windows(a: Arguments, extents: Sequence[int], kernel: Sequence[int]) -> tuple[Window, ...]:
+    if a.kind == "adaptive_pool":
+        return tuple(_adaptive_window(n, count or n) for n, count in zip(extents, a.output_size, strict=True))
+    if a.kind in POOLS:
         return _pooling_windows(extents, a)
     if a.kind == "transposed":
         return _transposed_windows(extents, kernel, a)
     padding = [*a.padding, *a.padding] if len(a.padding) == len(extents) else a.padding
     return convolution_windows(extents, kernel, a.stride, padding, a.dilation)
+
+
+def windows_of(a: Arguments, extents: Sequence[int], kernel: Sequence[int] = ()) -> tuple[Window, ...]:
+    """`extents` are the input's, and `kernel` those of a convolution's weights."""
+    windows = _windows(a, extents, kernel)
+    sizes = [math.prod(w.extent for w in windows), math.prod(w.out_extent for w in windows)]
+    sizes += [math.prod(w.size for w in windows), *(w.span + w.before + w.out_extent * w.stride for w in windows)]
+    # A symbolic size is checked when the call runs, and needs no guard.
+    if any(type(size) is int and size >= MOST_POSITIONS for size in sizes):
+        given = {name: getattr(a, name) for name in GROWING}
+        named = ", ".join(f"{name} {tuple(value)}" for name, value in given.items() if value)
+        raise ValueError(f"with {named}, the windows or the output would have more than 2^48 positions")
+    return windows

@@ -17,12 +17,20 @@ Copier = Callable[[torch.Tensor], torch.Tensor]
 Backward = Callable[[torch.Tensor, Any, Any], list[torch.Tensor | None]]
 
 
+def _copy_first(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _copy_last(tensor: torch.Tensor) -> torch.Tensor:
+    """A sequence becomes an image of one row, for which PyTorch has a format. A kernel takes only its address."""
+    return _copy_last(tensor.unsqueeze(2)) if tensor.dim() == 3 else tensor.clone(memory_format=last_format(tensor))
+
+
 def _copier(copy: Copy | None) -> Copier | None:
     if copy is None:
         return None
     if copy.plan is None:
-        first = copy.layout.is_dense(False)
-        return lambda tensor: tensor.clone(memory_format=torch.contiguous_format if first else last_format(tensor))
+        return _copy_first if copy.layout.is_dense(False) else _copy_last
     kernel = Kernel(copy.plan)
 
     def pack(tensor: torch.Tensor) -> torch.Tensor:
@@ -39,10 +47,11 @@ class Pass:
         self.kernel, self.made = Kernel(choice.offer.plan()), choice.offer.made
         self._copy_source, self._copy_target = map(_copier, choice.copies)
         self._plain = choice.offer.plain_weights
+        # A layer's weights are channels last only if the tensor is dense in that layout already.
         self._last = not (self._plain or choice.offer.layer.weight.is_dense(False))
 
     def _weight(self, weight: torch.Tensor) -> torch.Tensor:
-        weight = weight.contiguous(memory_format=last_format(weight)) if self._last else weight.contiguous()
+        weight = weight if self._last else weight.contiguous()
         return weight.clone() if self._plain and weight.data_ptr() & 15 else weight
 
     def convolve(self, target: torch.Tensor, source: torch.Tensor, weight: Any = None, bias: Any = None) -> None:

@@ -7,8 +7,9 @@ import torch
 
 from solutions.geometry import Arguments, Layer, Layout, dense, is_channels_last, is_flat, machine_of, windows_of
 from solutions.ops import binding, library
+from solutions.ops.checks import check_alike, check_shape
 from solutions.ops.families import FAMILIES, FEW_BUILDS
-from solutions.ops.operator import Launch, Operator, Tensors, Values, check_alike, layer_of
+from solutions.ops.operator import Launch, Operator, Tensors, Values, layer_of
 from solutions.runtime.cache import bound
 
 MaybeTensors = list[torch.Tensor | None]
@@ -96,8 +97,7 @@ class Convolution(Operator):
     def _bind_backward(self, tensors: Tensors, values: Sequence[Any]) -> binding.Backward:
         (dy, x, weight), wanted, arguments = tensors, values[0], self.arguments(values[1:])
         check_alike(x, grad=dy)
-        if tuple(dy.shape) != (size := describe(arguments, x, weight, None).size):
-            raise ValueError(f"grad must have the output's shape {size}, but has {tuple(dy.shape)}")
+        check_shape("grad", dy, describe(arguments, x, weight, None).size)
         outputs = _gradient_layouts(dy, x, weight, wanted)
         if not x.shape[0]:
             return lambda dy, x, weight: [layout.empty(dy).zero_() if layout else None for layout in outputs]
@@ -111,14 +111,14 @@ class Convolution(Operator):
             return bound(self._bind_backward, tensors, (wanted, *values))(*tensors)
         return spread(self._backward(*tensors, wanted, *values) if any(wanted) else [], wanted)
 
-    def save(self, ctx: Any, values: Sequence[Any]) -> None:
+    def save(self, ctx: Any, values: Sequence[Any], result: Any) -> None:
         ctx.save_for_backward(*values[:2])
         ctx.values = values[3:]
 
     def derivative(self, ctx: Any, dy: torch.Tensor) -> MaybeTensors:
         return self.gradients(ctx.values, (dy, *ctx.saved_tensors), ctx.needs_input_grad[:3])
 
-    def _save_backward(self, ctx: Any, values: Sequence[Any]) -> None:
+    def _save_backward(self, ctx: Any, values: Sequence[Any], result: Any) -> None:
         ctx.save_for_backward(*values[:3])
         ctx.wanted, ctx.values = values[3], values[4:]
 
@@ -141,6 +141,7 @@ class Convolution(Operator):
 DENSE = Convolution("conv", "dense", lambda a: (a.groups, a.stride, a.padding, a.dilation))
 DEPTHWISE = Convolution("depthwise_conv", "depthwise", lambda a: (a.stride, a.padding, a.dilation))
 POINTWISE = Convolution("pointwise_conv", "pointwise", lambda a: (a.stride, a.padding, a.dilation))
+# It serves one and two axes too.
 TRANSPOSED = Convolution(
     "conv_transpose3d", "transposed", lambda a: (a.groups, a.stride, a.padding, a.output_padding, a.dilation)
 )

@@ -1,5 +1,6 @@
 """The families of kernels that the planner asks. Each one knows which layers it takes."""
 
+from solutions.dense.flat import FLAT
 from solutions.dense.gather import GATHER
 from solutions.dense.general import DENSE_GENERAL
 from solutions.dense.phased.gemm import PHASED
@@ -9,10 +10,14 @@ from solutions.depthwise.box import BOX
 from solutions.depthwise.cells import CELLS
 from solutions.depthwise.stencil import DEPTHWISE_GENERAL, STENCIL
 from solutions.pointwise.product import POINTWISE
+from solutions.pool.general import POOL_GENERAL
+from solutions.pool.images import IMAGES
+from solutions.pool.maximum import MAX_GENERAL, MAX_STENCIL
 from solutions.pool.runs import RUNS
-from solutions.pool.stencil import POOL_GENERAL, POOL_STENCIL
+from solutions.pool.stencil import POOL_STENCIL
 
-GENERAL = DENSE_GENERAL, DEPTHWISE_GENERAL, POOL_GENERAL
-FAMILIES = STAGED, PHASED, NARROW, GATHER, POINTWISE, STENCIL, BOX, CELLS, RUNS, POOL_STENCIL, *GENERAL
+GENERAL = DENSE_GENERAL, DEPTHWISE_GENERAL, POOL_GENERAL, MAX_GENERAL
+CONVOLVING = STAGED, FLAT, PHASED, NARROW, GATHER, POINTWISE, STENCIL, BOX, CELLS
+FAMILIES = *CONVOLVING, RUNS, POOL_STENCIL, IMAGES, MAX_STENCIL, *GENERAL
 # A network has dozens of pointwise layers, and this family's builds serve many sizes each.
 FEW_BUILDS = POINTWISE, *GENERAL

@@ -1,23 +1,14 @@
-"""The public functions. Each checks its arguments, and calls an operator."""
+"""The public functions for convolutions. Each checks its arguments, and calls an operator."""
 
 import torch
 
 from solutions.geometry import Arguments, Padding, Sizes, checked_groups, checked_padding, per_axis
+from solutions.ops.checks import check_filters, check_input, check_tensor
 from solutions.ops.convolution import DENSE, DEPTHWISE, TRANSPOSED
 from solutions.ops.norm import NORM_GELU
-from solutions.ops.pooling import POOL
 
 # The axes of each format, in the order that makes [C, M, kH, kW].
 WEIGHT_FORMATS = {"hwcm": (2, 3, 0, 1), "mchw": (1, 0, 2, 3), "mhwc": (3, 0, 1, 2)}
-
-
-def check_input(input: torch.Tensor, axes: int) -> None:
-    if input.dim() == axes + 2 and input.numel():
-        return
-    if input.dim() not in (axes + 1, axes + 2):
-        raise ValueError(f"input must have {axes + 1} or {axes + 2} dimensions, but has shape {tuple(input.shape)}")
-    if 0 in input.shape[-axes - 1 :]:
-        raise ValueError(f"input of shape {tuple(input.shape)} may be empty only along the batch")
 
 
 def _checked(
@@ -26,6 +17,22 @@ def _checked(
     check_input(input, axes)
     geometry = per_axis("stride", stride, axes), checked_padding(padding, axes), per_axis("dilation", dilation, axes)
     return Arguments(kind, (), *geometry, (), checked_groups(groups))
+
+
+def conv1d(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Does what `conv2d` does, in one dimension."""
+    check_filters(weight, bias)
+    return DENSE.call(_checked("dense", 1, input, stride, padding, dilation, groups), out, input, weight, bias)
 
 
 def conv2d(
@@ -40,6 +47,7 @@ def conv2d(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Computes `torch.nn.functional.conv2d`, with `padding` as in `depthwise_conv3d`. It keeps the layout."""
+    check_filters(weight, bias)
     return DENSE.call(_checked("dense", 2, input, stride, padding, dilation, groups), out, input, weight, bias)
 
 
@@ -55,6 +63,7 @@ def conv3d(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Does what `conv2d` does, in three dimensions."""
+    check_filters(weight, bias)
     return DENSE.call(_checked("dense", 3, input, stride, padding, dilation, groups), out, input, weight, bias)
 
 
@@ -73,6 +82,7 @@ def depthwise_conv3d(
     `padding` is "valid", "same" (at any stride, with the odd element at the end), one number, or a number or a pair
     (before, after) for each axis.
     """
+    check_filters(weight, bias)
     return DEPTHWISE.call(_checked("depthwise", 3, input, stride, padding, dilation), out, input, weight, bias)
 
 
@@ -92,8 +102,9 @@ def depthwise_conv2d(
     For C channels and a multiplier M, `weight_format` is "torch" for [C * M, 1, kH, kW], "hwcm" for [kH, kW, C, M],
     "mchw" for [M, C, kH, kW], or "mhwc" for [M, kH, kW, C]. Gradients come back in the forms given.
     """
+    check_filters(weight, bias)
     if weight_format != "torch":
-        if weight_format not in WEIGHT_FORMATS:
+        if not isinstance(weight_format, str) or weight_format not in WEIGHT_FORMATS:
             known = ", ".join(["torch", *WEIGHT_FORMATS])
             raise ValueError(f"weight_format must be one of {known}, but is {weight_format!r}")
         check_input(input, 2)
@@ -106,6 +117,55 @@ def depthwise_conv2d(
     if bias is not None and bias.dim() == 2 and 1 in bias.shape:
         bias = bias.flatten()
     return DEPTHWISE.call(_checked("depthwise", 2, input, stride, padding, dilation), out, input, weight, bias)
+
+
+def _transposed(
+    axes: int, input: torch.Tensor, stride: Sizes, padding: Sizes, output_padding: Sizes, groups: int, dilation: Sizes
+) -> Arguments:
+    check_input(input, axes)
+    geometry = (
+        per_axis("stride", stride, axes),
+        per_axis("padding", padding, axes, least=0),
+        per_axis("dilation", dilation, axes),
+    )
+    extra = per_axis("output_padding", output_padding, axes, least=0)
+    return Arguments("transposed", (), *geometry, extra, checked_groups(groups))
+
+
+def conv_transpose1d(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+    *,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Does what `conv_transpose3d` does, in one dimension."""
+    check_filters(weight, bias)
+    arguments = _transposed(1, input, stride, padding, output_padding, groups, dilation)
+    return TRANSPOSED.call(arguments, out, input, weight, bias)
+
+
+def conv_transpose2d(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+    *,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Does what `conv_transpose3d` does, in two dimensions."""
+    check_filters(weight, bias)
+    arguments = _transposed(2, input, stride, padding, output_padding, groups, dilation)
+    return TRANSPOSED.call(arguments, out, input, weight, bias)
 
 
 def conv_transpose3d(
@@ -121,33 +181,9 @@ def conv_transpose3d(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Computes `torch.nn.functional.conv_transpose3d`. The output is channels last if the input or weight is."""
-    check_input(input, 3)
-    stride, dilation = per_axis("stride", stride, 3), per_axis("dilation", dilation, 3)
-    padding, extra = per_axis("padding", padding, 3, least=0), per_axis("output_padding", output_padding, 3, least=0)
-    arguments = Arguments("transposed", (), stride, padding, dilation, extra, checked_groups(groups))
+    check_filters(weight, bias)
+    arguments = _transposed(3, input, stride, padding, output_padding, groups, dilation)
     return TRANSPOSED.call(arguments, out, input, weight, bias)
-
-
-def avg_pool3d(
-    input: torch.Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-    *,
-    out: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """Computes `torch.nn.functional.avg_pool3d`. The output has the input's layout."""
-    check_input(input, 3)
-    if divisor_override is not None and not (isinstance(divisor_override, int) and 0 < abs(divisor_override) < 2**63):
-        raise ValueError(f"divisor_override must be an integer other than 0, or None, but is {divisor_override!r}")
-    kernel = per_axis("kernel_size", kernel_size, 3)
-    stride = kernel if stride is None or stride in ((), []) else per_axis("stride", stride, 3)
-    padding, ceil_mode, count_include_pad = per_axis("padding", padding, 3, 0), bool(ceil_mode), bool(count_include_pad)
-    arguments = Arguments("pool", kernel, stride, padding, (), (), 1, ceil_mode, count_include_pad, divisor_override)
-    return POOL.call(arguments, out, input)
 
 
 def depthwise_conv3d_norm_gelu(
@@ -161,5 +197,9 @@ def depthwise_conv3d_norm_gelu(
     eps: float = 1e-5,
 ) -> torch.Tensor:
     """Runs a depthwise convolution, a norm of each channel and GELU, forward only. The norm would remove a bias."""
+    for name, tensor in (("weight", weight), ("norm_weight", norm_weight), ("norm_bias", norm_bias)):
+        check_tensor(name, tensor)
+    if not isinstance(eps, int | float):
+        raise ValueError(f"eps must be a number, but is {eps!r}")
     arguments = _checked("depthwise", 3, input, stride, padding, dilation)._replace(eps=eps)
     return NORM_GELU.call(arguments, None, input, weight, norm_weight, norm_bias)

@@ -16,7 +16,7 @@ for _name in ("CPU", "CUDA", "ADInplaceOrView", "BackendSelect"):
 
 
 class Derivative(NamedTuple):
-    save: Callable[[Any, Sequence[Any]], None]  # It takes the context and the call's values.
+    save: Callable[[Any, Sequence[Any], Any], None]  # It takes the context, the call's values and its result.
     # It takes the context and a cotangent for each output, and returns the gradients of the first few values.
     backward: Callable[..., Sequence[torch.Tensor | None]]
 
@@ -58,8 +58,8 @@ def _autograd_kernel(operator: Any, run: Callable[..., Any], derivative: Derivat
 
     def forward(ctx: Any, *values_and_keys: Any) -> Any:
         values, keys = values_and_keys[:-1], values_and_keys[-1]
-        derivative.save(ctx, values)
         result = below(keys, values) if _bits(keys) & _OTHER_KEYS else run(*values)
+        derivative.save(ctx, values, result)
         return tuple(result) if type(result) is list else result
 
     def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

@@ -1,12 +1,15 @@
 """The public modules. Each takes the arguments and parameters of its `torch.nn` layer."""
 
-from typing import Any
+from collections.abc import Sized
+from typing import Any, SupportsIndex
 
 import torch
 from torch import nn
 
-from solutions.geometry import Padding, Sizes, checked_padding
-from solutions.ops import functions
+from solutions.geometry import Padding, Sizes, checked_padding, paddings_of, per_axis
+from solutions.ops import functions, pool_functions
+from solutions.ops.checks import check_input
+from solutions.ops.padding import MODES, padded
 from solutions.runtime import torch_private
 
 
@@ -25,20 +28,36 @@ class AnyPadding(torch_private.ConvNd):
     ) -> None:
         layer: Any = super()
         layer.__init__(in_channels, out_channels, kernel_size, stride, 0, *arguments, **keywords)
-        if self.padding_mode != "zeros":
-            raise ValueError(f"padding_mode must be 'zeros', but is {self.padding_mode!r}")
         checked_padding(padding, len(self.kernel_size))
         self.padding = (padding,) * len(self.kernel_size) if isinstance(padding, int) else padding  # type: ignore[assignment]
+
+    def _operands(self, input: torch.Tensor) -> tuple[Any, Any, Any, Any, Any, Any]:
+        """Returns a convolution's arguments, up to its dilation."""
+        if self.padding_mode == "zeros":
+            return input, self.weight, self.bias, self.stride, self.padding, self.dilation
+        if self.padding_mode not in MODES:
+            raise ValueError(f"padding_mode must be one of {', '.join(MODES)}, but is {self.padding_mode!r}")
+        check_input(input, axes := len(self.kernel_size))
+        stride, dilation = per_axis("stride", self.stride, axes), per_axis("dilation", self.dilation, axes)
+        pairs = paddings_of(
+            input.shape[-axes:], self.kernel_size, stride, checked_padding(self.padding, axes), dilation
+        )
+        return padded(input, pairs, self.padding_mode), self.weight, self.bias, stride, 0, dilation
+
+
+class Conv1d(AnyPadding, nn.Conv1d):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return functions.conv1d(*self._operands(input), self.groups)
 
 
 class Conv2d(AnyPadding, nn.Conv2d):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return functions.conv2d(input, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+        return functions.conv2d(*self._operands(input), self.groups)
 
 
 class Conv3d(AnyPadding, nn.Conv3d):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return functions.conv3d(input, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+        return functions.conv3d(*self._operands(input), self.groups)
 
 
 class _Depthwise(AnyPadding):
@@ -48,11 +67,11 @@ class _Depthwise(AnyPadding):
             raise ValueError(f"groups must equal in_channels ({self.in_channels}), but is {self.groups}")
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        axes = len(self.kernel_size)
-        if input.dim() > axes and input.shape[-axes - 1] != self.in_channels:
+        check_input(input, axes := len(self.kernel_size))
+        if input.shape[-axes - 1] != self.in_channels:
             raise ValueError(f"input of shape {tuple(input.shape)} must have {self.in_channels} channels")
         convolve = functions.depthwise_conv2d if axes == 2 else functions.depthwise_conv3d
-        return convolve(input, self.weight, self.bias, self.stride, self.padding, self.dilation)
+        return convolve(*self._operands(input))
 
 
 class DepthwiseConv2d(_Depthwise, nn.Conv2d):
@@ -63,16 +82,80 @@ class DepthwiseConv3d(_Depthwise, nn.Conv3d):
     """An `nn.Conv3d` with `groups == in_channels` that runs `depthwise_conv3d`."""
 
 
+def _transposed_operands(layer: Any, input: torch.Tensor, output_size: list[int] | None) -> tuple[Any, ...]:
+    stride, padding, kernel, dilation = layer.stride, layer.padding, layer.kernel_size, layer.dilation
+    check_input(input, len(kernel))
+    if output_size is not None and not (
+        isinstance(output_size, Sized) and all(isinstance(n, SupportsIndex) for n in output_size)
+    ):
+        raise ValueError(f"output_size must be a list of integers, but is {output_size!r}")
+    extra = torch_private.output_padding(layer, input, output_size, stride, padding, kernel, len(kernel), dilation)
+    return input, layer.weight, layer.bias, stride, padding, extra, layer.groups, dilation
+
+
+class ConvTranspose1d(nn.ConvTranspose1d):
+    def forward(self, input: torch.Tensor, output_size: list[int] | None = None) -> torch.Tensor:
+        return functions.conv_transpose1d(*_transposed_operands(self, input, output_size))
+
+
+class ConvTranspose2d(nn.ConvTranspose2d):
+    def forward(self, input: torch.Tensor, output_size: list[int] | None = None) -> torch.Tensor:
+        return functions.conv_transpose2d(*_transposed_operands(self, input, output_size))
+
+
 class ConvTranspose3d(nn.ConvTranspose3d):
     def forward(self, input: torch.Tensor, output_size: list[int] | None = None) -> torch.Tensor:
-        functions.check_input(input, 3)
-        padding: Any = self.padding
-        stride, kernel, dilation = self.stride, self.kernel_size, self.dilation
-        extra = torch_private.output_padding(self, input, output_size, stride, padding, kernel, 3, dilation)
-        return functions.conv_transpose3d(input, self.weight, self.bias, stride, padding, extra, self.groups, dilation)
+        return functions.conv_transpose3d(*_transposed_operands(self, input, output_size))
+
+
+def _averaging(layer: Any) -> tuple[Any, Any, Any, bool, bool]:
+    return layer.kernel_size, layer.stride, layer.padding, layer.ceil_mode, layer.count_include_pad
+
+
+def _choosing(layer: Any) -> tuple[Any, ...]:
+    return layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode, layer.return_indices
+
+
+class AvgPool1d(nn.AvgPool1d):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return pool_functions.avg_pool1d(input, *_averaging(self))
+
+
+class AvgPool2d(nn.AvgPool2d):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return pool_functions.avg_pool2d(input, *_averaging(self), self.divisor_override)
 
 
 class AvgPool3d(nn.AvgPool3d):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        geometry = self.kernel_size, self.stride, self.padding
-        return functions.avg_pool3d(input, *geometry, self.ceil_mode, self.count_include_pad, self.divisor_override)
+        return pool_functions.avg_pool3d(input, *_averaging(self), self.divisor_override)
+
+
+class AdaptiveAvgPool1d(nn.AdaptiveAvgPool1d):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return pool_functions.adaptive_avg_pool1d(input, self.output_size)
+
+
+class AdaptiveAvgPool2d(nn.AdaptiveAvgPool2d):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return pool_functions.adaptive_avg_pool2d(input, self.output_size)
+
+
+class AdaptiveAvgPool3d(nn.AdaptiveAvgPool3d):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return pool_functions.adaptive_avg_pool3d(input, self.output_size)
+
+
+class MaxPool1d(nn.MaxPool1d):
+    def forward(self, input: torch.Tensor) -> Any:
+        return pool_functions.max_pool1d(input, *_choosing(self))
+
+
+class MaxPool2d(nn.MaxPool2d):
+    def forward(self, input: torch.Tensor) -> Any:
+        return pool_functions.max_pool2d(input, *_choosing(self))
+
+
+class MaxPool3d(nn.MaxPool3d):
+    def forward(self, input: torch.Tensor) -> Any:
+        return pool_functions.max_pool3d(input, *_choosing(self))

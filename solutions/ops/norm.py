@@ -4,8 +4,9 @@ from torch import Tensor
 
 from solutions.depthwise import norm
 from solutions.geometry import Arguments, Layout, dense, machine_of
+from solutions.ops.checks import check_alike
 from solutions.ops.convolution import DEPTHWISE, describe
-from solutions.ops.operator import Launch, Operator, Tensors, check_alike, layer_of
+from solutions.ops.operator import Launch, Operator, Tensors, layer_of
 from solutions.runtime import Operands
 from solutions.runtime.kernel import Kernel
 

@@ -1,15 +1,28 @@
 """What the operators of all layers share: from arguments to a described layer, and from there to a cached launch."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from solutions.geometry import Arguments, Counting, Layer, Layout, Machine, Role, Window, dense, windows_of
+from solutions.geometry import (
+    POOLS,
+    Arguments,
+    Layer,
+    Layout,
+    Machine,
+    Pooling,
+    Role,
+    Window,
+    are_uneven,
+    dense,
+    windows_of,
+)
 from solutions.ops import library
+from solutions.ops.checks import check_alike, check_tensor
 from solutions.runtime import torch_private
 from solutions.runtime.cache import bound
-from solutions.runtime.plan import C_TYPES
 
 SCHEMA_TYPES = {"groups": "int", "ceil_mode": "bool", "count_include_pad": "bool", "divisor": "int?", "eps": "float"}
 Tensors = Sequence[Any]  # Each is a tensor or None, and the input comes first.
@@ -17,29 +30,26 @@ Values = Callable[[Arguments], tuple[Any, ...]]  # It picks the fields that a sc
 Launch = Callable[..., None]  # It takes the output, and then those tensors.
 
 
-def check_alike(input: torch.Tensor, **others: torch.Tensor | None) -> None:
-    if input.dtype not in C_TYPES:
-        raise ValueError(f"input must be float32, bfloat16, float16 or float64, but is {input.dtype}")
-    for name, tensor in others.items():
-        if tensor is not None and (tensor.dtype != input.dtype or tensor.device != input.device):
-            raise ValueError(
-                f"{name} is {tensor.dtype} on {tensor.device}, but input is {input.dtype} on {input.device}"
-            )
-
-
 def layer_of(a: Arguments, x: Layout, y: Layout, weight: Layout | None, dtype: torch.dtype, machine: Machine) -> Layer:
     """Describes the forward pass. Pooling has no `weight`."""
     found = windows_of(a, x.size[2:], weight.size[2:] if weight else ())
-    weight = weight.as_volume() if weight else dense((x.size[1], 1, *a.kernel_size), False)
+    windows, sides = (*[Window()] * (3 - len(found)), *found), (x.as_volume(), y.as_volume())
+    weight = weight.as_volume() if weight else dense((x.size[1], 1, *(w.size for w in windows)), False)
     weight = dense(weight.size, channels_last=weight.is_dense(True) and not weight.is_dense(False))
-    stencil, windows = a.kind in ("depthwise", "pool"), (*[Window()] * (3 - len(found)), *found)
-    groups, pooling = x.size[1] if stencil else a.groups, Counting(a.count_include_pad, a.divisor)
-    # A layer with one input channel a group stays in true float32, whichever way it runs.
-    tf32 = torch_private.tf32_allowed() and not 1 < groups == x.size[1]
-    tensor_cores = machine.multiplies(dtype, tf32) and not stencil
     role: Role = "scatter" if a.kind == "transposed" else "gather"
-    tensors = x.as_volume(), y.as_volume(), weight
-    return Layer(role, windows, *tensors, groups, dtype, machine, tensor_cores, pooling if a.kind == "pool" else None)
+    layer = Layer(role, windows, *sides, weight, x.size[1], dtype, machine, tensor_cores=False)
+    if a.kind == "max_pool":
+        return replace(layer, pooling=Pooling("maximum"))
+    if a.kind in POOLS:
+        return replace(
+            layer, pooling=Pooling("uneven" if are_uneven(a, found) else "average", a.count_include_pad, a.divisor)
+        )
+    if a.kind == "depthwise":
+        return layer
+    # A layer with one input channel a group stays in true float32, whichever way it runs.
+    exact = dtype == torch.float32 and (not torch_private.tf32_allowed() or 1 < a.groups == x.size[1])
+    multiplies = machine.has_mma and dtype != torch.float64
+    return replace(layer, groups=a.groups, tensor_cores=multiplies and not exact, splits=multiplies and exact)
 
 
 class Operator:
@@ -64,7 +74,7 @@ class Operator:
         """Plans a call whose batch is not empty. The launch serves any tensors of these layouts."""
         raise NotImplementedError
 
-    def save(self, ctx: Any, values: Sequence[Any]) -> None:
+    def save(self, ctx: Any, values: Sequence[Any], result: Any) -> None:
         """Keeps what `derivative` needs of a call."""
 
     def derivative(self, ctx: Any, dy: torch.Tensor) -> Sequence[torch.Tensor | None]:
@@ -78,6 +88,7 @@ class Operator:
         batched, rest = x.dim() == len(arguments.stride) + 2, parameters + self.values(arguments)
         if out is None:
             return self.forward(x, *rest) if batched else self.forward(x[None], *rest)[0]
+        check_tensor("out", out)
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (out, x, *parameters)):
             raise ValueError("out cannot be used while an argument requires grad: leave it out, or use torch.no_grad()")
         self._into(*((out, x) if batched else (out[None], x[None])), *rest)

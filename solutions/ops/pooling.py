@@ -7,17 +7,28 @@ import torch
 
 from solutions.geometry import Arguments, Layout, dense, is_channels_last, machine_of, windows_of
 from solutions.ops import binding, library
-from solutions.ops.operator import Launch, Operator, Tensors, Values, check_alike, layer_of
+from solutions.ops.checks import check_alike, check_shape
+from solutions.ops.operator import Launch, Operator, Tensors, Values, layer_of
 from solutions.runtime.cache import bound
 
 
-def _pooled_size(arguments: Arguments, size: Sequence[int]) -> tuple[int, ...]:
+def pooled_size(arguments: Arguments, size: Sequence[int]) -> tuple[int, ...]:
     return *size[:2], *(window.out_extent for window in windows_of(arguments, size[2:]))
 
 
-class Pooling(Operator):
-    def __init__(self, name: str, values: Values) -> None:
-        super().__init__(name, "pool", values)
+class Pool(Operator):
+    def describe(self, arguments: Arguments, tensors: Tensors) -> Layout:
+        check_alike(x := tensors[0])
+        return dense(pooled_size(arguments, x.shape), is_channels_last(x))
+
+    def bind(self, arguments: Arguments, tensors: Tensors, y: Layout) -> Launch:
+        (x,) = tensors
+        return binding.bind(layer_of(arguments, Layout.of(x), y, None, x.dtype, machine_of(x.device))).convolve
+
+
+class AveragePool(Pool):
+    def __init__(self, name: str, kind: str, values: Values) -> None:
+        super().__init__(name, kind, values)
         self.backward = library.define(
             f"{name}_backward",
             f"(Tensor grad, SymInt[] size, bool channels_last, {self.schema_fields}) -> Tensor",
@@ -26,19 +37,10 @@ class Pooling(Operator):
             library.Derivative(self._save_backward, lambda ctx, dx: [self.forward(dx, *ctx.values)]),
         )
 
-    def describe(self, arguments: Arguments, tensors: Tensors) -> Layout:
-        check_alike(x := tensors[0])
-        return dense(_pooled_size(arguments, x.shape), is_channels_last(x))
-
-    def bind(self, arguments: Arguments, tensors: Tensors, y: Layout) -> Launch:
-        (x,) = tensors
-        return binding.bind(layer_of(arguments, Layout.of(x), y, None, x.dtype, machine_of(x.device))).convolve
-
     def _bind_backward(self, tensors: Tensors, values: Sequence[Any]) -> binding.Backward:
         dy, dx, arguments = tensors[0], dense(*values[:2]), self.arguments(values[2:])
         check_alike(dy)
-        if tuple(dy.shape) != (size := _pooled_size(arguments, dx.size)):
-            raise ValueError(f"grad must have the output's shape {size}, but has {tuple(dy.shape)}")
+        check_shape("grad", dy, pooled_size(arguments, dx.size))
         if not dx.size[0]:
             return lambda dy, x, weight: [dx.empty(dy)]
         layer = layer_of(arguments, dx, Layout.of(dy), None, dy.dtype, machine_of(dy.device))
@@ -47,16 +49,18 @@ class Pooling(Operator):
     def _run_backward(self, dy: torch.Tensor, *values: Any) -> Any:
         return bound(self._bind_backward, (dy,), values)(dy, None, None)[0]
 
-    def save(self, ctx: Any, values: Sequence[Any]) -> None:
+    def save(self, ctx: Any, values: Sequence[Any], result: Any) -> None:
         ctx.values = values[0].shape, is_channels_last(values[0]), *values[1:]
 
     def derivative(self, ctx: Any, dy: torch.Tensor) -> list[torch.Tensor]:
         return [self.backward(dy, *ctx.values)]
 
-    def _save_backward(self, ctx: Any, values: Sequence[Any]) -> None:
+    def _save_backward(self, ctx: Any, values: Sequence[Any], result: Any) -> None:
         ctx.values = values[3:]
 
 
-POOL = Pooling(
-    "avg_pool3d", lambda a: (a.kernel_size, a.stride, a.padding, a.ceil_mode, a.count_include_pad, a.divisor)
+# The first serves one and two axes too.
+POOL = AveragePool(
+    "avg_pool3d", "pool", lambda a: (a.kernel_size, a.stride, a.padding, a.ceil_mode, a.count_include_pad, a.divisor)
 )
+ADAPTIVE_POOL = AveragePool("adaptive_avg_pool", "adaptive_pool", lambda a: (a.output_size,))

@@ -1,1 +1,1 @@
-"""Average pooling."""
+"""Average and max pooling."""

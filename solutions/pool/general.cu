@@ -1,26 +1,18 @@
 // Average pooling, or with kScatters its input gradient, for any arguments. A thread gathers one element.
 #include "epilogue/visitor.cuh"
-#include "pool/divisor.cuh"
-#include "primitives/window.cuh"
+#include "pool/ranges.cuh"
 
 namespace {
 
-// The sources that target `at` reads.
-__device__ Range sources(const Counted& axis, int64_t at, int64_t extent) {
-  const int64_t start = kScatters ? at + axis.before - axis.size + 1 : at * axis.stride - axis.before;
-  const int64_t begin = start > 0 ? start : 0;
-  const int64_t end = kScatters ? (at + axis.before) / axis.stride + 1 : start + axis.size;
-  return {kScatters ? ceil_div(begin, axis.stride) : begin, end < extent ? end : extent};
-}
-
 __global__ void __launch_bounds__(kGeneralThreads)
     pool_general(const T* source, T* target, Tensor in, Tensor out, Divisors by) {
+  const Ranges<int64_t> along_d(by.d, in.size.d, out.size.d), along_h(by.h, in.size.h, out.size.h),
+      along_w(by.w, in.size.w, out.size.w);
   const auto divisor = [&](const Extent& at) {
-    return Sum<T>(by.constant * by.d.count(at.d) * by.h.count(at.h) * by.w.count(at.w));
+    return Sum<T>(by.constant * along_d.count(at.d) * along_h.count(at.h) * along_w.count(at.w));
   };
   each_element(out, [&](const Extent& at) {
-    const Range d = sources(by.d, at.d, in.size.d), h = sources(by.h, at.h, in.size.h),
-                w = sources(by.w, at.w, in.size.w);
+    const auto d = along_d.sources(at.d), h = along_h.sources(at.h), w = along_w.sources(at.w);
     Extent from = at;
     Sum<T> sum = 0;
     for (from.d = d.begin; from.d < d.end; ++from.d)

@@ -49,7 +49,7 @@ def offers(layer: Layer) -> Iterator[Tiling]:
         windows.pop()
     covers = LEAST_RUN <= layer.taps <= INT32_LIMIT and all(window.is_identity for window in windows)
     dense = big.is_dense(layer.channels_last) and small.is_dense(layer.channels_last)
-    if not (layer.pooling and covers and dense and small.elements < INT32_LIMIT):
+    if not (layer.pooling and layer.pools == "average" and covers and dense and small.elements < INT32_LIMIT):
         return
     inner = big.size[C] if layer.channels_last else 1
     vector = widest_vector(layer.itemsize, big.alignment // layer.itemsize, inner if inner > 1 else layer.taps)

@@ -23,6 +23,14 @@ __device__ __forceinline__ void copy_or_clear(void* shared, const void* global, 
                : "memory");
 }
 
+// As copy_or_clear of 4 bytes, in one instruction.
+__device__ __forceinline__ void copy_word_or_clear(void* shared, const void* global, bool copy) {
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, p; }" ::"r"(
+                   shared_address(shared)),
+               "l"(global), "r"(int(copy))
+               : "memory");
+}
+
 // As copy_or_clear of 16 bytes, if it is `wanted`. They go past L1, whose room would limit what can be under way.
 __device__ __forceinline__ void stream_or_clear(void* shared, const void* global, bool copy, bool wanted) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(
@@ -54,10 +62,10 @@ struct PendingCopies {
   Copy copies[512];
   int count, batch;
 
-  void start(void* to, const void* from, int bytes) {
+  void start(void* to, const void* from, int bytes, int times = 1) {
     assert(count < 512 && (reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % bytes == 0);
-    memset(to, 0xff, bytes);
-    copies[count++] = {to, from, bytes, batch};
+    memset(to, 0xff, bytes * times);
+    copies[count++] = {to, from, bytes * times, batch};
   }
 
   void land(int pending) {
@@ -83,6 +91,8 @@ template <int kBytes>
 static void copy_or_clear(void* shared, const void* global, bool copy) {
   twin::pending[kg_emu::running].start(shared, copy ? global : nullptr, kBytes);
 }
+
+static void copy_word_or_clear(void* shared, const void* global, bool copy) { copy_or_clear<4>(shared, global, copy); }
 
 static void stream_or_clear(void* shared, const void* global, bool copy, bool wanted) {
   if (wanted) copy_or_clear<16>(shared, global, copy);

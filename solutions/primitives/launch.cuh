@@ -24,6 +24,8 @@ struct Call {
 // What changes from call to call. A tensor that a pass does not use is null.
 struct Operands {
   T *source, *target, *weight, *bias, *scale, *weight_gradient, *bias_gradient, *source_gradient;
+  void* choices;
+  int64_t* indices;
   void* scratch;
 };
 

@@ -163,6 +163,11 @@ void mma_half(float* c, const uint32_t* a, uint32_t b) {
 
 #endif
 
+// What TF32 leaves of a float32. The products of the two parts, but for that of the remainders, are off by about 2^-22.
+__device__ __forceinline__ uint32_t remainder_of(uint32_t bits) {
+  return __float_as_uint(__uint_as_float(bits) - __uint_as_float(round_to_tf32(bits)));
+}
+
 // One word of depth from `element(0)` and, in a 16-bit type, `element(1)`.
 template <class T, class Element>
 __device__ __forceinline__ uint32_t depth_word(Element element) {

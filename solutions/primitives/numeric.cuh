@@ -9,9 +9,10 @@
 #include <algorithm>
 #include <type_traits>
 
-// Sums are kept in float32, unless the elements are wider.
+// Sums are kept in float32, unless the elements are wider. Integers, which must be small, are kept in an int.
 template <class T>
-using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
+using Sum =
+    std::conditional_t<std::is_integral_v<T>, int, std::conditional_t<std::is_same_v<T, double>, double, float>>;
 
 template <class T>
 __device__ __forceinline__ Sum<T> widen(T value) {
@@ -84,7 +85,11 @@ struct Packed {
     Packed packed;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      if constexpr (sizeof(T) == 2) {
+      if constexpr (std::is_integral_v<T> && sizeof(T) == 2) {
+        packed.word[i] = values[2 * i] | values[2 * i + (N > 1)] << 16;
+      } else if constexpr (std::is_integral_v<T>) {
+        packed.word[i] = i * 4 % sizeof(T) ? 0 : values[i * 4 / sizeof(T)];
+      } else if constexpr (sizeof(T) == 2) {
         packed.word[i] = narrow_pair<T>(values[2 * i], N > 1 ? values[2 * i + (N > 1)] : 0.f);
       } else if constexpr (sizeof(T) == 4) {
         packed.word[i] = __float_as_uint(values[i]);
@@ -114,7 +119,9 @@ __device__ __forceinline__ void store_whole(const Packed<T, N>& vector, T* to) {
 
 template <class T>
 __device__ __forceinline__ Sum<T> element_of(const uint32_t* words, int i) {
-  if constexpr (std::is_same_v<T, double>) {
+  if constexpr (std::is_integral_v<T>) {
+    return sizeof(T) == 2 ? words[i / 2] >> i % 2 * 16 & 0xffff : words[i * sizeof(T) / 4];
+  } else if constexpr (std::is_same_v<T, double>) {
     return __longlong_as_double(uint64_t(words[2 * i + 1]) << 32 | words[2 * i]);
   } else if constexpr (std::is_same_v<T, float>) {
     return __uint_as_float(words[i]);
@@ -123,6 +130,13 @@ __device__ __forceinline__ Sum<T> element_of(const uint32_t* words, int i) {
   } else {
     return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
   }
+}
+
+// Word `i` of a vector that holds minus infinity throughout.
+template <class T>
+__device__ constexpr uint32_t lowest_word(int i) {
+  if (sizeof(T) == 8) return i % 2 ? 0xfff00000 : 0;
+  return sizeof(T) == 4 ? 0xff800000 : std::is_same_v<T, __half> ? 0xfc00fc00 : 0xff80ff80;
 }
 
 // Element `i` of two vectors of 16-bit elements, side by side in one word.

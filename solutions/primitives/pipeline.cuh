@@ -40,6 +40,16 @@ struct alignas(16) Barrier {
   }
 };
 
+// Starts a bulk copy out of shared memory. Its writers must have called WarpgroupProduct::publish().
+__device__ __forceinline__ void start_store(void* global, const void* shared, int vectors) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;" ::"l"(global),
+               "r"(shared_address(shared)), "r"(16 * vectors)
+               : "memory");
+}
+
+// Waits until this thread's bulk copies have read their shared memory.
+__device__ __forceinline__ void await_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
 // Every warpgroup of a block that started with 128 registers a thread must call it, for 512 in all.
 template <int kRegisters>
 __device__ __forceinline__ void keep_registers() {
@@ -67,10 +77,26 @@ struct alignas(16) Barrier {
   void await(uint32_t phase) { kg_emu::watch(&parity, phase); }
 };
 
+static void start_store(void* global, const void* shared, int vectors) {
+  twin::pending[kg_emu::running].start(global, shared, 16, vectors);
+}
+
+static void await_stores() { await_copies(); }
+
 template <int kRegisters>
 void keep_registers() {}
 
 #endif
+
+// Hides how an address into global memory was made. The compiler would add its parts again for each offset from it.
+template <class Element>
+__device__ __forceinline__ const Element* forget_origin(const Element* address) {
+#ifndef KG_EMULATED
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+#endif
+  return address;
+}
 
 // Hides a value from the compiler, which would keep what follows from it in registers.
 __device__ __forceinline__ int forget_value(int value) {

@@ -61,6 +61,8 @@ class Operands(NamedTuple):
     weight_gradient: torch.Tensor | None = None
     bias_gradient: torch.Tensor | None = None
     source_gradient: torch.Tensor | None = None
+    choices: torch.Tensor | None = None  # Those of a maximum, as are the next.
+    indices: torch.Tensor | None = None
 
 
 def fields_of(struct: Any, prefix: str = "") -> Iterator[tuple[str, int]]:

@@ -53,6 +53,12 @@ def _touch(t: Tiling, row: Row, rows_between: int) -> Touch:
 
 def _arithmetic(t: Tiling) -> float:
     d = t.d
+    if t.layer.pools == "maximum":
+        # Comparisons and selections run at half the rate of sums. Keeping a choice takes four of them.
+        if t.layer.scatters:
+            return 3 * d.size * t.plane_products
+        rows = (len(t.w.reads) - t.w.tile) * len(t.h.sources) + (len(t.h.reads) - t.h.tile) * t.w.tile
+        return (d.planes * rows * t.filters + d.size * t.tile_values) * (2 if t.tensors[1] == 1 else 8)
     if t.layer.pooling:
         across = min(len(t.w.reads) - t.w.tile, len(t.w.sources) + t.w.tile) * len(t.h.sources)
         down = min(len(t.h.reads) - t.h.tile, len(t.h.sources) + t.h.tile) * t.w.tile
@@ -68,7 +74,7 @@ def step_of(t: Tiling) -> Step:
     moves += (d.slots - 1) * t.tile_values * (gradients or (t.skips and not t.gather))
     shared_reads = d.size * t.h.size * ceil_div(t.w.size * t.filters, 4) * t.shared_weights
     source, target = _touch(t, t.source, t.h.pitch), _touch(t, t.target, t.h.tile)
-    loads, stores = source_rows * t.source.count, target_rows * t.target.count
+    loads, stores = source_rows * t.source.count * t.tensors[0], target_rows * t.target.count * t.tensors[1]
     lines = loads * source.lines + stores * target.lines * gradients
 
     # A block's threads share their halos through L1, as far as it reaches along w and then along h.

@@ -91,10 +91,11 @@ struct Spot {
   }
 };
 
-struct Planes {
-  Source::Raw back[D::kStep];
+template <class From>
+struct PlanesOf {
+  typename From::Raw back[D::kStep];
 
-  __device__ __forceinline__ void load(const Source& source, const Spot& spot, int step) {
+  __device__ __forceinline__ void load(const From& source, const Spot& spot, int step) {
 #pragma unroll
     for (int i = 0; i < D::kStep; ++i) {
       const bool used = step < spot.end && step + (D::kSpan - i) / (D::kStep * D::kDivide) >= spot.begin;
@@ -104,6 +105,8 @@ struct Planes {
     }
   }
 };
+
+using Planes = PlanesOf<Source>;
 
 // Runs `work` on each step in [first, end), kAhead steps after `fetch` has started its loads.
 template <class Loaded, class Fetch, class Work>
@@ -131,8 +134,9 @@ __device__ __forceinline__ void each_target(Visit visit) {
 }
 
 // The target planes that are under way.
-struct Slots {
-  Target::Values of[D::kSlots];
+template <class Value>
+struct SlotsOf {
+  Value of[D::kSlots][H::kTile][W::kTile][Out::kChannels];
 
   template <class Start>
   __device__ __forceinline__ void reset(Start start) {
@@ -150,5 +154,7 @@ struct Slots {
       });
   }
 };
+
+using Slots = SlotsOf<Sum<T>>;
 
 }  // namespace

@@ -18,7 +18,8 @@ __device__ __forceinline__ void load_words(uint32_t (&words)[4], const void* fro
   }
 }
 
-template <class T, class Side>
+// What lies outside reads as zero, or with kLowest as minus infinity.
+template <class T, class Side, bool kLowest = false>
 struct Patch {
   static constexpr int kChunks = Side::kChannels / Side::kChannelVector;
   using Values = Sum<T>[Side::kRows][Side::kColumns][Side::kChannels];
@@ -45,16 +46,16 @@ struct Patch {
 
   const Volume& volume;
   const T* origin;
-  int n, channel, h, w;
+  int h, w;
+  Owner owner;
 
   __device__ __forceinline__ Patch(const T* data, const Volume& volume, int n, int channel, int h, int w)
       : volume(volume),
         origin(data + n * volume.stride_n + channel * volume.stride_c +
                (h + Side::kFirstRow * Side::kRowLattice) * volume.stride_h + int64_t(w) * Side::kStrideW),
-        n(n),
-        channel(channel),
         h(h),
-        w(w) {}
+        w(w),
+        owner(n, channel) {}
 
   // Calls `access(row, chunk, j, address)` for each access that lies inside the tensor.
   template <class Access>
@@ -75,9 +76,12 @@ struct Patch {
     }
   }
 
-  // Zeros stand for what lies outside.
   __device__ __forceinline__ void load(int d, bool wanted, Raw& raw) const {
     raw = {};
+#pragma unroll
+    for (int i = 0; i < (kLowest ? Side::kRows * kChunks * Side::kAccesses * 4 : 0); ++i)
+      raw.words[i / 4 / Side::kAccesses / kChunks][i / 4 / Side::kAccesses % kChunks][i / 4 % Side::kAccesses][i % 4] =
+          lowest_word<T>(i);
     visit(d, wanted, [&](int row, int chunk, int j, const T* from) {
       load_words(raw.words[row][chunk][j], from, Side::width(j) * Side::kChannelVector * sizeof(T));
     });
@@ -93,16 +97,20 @@ struct Patch {
 #endif
   }
 
+  // Choices and other integers pass the visitor by.
   __device__ __forceinline__ void store(int d, bool wanted, const Values& values) const {
     constexpr int kCount = Side::kWidest * Side::kChannelVector;
     visit(d, wanted, [&](int row, int chunk, int j, const T* to) {
       Sum<T> run[kCount];
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const int column = Side::at(j) + i % Side::kWidest, c = chunk * Side::kChannelVector + i / Side::kWidest;
-        const Extent at{n, channel + c, d, h + row * Side::kRowLattice, w + column * Side::kColumnLattice};
-        run[i] = Visitor::finish(values[row][column][c], at, volume);
-      }
+      for (int i = 0; i < kCount; ++i)
+        run[i] = values[row][Side::at(j) + i % Side::kWidest][chunk * Side::kChannelVector + i / Side::kWidest];
+      if constexpr (!std::is_integral_v<T>)
+        Visitor::finish_vector<(Side::kChannelVector > 1)>(
+            run,
+            {owner.n, owner.channel + chunk * Side::kChannelVector, d, h + row * Side::kRowLattice,
+             w + Side::at(j) * Side::kColumnLattice},
+            volume);
       store_whole(Packed<T, kCount>::round(run), const_cast<T*>(to));
     });
   }

@@ -98,7 +98,9 @@ def _view_tilings(layer: Layer) -> Iterator[Tiling]:
                     tiling = Tiling(
                         layer, d, h, w, source, target, lanes, spots, ahead, prefetch, gather, shared, skips
                     )
-                    work = d.slots * tiling.tile_values if layer.pooling else (gather or d.size) * tiling.plane_products
+                    work = (gather or d.size) * tiling.plane_products
+                    if layer.pools == "average" or (layer.pooling and not layer.scatters):  # These separate.
+                        work = d.slots * tiling.tile_values
                     if tiling.registers > MOST_REGISTERS or max(places, work) * (ahead + 1) > MOST_UNROLLED:
                         break
                     if tiling.blocks_per_sm:

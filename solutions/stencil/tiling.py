@@ -65,7 +65,13 @@ class Tiling:
     def loaded_words(self) -> int:
         """Counts the words that a thread loads in one step."""
         gradient = self.h.tile * self.target.words if self.layer.role == "weight" else 0
-        return self.d.planes * len(self.h.sources) * self.source.words + gradient
+        return self.d.planes * len(self.h.sources) * self.source.words * self.tensors[0] + gradient
+
+    @cached_property
+    def tensors(self) -> tuple[int, int]:
+        """Counts the tensors that are read and written. A maximum's choices go beside its values."""
+        choices = self.layer.pooling.choices if self.layer.pooling else ""
+        return 1 + (choices == "read"), 1 + (choices == "written")
 
     @cached_property
     def registers(self) -> int:
@@ -76,9 +82,10 @@ class Tiling:
         # A plane that one step both starts and finishes leaves as soon as it is made.
         live = self.gather or max(d.slots - d.divide, 0) + 1
         widened = self.window_values if self.skips else self.window_values // len(self.h.sources)
-        values = (weights + live * self.h.reached * self.w.reached * self.target.channels) * wide + widened * (
-            layer.itemsize == 2
-        )
+        sums = live * self.h.reached * self.w.reached * self.target.channels
+        if layer.pools == "maximum" and not layer.scatters:  # A plane's maxima, before they go to its slots.
+            sums += self.tile_values * (d.size > 1) + self.w.tile * self.target.channels
+        values = (weights + sums * self.tensors[1]) * wide + widened * self.tensors[0] * (layer.itemsize == 2)
         addresses = 26 + len(self.h.sources) + self.h.tile + 4 * (layer.role == "weight")
         return round_up(values + self.loaded_words * (self.ahead + 1) + addresses, 8)
 

@@ -33,6 +33,14 @@ def test_any_arguments_on_any_tiling(device, seed, force):
     assert chosen.families() == ["pool_stencil"] * 2
 
 
+@seeds(5, 20)
+def test_any_arguments_on_whole_images(device, seed, force):
+    shape, arguments = random_layer(random.Random(seed))
+    chosen = force("images", seed=seed)
+    run(torch.randn(shape).to(device, DTYPES[seed % 4]), LAYOUTS[seed % 2], *arguments)
+    assert chosen.families() == ["images"] * 2
+
+
 @seeds(30, 10)
 def test_general_kernel(device, seed, force):
     shape, arguments = random_layer(random.Random(seed))

@@ -3,6 +3,7 @@
 import ctypes
 import re
 import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,13 +11,15 @@ import torch
 from benchmarks.tune.rows import Row
 from harness.build import ToolchainError, toolchain
 from solutions.depthwise import norm
-from solutions.geometry import Machine
+from solutions.geometry import Machine, Pooling
 from solutions.ops.families import FAMILIES
+from solutions.pool.maximum import MAX_GENERAL, MAX_STENCIL
 from solutions.replay import cast
 from solutions.runtime import RATES, planner
 from solutions.runtime.plan import ROOT
 
 H100 = Machine((9, 0), 132, 227 << 10)
+CHOOSING = Pooling("maximum", choices="written", indices=True)
 PASSES = {
     "unet_down": ("forward", "input", "weight"),
     "mobilenet_14": ("forward", "input", "weight"),
@@ -41,6 +44,8 @@ def plans(machine, dtype):
         part.plan if hasattr(part, "given") else next(iter(part.variants())).plan() for part in parts(machine, dtype)
     ]
     found += [norm.plan(Row("mednext_bottom", dtype, False, "forward").layer(machine), 1e-5)]
+    maximum = replace(Row("pool_planes", dtype, False, "forward").layer(machine), pooling=CHOOSING)
+    found += [planner.choose(maximum, [family]).offer.plan() for family in (MAX_STENCIL, MAX_GENERAL)]
     found += [cast.plan(torch.float32, torch.bfloat16, machine, cast.Counts(1))]
     return {plan.file: plan for plan in reversed(found) if plan}
 

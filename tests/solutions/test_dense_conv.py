@@ -90,9 +90,26 @@ def test_taps_on_padding_are_skipped_and_the_layout_is_kept(device, family, forc
     assert chosen.families() == [family] * 3 and all(skips(each.offer) for each in chosen)
 
 
-def test_true_float32_when_tf32_is_off(device, monkeypatch):
+@seeds(2, 8)
+def test_true_float32_when_tf32_is_off(device, seed, force, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    run((2, 6, 7, 9), 10, 3, 2, "same", groups=2, device=device, layout="last")
+    draw, chosen = random.Random(seed), force("gather", seed=seed)
+    channels, filters = (2 * draw.choice((3, 8, 21, 64)) for _ in range(2))
+    run((2, channels, 7, 9), filters, 3, 1 + seed % 2, "same", groups=2, device=device, layout=LAYOUTS[seed % 7])
+    assert chosen.families() == ["gather"] * 3 and all(each.offer.layer.splits for each in chosen)
+
+
+@pytest.mark.gpu
+def test_true_float32_stays_accurate_over_long_sums_of_one_sign(monkeypatch):
+    """Tensor cores truncate as they add, which would leave every such sum too small."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    operands = [torch.rand(shape, device="cuda", requires_grad=True) for shape in ((8, 2048, 40, 40), (64, 2048, 3, 3))]
+    wide = [each.detach().double().requires_grad_() for each in operands]
+    y, expected = solutions.conv2d(*operands), torch.conv2d(*wide)
+    dy = torch.rand_like(y)
+    found = y, *torch.autograd.grad(y, operands, dy)
+    for actual, want in zip(found, (expected, *torch.autograd.grad(expected, wide, dy.double())), strict=True):
+        assert_close(actual.detach(), want.detach().cpu())
 
 
 def test_gradcheck(device):

@@ -30,6 +30,8 @@ CASES = [
     ("staged", lambda o: o.relay_words, "Conv2d", (8, 20, 3, 1, 1), (3, 8, 5, 19), "first", HALF),
     ("staged", lambda o: o.store > 1, "Conv3d", (8, 16, 2, 1, 0, 2, 2), (2, 8, 4, 5, 10), "first", FULL),
     ("staged", lambda o: o.runs_down, "ConvTranspose3d", (8, 24, 2), (2, 8, 2, 9, 4), "last", HALF),
+    ("flat", anything, "Conv3d", (6, 20, 2, (1, 2, 1), 1, 1, 2), (2, 6, 3, 5, 9), "first", HALF),
+    ("flat", anything, "ConvTranspose2d", (3, 10, 3, 2), (2, 3, 4, 5), "first", FULL),
     ("gather", anything, "Conv3d", (16, 24, 2, 2, 1, 1, 2), (2, 16, 3, 4, 5), "last", HALF),
     ("phased", lambda o: o.d.fold > 1, "ConvTranspose3d", (8, 4, 3, 2, 1, 1), (2, 8, 2, 3, 4), "first", HALF),
     ("phased", anything, "ConvTranspose3d", (16, 16, 2, 2, 0, 0, 2), (2, 16, 2, 3, 4), "last", FULL),
@@ -46,6 +48,10 @@ CASES = [
     ("pool_stencil", anything, "AvgPool3d", ((2, 1, 1),), (2, 3, 4, 5, 6), "first", FULL),
     ("runs", anything, "AvgPool3d", ((1, 5, 6),), (2, 3, 4, 5, 6), "first", FULL),
     ("runs", anything, "AvgPool3d", ((1, 5, 6),), (2, 8, 4, 5, 6), "last", FULL),
+    ("images", anything, "AdaptiveAvgPool3d", ((3, 2, 4),), (2, 3, 4, 5, 6), "first", FULL),
+    ("images", anything, "AvgPool2d", (4, 1), (3, 3, 5, 6), "last", FULL),
+    ("max_stencil", anything, "MaxPool2d", (3, 2, 1), (2, 3, 7, 8), "first", FULL),
+    ("max_general", anything, "MaxPool3d", (2,), (2, 3, 4, 5, 6), "last", FULL),
     ("pool_general", anything, "AvgPool3d", (2,), (2, 3, 4, 5, 6), "last", FULL),
 ]
 

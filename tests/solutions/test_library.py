@@ -26,12 +26,18 @@ CALLS = {
         {"stride": 2},
     ),
     "pool": (solutions.avg_pool3d, functional.avg_pool3d, [(2, 2, 3, 4, 5)], {"kernel_size": 2, "ceil_mode": True}),
+    "adaptive": (solutions.adaptive_avg_pool2d, functional.adaptive_avg_pool2d, [(2, 2, 4, 5)], {"output_size": 3}),
+    "maximum": (solutions.max_pool2d, functional.max_pool2d, [(2, 2, 4, 5)], {"kernel_size": 2, "stride": 1}),
+    "sequence": (solutions.conv_transpose1d, functional.conv_transpose1d, [(2, 2, 5), (2, 3, 3), (3,)], {"stride": 2}),
 }
 OPERATORS = {
     "depthwise": ("depthwise_conv", [[1, 1], [], [1, 1]]),
     "dense": ("conv", [1, [1, 1], [0] * 4, [2, 2]]),
     "transposed": ("conv_transpose3d", [1, [2] * 3, [0] * 3, [0] * 3, [1] * 3]),
     "pool": ("avg_pool3d", [[2] * 3, [2] * 3, [0] * 3, True, True, None]),
+    "adaptive": ("adaptive_avg_pool", [[3, 3]]),
+    "maximum": ("max_pool", [[2, 2], [1, 1], [0, 0], [1, 1], False]),
+    "sequence": ("conv_transpose3d", [1, [2], [0], [0], [1]]),
 }
 each_call = pytest.mark.parametrize("name", CALLS)
 

@@ -8,6 +8,9 @@
 // four adjacent units, and the weights are packed in that same order of depth. They pass through shared memory.
 // With kSkips, a block leaves out the taps that fall on padding for all its rows.
 //
+// With kSplits, a float32 product is three TF32 ones, of each operand's rounded value and its remainder. Tensor cores
+// truncate as they add, so each stage is summed by itself and then added to the total.
+//
 // Wide layers are bound by the tensor cores and L2, narrow ones by L1.
 #include "dense/merged_weights.cuh"
 #include "epilogue/visitor.cuh"
@@ -21,7 +24,8 @@ using Unit = Packed<T, kVector>;
 
 constexpr int kThreads = 256, kBlockRows = kThreads / 2 * kTiles;
 constexpr int kUnits = kSourcePitch / kVector;  // Of one tap.
-constexpr int kStageUnits = 4 * kLoads, kWords = kLoads * Unit::kWords, kStageVectors = kWords * kColumns;
+constexpr int kStageUnits = 4 * kLoads, kWords = kLoads * Unit::kWords;
+constexpr int kPartVectors = kWords * kColumns, kStageVectors = (1 + kSplits) * kPartVectors;
 constexpr int kColumnBlocks = ceil_div(kTargetChannels, kColumns);
 constexpr bool kOneTapAStage = kUnits % kStageUnits == 0;
 static_assert(kWords % 2 == 0 && (kOneTapAStage || !kSkips));
@@ -60,7 +64,7 @@ struct Settings {
   int64_t phases, stages, most_taps, cells_d, cells_h, cells_w, row_blocks;
 };
 
-// Lays the weights out as the stages that the main kernel copies: [group][phase][column block][stage][word][column].
+// Lays the weights out as the main kernel's stages: [group][phase][column block][stage][part][word][column].
 __global__ void __launch_bounds__(128) pack_filters(const T* weight, uint4* packed, Settings s, int vectors) {
   release_dependents();
   const int index = blockIdx.x * 128 + threadIdx.x;
@@ -82,7 +86,9 @@ __global__ void __launch_bounds__(128) pack_filters(const T* weight, uint4* pack
     vector.word[t] = depth_word<T>([&](int i) {
       const int source = unit % kUnits * kVector + word % Unit::kWords * 4 / int(sizeof(T)) + i;
       const int64_t at = filter_offset(stride, group, source, target);
-      return are_joined(source, target) ? Packed<T, 1>::load(tap + at) : Packed<T, 1>{};
+      Packed<T, 1> value = are_joined(source, target) ? Packed<T, 1>::load(tap + at) : Packed<T, 1>{};
+      if (kSplits && index / kPartVectors % 2) value.word[0] = remainder_of(value.word[0]);
+      return value;
     });
   }
   vector.store(reinterpret_cast<T*>(packed + index));
@@ -125,6 +131,8 @@ struct Cell {
 struct Rows {
   uint32_t fragments[kTiles][kWords / 2][4];
 
+  __device__ __forceinline__ uint32_t& word(int i) { return fragments[i / (2 * kWords)][i / 4 % (kWords / 2)][i % 4]; }
+
   __device__ __forceinline__ void fetch(const Image& image, const Reach (&corners)[2 * kTiles],
                                         const T* const (&starts)[2 * kTiles], const Reach* taps, int last_tap,
                                         unsigned stage) {
@@ -165,19 +173,47 @@ struct Sums {
 
   __device__ __forceinline__ void add(Rows& rows, const uint4* weights) {
 #pragma unroll
-    for (int i = 0; i < (sizeof(T) == 4 ? kTiles * kWords * 2 : 0); ++i) {
-      uint32_t& word = rows.fragments[i / (2 * kWords)][i / 4 % (kWords / 2)][i % 4];
+    for (int i = 0; i < (sizeof(T) == 4 ? kTiles * kWords * 2 : 0); ++i) rows.word(i) = round_to_tf32(rows.word(i));
+    pin(rows);
+    Product::begin();
+    multiply(rows, weights);
+    Product::commit();
+  }
+
+  // The small terms come first, while the sums are small too.
+  __device__ __forceinline__ void add_split(Rows& rows, Rows& remainders, const uint4* weights) {
+#pragma unroll
+    for (int i = 0; i < kTiles * kWords * 2; ++i) {
+      uint32_t& word = rows.word(i);
+      remainders.word(i) = remainder_of(word);
       word = round_to_tf32(word);
     }
     pin(rows);
+    pin(remainders);
     Product::begin();
+    multiply(remainders, weights);
+    multiply(rows, weights + kPartVectors);
+    multiply(rows, weights);
+    Product::commit();
+  }
+
+  // Adds the sums of a stage, and clears them.
+  __device__ __forceinline__ void take(Sums& stage) {
+#pragma unroll
+    for (int k = 0; k < kTiles * kColumns / 2; ++k) {
+      float& part = stage.at(k % (2 * kTiles), k / (2 * kTiles));
+      at(k % (2 * kTiles), k / (2 * kTiles)) += part;
+      part = 0;
+    }
+  }
+
+  __device__ __forceinline__ void multiply(const Rows& rows, const uint4* weights) {
 #pragma unroll
     for (int step = 0; step < kWords / 2; ++step)
 #pragma unroll
       for (int i = 0; i < kTiles * kPieces; ++i)
         Product::multiply_held(of[i % kTiles][i / kTiles], rows.fragments[i % kTiles][step],
                                Operand<8, kColumns>{weights + 2 * step * kColumns + i / kTiles * kPiece});
-    Product::commit();
   }
 
   __device__ __forceinline__ void store(const Params& p, const Phase& phase, int block, int group, int first_column) {
@@ -248,7 +284,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) implicit_gemm(const Pa
   };
   const uint4* packed = p.packed + int64_t((group * p.phases.value + phase_index) * kColumnBlocks + column_block) *
                                        p.stages * kStageVectors;
-  Rows rows[2];
+  Rows rows[2], remainders;
+  Sums of_stage{};
   const auto fetch = [&](int stage, int buffer) {
     if (stage >= stage_count) return;
     rows[buffer].fetch(p.image, corners, starts, taps, tap_count - 1, stage);
@@ -272,10 +309,18 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) implicit_gemm(const Pa
       __syncthreads();
       stage = first_live(stage + 1);
       if (!kHasWgmma) fetch(stage, buffer ^ 1);
-      sums.add(rows[buffer], stages + buffer * kStageVectors);
+      if constexpr (kSplits) {
+        of_stage.add_split(rows[buffer], remainders, stages + buffer * kStageVectors);
+      } else {
+        sums.add(rows[buffer], stages + buffer * kStageVectors);
+      }
       if (kHasWgmma) fetch(stage, buffer ^ 1);
       Product::await();
-      sums.pin(rows[buffer]);
+      (kSplits ? of_stage : sums).pin(rows[buffer]);
+      if constexpr (kSplits) {
+        of_stage.pin(remainders);
+        sums.take(of_stage);
+      }
     }
   }
   sums.store(p, phase, block, group, column_block * kColumns);

@@ -96,22 +96,28 @@ class Tiling(Offer):
 
     @property
     def packed_bytes(self) -> int:
-        return self.passes * self.stages * self.words * self.columns * 16
+        return self.passes * self.stages * self.stage_bytes
+
+    @property
+    def stage_bytes(self) -> int:
+        return 16 * self.words * self.columns * (1 + self.layer.splits)
 
     @cached_property
     def blocks_per_sm(self) -> int:
-        sums = self.tiles * self.columns // 2
-        registers = sums + self.tiles * (4 * self.words + 12) + 36
-        shared_bytes = 16 * (2 * self.words * self.columns + self.most_taps + 1)
+        splits = self.layer.splits
+        sums = self.tiles * self.columns // 2 * (1 + splits)
+        registers = sums + self.tiles * ((4 + 2 * splits) * self.words + 12) + 36
+        shared_bytes = 2 * self.stage_bytes + 16 * (self.most_taps + 1)
         return min(256 // registers, self.layer.machine.blocks_fitting(shared_bytes)) if sums <= MOST_SUMS else 0
 
     def clocks(self, r: Rates) -> float:
         products = self.words // 2 * self.tiles * THREADS // 128
-        tensor = products * self.columns / 2
+        columns = self.columns * (3 if self.layer.splits else 1)
+        tensor = products * columns / 2
         # A warp's load meets 8 lines whatever its width.
-        l1 = products * self.columns / 4 + self.loads * self.tiles * THREADS / 2
+        l1 = products * columns / 4 + self.loads * self.tiles * THREADS / 2
         shared_by_taps = 1 if self.skips else min(self.layer.windows[2].size, 2)
-        l2 = (self.words * self.columns * 16 + products * 2048 / shared_by_taps) / r.l2_bytes_per_clock
+        l2 = (self.stage_bytes + products * 2048 / shared_by_taps) / r.l2_bytes_per_clock
         busy = norm(tensor, l1, l2)
         stages = self.stages * (self.inside_share if self.skips else 1)
         exposed = stages * (r.stage + max(r.load - busy, 0)) + r.block
@@ -124,9 +130,8 @@ class Tiling(Offer):
 
     def plan(self) -> Plan:
         layer = self.layer
-        constants = constants_of(self, "vector loads columns tiles store skips blocks_per_sm") | channel_constants(
-            layer
-        )
+        constants = constants_of(self, "vector loads columns tiles store skips blocks_per_sm")
+        constants |= channel_constants(layer) | constants_of(layer, "splits")
         d, h, w = self.cells
         settings = Settings(Filters.of(layer), self.phases, self.stages, self.most_taps, d, h, w, self.row_blocks)
         return Plan.of(layer, "dense/gather/gemm.cu", constants, settings, self.packed_bytes)

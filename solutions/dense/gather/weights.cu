@@ -6,6 +6,7 @@
 //
 // A stage in shared memory is [position][row, then column], filled by cp.async. A lane reads adjacent channels as a
 // vector, and they become its rows (or columns) in successive fragments. It is bound by `mma.sync` and shared memory.
+// With kSplits, a float32 product is three TF32 ones, as in gemm.cu.
 #include "dense/weight_totals.cuh"
 #include "primitives/mma.cuh"
 
@@ -71,7 +72,7 @@ struct Box {
 template <class Side>
 struct Fragments {
   static constexpr int kRead = Side::kLane * sizeof(T) < 16 ? Side::kLane : 16 / sizeof(T);
-  uint32_t words[Side::kLane][2];
+  uint32_t words[Side::kLane][2], remainders[Side::kLane][2];
 
   static __device__ int place(int g, int e) { return (e / kRead * 8 + g) * kRead + e % kRead; }
 
@@ -84,7 +85,10 @@ struct Fragments {
       for (int i = 0; i < kDepth / 4; ++i)
         positions[i] = Packed<T, kRead>::load(tile + (4 * i + lane % 4) * kPitch + place(lane / 4, first));
 #pragma unroll
-      for (int i = 0; i < 2 * kRead; ++i) words[first + i / 2][i % 2] = transposed_word(positions, i % 2, i / 2);
+      for (int i = 0; i < 2 * kRead; ++i) {
+        words[first + i / 2][i % 2] = transposed_word(positions, i % 2, i / 2);
+        if constexpr (kSplits) remainders[first + i / 2][i % 2] = remainder_of(positions[i % 2].word[i / 2]);
+      }
     }
   }
 };
@@ -156,7 +160,20 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) weight_gemm(const Para
       for (int i = 0; i < Rows::kLane; i += 2) {
         const uint32_t a[4] = {rows.words[i][0], rows.words[i + 1][0], rows.words[i][1], rows.words[i + 1][1]};
 #pragma unroll
-        for (int j = 0; j < Columns::kLane; ++j) mma<T>(sums[i / 2][j], a, columns.words[j]);
+        for (int j = 0; j < Columns::kLane; ++j) {
+          if constexpr (kSplits) {
+            const auto& rest = rows.remainders;
+            const uint32_t small[4] = {rest[i][0], rest[i + 1][0], rest[i][1], rest[i + 1][1]};
+            float part[4] = {};
+            mma<T>(part, small, columns.words[j]);
+            mma<T>(part, a, columns.remainders[j]);
+            mma<T>(part, a, columns.words[j]);
+#pragma unroll
+            for (int e = 0; e < 4; ++e) sums[i / 2][j][e] += part[e];
+          } else {
+            mma<T>(sums[i / 2][j], a, columns.words[j]);
+          }
+        }
       }
     }
     end_batch<kStages - 2>();

@@ -66,7 +66,8 @@ class Tiling(Offer):
 
     @cached_property
     def blocks_per_sm(self) -> int:
-        registers = 2 * self.rows.lane * self.columns.lane + 4 * (self.rows.lane + self.columns.lane) + 48
+        fragments = (4 + 2 * self.layer.splits) * (self.rows.lane + self.columns.lane) + 8 * self.layer.splits
+        registers = 2 * self.rows.lane * self.columns.lane + fragments + 48
         shared_bytes = STAGES * (self.stage_bytes + POSITIONS * 128) + 16 * self.rows.block // self.rows.vector
         return min(
             512 // registers * 4 // self.warps, 32 // self.warps, self.layer.machine.blocks_fitting(shared_bytes)
@@ -78,7 +79,7 @@ class Tiling(Offer):
 
     def _clocks(self, parts: int, r: Rates) -> float:
         layer, itemsize, rows, columns = self.layer, self.layer.itemsize, self.rows, self.columns
-        tensor = self.warps * itemsize * rows.lane * columns.lane / 2 * r.product
+        tensor = self.warps * itemsize * rows.lane * columns.lane / 2 * r.product * (3 if layer.splits else 1)
         copies = rows.block / rows.vector + columns.block / columns.vector
         shared = 8 * copies + self.warps * (rows.lane + columns.lane) * 2 * itemsize
         busy = norm(tensor, shared, self.stage_bytes / r.l2_bytes_per_clock)
@@ -103,7 +104,8 @@ class Tiling(Offer):
     def plan(self) -> Plan:
         layer = self.layer
         edges = {"Rows": constants_of(self.rows), "Columns": constants_of(self.columns)}
-        constants: Constants = {**edges, "kMerge": layer.merge, "kStages": STAGES, "kBlocksPerSm": self.blocks_per_sm}
+        own = {"kStages": STAGES, "kBlocksPerSm": self.blocks_per_sm}
+        constants: Constants = {**edges, **own, **constants_of(layer, "merge splits")}
         settings = Settings(Filters.of(layer), self.parts)
         return Plan.of(layer, "dense/gather/weights.cu", constants, settings, self.parts * self.part_bytes)
 

@@ -62,7 +62,7 @@ class Tiling(Offer):
         return Products(fragments, steps * along * self.run, self.columns, batch, self.columns <= 16)
 
     @cached_property
-    def ring(self) -> Ring:
+    def ring(self) -> Ring[Tile]:
         held = 8 * self.products.batch
         if self.products.narrow:
             held = 4 * len(self.used_points) + self.cuts[2 - self.runs_down].taps.size * self.columns // 4

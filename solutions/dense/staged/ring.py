@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from solutions.dense.staged.tile import Tile
 from solutions.geometry import Machine, ceil_div, even_share
@@ -18,6 +18,18 @@ LOADER_REGISTERS = 56  # For addresses alone.
 LEAST_HELD_WORDS = 16
 MOST_ALIKE = 16  # Tilings of one kind that get a full estimate.
 
+
+class Loaded(Protocol):
+    """What the loaders put into a stage, beside the weights. Its size is in vectors."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def asynchronous(self) -> bool: ...
+
+
+Kind = TypeVar("Kind", bound=Loaded)
 Tiling = TypeVar("Tiling")
 
 
@@ -46,9 +58,9 @@ class Products(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Ring:
+class Ring(Generic[Kind]):
     machine: Machine
-    tiles: tuple[Tile, ...]
+    tiles: tuple[Kind, ...]
     weight_vectors: int
     consumers: int
     needed_registers: int  # By a consumer.
@@ -94,7 +106,7 @@ class Ring:
     def held(self, tile: Tile) -> int:
         return tile.held(self.team_threads, self.loader_registers - 38 - 6 * len(self.tiles))
 
-    def stage_clocks(self, products: Products, r: Rates) -> float:
+    def stage_clocks(self: "Ring[Tile]", products: Products, r: Rates) -> float:
         tensor = products.tensor_clocks(r)
         first = self.tiles[0]
         reads = (products.fragments * 16 * first.conflicts + products.total * products.columns / 4) * r.wavefront

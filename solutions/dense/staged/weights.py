@@ -66,7 +66,7 @@ class Tiling(Offer):
         return Products(count, count, self.columns, 2 if self.columns >= 64 or self.tiles * self.columns > 256 else 4)
 
     @cached_property
-    def ring(self) -> Ring:
+    def ring(self) -> Ring[Tile]:
         tiles = self._tile(True, self.chunks), self._tile(False, self.columns * self.layer.itemsize // 16)
         others = max(RESERVED_REGISTERS, 18 + self.tiles * (3 if self.layer.wanted.bias == "big" else 1))
         registers = self.tiles * self.columns // 2 + 8 * self.products.batch + others

@@ -1,0 +1,181 @@
+// Convolution or, with kScatters, a transposed one of any stride, onto channels first, as an implicit GEMM on Hopper.
+//
+// A block loops over items: a tile of cells that follow each other in one plane, in kColumns channels. Rows of the
+// product are those cells, and its depth runs over lines (lines.cuh), so that taps fill it where channels are few. The
+// taps along w read the same lines at shifted addresses. A thread owns runs of kRun adjacent cells in every phase along
+// h and w, and loads a fragment once for all the cells and taps that meet at a point.
+//
+// Whatever the width of its rows, an item is a long stretch of the target (stretches.cuh). Layers with few channels
+// are bound by those stores, and wide ones by the tensor cores and L2.
+#include "dense/flat/stretches.cuh"
+
+namespace {
+
+constexpr int kPassStages = D::kPhases * H::kPhases * kMostStages;
+
+// Lays the weights out as the stages hold them: [group][column block][phase][stage][step][tap][half][column].
+__global__ void __launch_bounds__(128) pack_lines(const T* weight, Extent stride, uint4* packed, int vectors) {
+  release_dependents();
+  const int index = blockIdx.x * 128 + threadIdx.x;
+  if (index >= vectors) return;
+  unsigned rest = index;
+  const auto peel = [&](unsigned size) {
+    const int part = rest % size;
+    rest /= size;
+    return part;
+  };
+  const int column = peel(kColumns), half = peel(2), kw = peel(W::kSize), step = peel(kMostStages * kSteps);
+  const int phase_h = peel(H::kPhases), phase_d = peel(D::kPhases), target = peel(kColumnBlocks) * kColumns + column;
+  if (!H::count(phase_h)) return;
+
+  Packed<T, kChunk> vector;
+#pragma unroll
+  for (int word = 0; word < 4; ++word)
+    vector.word[word] = depth_word<T>([&](int i) {
+      const Line line(((step * 2 + half) * 4 + word) * kPerWord + i, H::count(phase_h));
+      const Extent at{kScatters ? rest * kSourceChannels + line.channel : rest * kTargetChannels + target,
+                      kScatters ? target : line.channel, D::first_tap(phase_d) + line.jd * D::kTapStep,
+                      H::first_tap(phase_h) + line.jh * H::kTapStep, kw};
+      const bool real = line.jd < D::count(phase_d) && target < kTargetChannels;
+      return real ? Packed<T, 1>::load(weight + offset_of(at, stride)) : Packed<T, 1>{};
+    });
+  vector.store(reinterpret_cast<T*>(packed + index));
+}
+
+// Calls `visit(phase)` with each phase along h that has taps, as a constant.
+template <int kPhase = 0, class Visit>
+__device__ __forceinline__ void each_phase(Visit visit) {
+  if constexpr (H::count(kPhase) > 0) visit(std::integral_constant<int, kPhase>{});
+  if constexpr (kPhase + 1 < H::kPhases) each_phase<kPhase + 1>(visit);
+}
+
+__device__ __forceinline__ void load(const Params& p, Ring& ring) {
+  for (int index = blockIdx.x; index < p.items; index += gridDim.x) {
+    const Item item(p, index);
+    const Loader loader(p, item);
+    const int pass = (item.group * kColumnBlocks + item.column_block) * D::kPhases + item.phase_d;
+    each_phase([&](auto phase_h) KG_INLINE {
+      item.each_stage(phase_h.value, [&](int stage) KG_INLINE {
+        if (ring.is_own_turn()) {
+          loader.load(phase_h.value, stage, reinterpret_cast<uint32_t*>(ring.stage() + kWeightVectors), [&] {
+            ring.await_empty();
+            if (Ring::team_thread() > 0) return;
+            const int packed = (pass * H::kPhases + phase_h.value) * kMostStages + stage;
+            await_predecessor();
+            ring.full().arrive_after_copy(ring.stage(), p.packed + packed * kWeightVectors, kWeightVectors);
+          });
+          Rows::kAsynchronous ? ring.full().arrive_after_copies() : ring.publish();
+        }
+        ring.advance();
+      });
+    });
+  }
+  await_copies();
+  await_predecessor();
+}
+
+// Adds one stage. `own` is where the lane's first word lies in its lines.
+template <int kSlotH>
+__device__ __forceinline__ void add(const uint4* stage, int own, CellSums& sums) {
+  const uint32_t* words = reinterpret_cast<const uint32_t*>(stage + kWeightVectors) + own;
+  sums.each_fragment<kSteps * kUsedPoints>(
+      [&](int f, uint32_t (&rows)[4]) KG_INLINE {
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          rows[i] = words[(f / kUsedPoints * 8 + i / 2 * 4) * Rows::kPitch + i % 2 * 8 * kRun * W::kStep +
+                          used_point(f % kUsedPoints)];
+      },
+      [&](int f, const uint32_t (&rows)[4]) KG_INLINE {
+#pragma unroll
+        for (int i = 0; i < kRun; ++i)
+#pragma unroll
+          for (int kw = 0; kw < W::kSize; ++kw)
+            if (i * W::kStep + W::offset(kw) - W::kLow == used_point(f % kUsedPoints))
+              sums.add<false>(sum_of(i, kSlotH, W::slot(W::phase(kw))), rows,
+                              Operand<8, kColumns>{stage + (f / kUsedPoints * W::kSize + kw) * 2 * kColumns});
+      });
+}
+
+// The consumers meet at `meeting` before and after they fill the buffer.
+__device__ __forceinline__ void multiply(const Params& p, Ring& ring, Barrier& meeting, T* buffer) {
+  const int own = line_start(threadIdx.x % 4) + (threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4) * kRun * W::kStep;
+  for (int index = blockIdx.x; index < p.items; index += gridDim.x) {
+    const Item item(p, index);
+    CellSums sums;
+#pragma unroll
+    for (int j = 0; j < kColumns / 4; ++j) {
+      const int channel = item.column_block * kColumns + sums.column(j);
+      const bool real = kTargetChannels % kColumns == 0 || channel < kTargetChannels;
+      const float bias = p.visitor.start<kTargetChannels>(item.group, channel, real);
+#pragma unroll
+      for (int i = 0; i < 2 * kRun * H::kSlots * W::kSlots; ++i) sums.at(i / 2, i % 2, j) = bias;
+    }
+    each_phase([&](auto phase_h) KG_INLINE {
+      item.each_stage(phase_h.value, [&](int) KG_INLINE {
+        ring.await_full();
+        add<H::slot(decltype(phase_h)::value)>(ring.stage(), own, sums);
+        ring.release();
+        ring.advance();
+      });
+    });
+    const Stretches stretches(p, item, buffer);
+#pragma unroll
+    for (int round = 0; round < kColumns / kHeldChannels; ++round) {
+      await_stores();
+      meeting.arrive();
+      meeting.await(0);
+      stretches.deposit(sums, round);
+      CellSums::Product::publish();
+      meeting.arrive();
+      meeting.await(1);
+      stretches.send(round);
+    }
+  }
+  await_stores();
+}
+
+__global__ void __launch_bounds__(kThreads, 1) flat_gemm(const Params p) {
+  extern __shared__ __align__(1024) uint4 shared[];
+  Barrier* const meeting = reinterpret_cast<Barrier*>(shared + kSharedBytes / 16);
+  if (threadIdx.x == 0) meeting->reset(128 * kConsumers);
+  Ring ring(shared, 1 + kTeamThreads);
+  if (Ring::warpgroup() >= kConsumers) {
+    keep_registers<kLoaderRegisters>();
+    load(p, ring);
+  } else {
+    keep_registers<kConsumerRegisters>();
+    multiply(p, ring, *meeting, reinterpret_cast<T*>(meeting + 1));
+  }
+}
+
+struct Settings {
+  Extent weight_stride;
+  int64_t groups, row_cells, tile_cells, tiles, blocks;
+};
+
+}  // namespace
+
+KG_LAUNCHER launch(const Call* call, const Settings* s, const Operands* o, cudaStream_t stream) {
+  uint4* const packed = static_cast<uint4*>(o->scratch);
+  const Extent out = call->target.size;
+  const int passes = s->groups * kColumnBlocks, vectors = passes * kPassStages * kWeightVectors;
+  const Params params{o->source,
+                      packed,
+                      {o->bias},
+                      o->target,
+                      call->source.stride,
+                      call->target.stride,
+                      Image(call->source),
+                      Image(call->target),
+                      int(out.n * out.d * s->tiles * passes),
+                      int(s->tile_cells),
+                      Divisor(s->tiles),
+                      Divisor(out.d),
+                      Divisor(s->groups),
+                      Divisor(s->row_cells),
+                      Divisor(s->row_cells * W::kStep)};
+  constexpr int kBytes = kSharedBytes + sizeof(Barrier) + kHeldChannels * kChannelPitch * sizeof(T);
+  start<pack_lines>(ceil_div(vectors, 128), 128, 0, stream, o->weight, s->weight_stride, packed, vectors);
+  start<flat_gemm, true>(s->blocks, kThreads, kBytes, stream, params);
+  return launch_error();
+}

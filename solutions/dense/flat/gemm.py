@@ -1,0 +1,245 @@
+"""Plans gemm.cu: lists the tilings that fit, and estimates their times."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from solutions.dense.flat.axes import Axis
+from solutions.dense.staged.gemm import MOST_PRODUCTS, MOST_SUMS
+from solutions.dense.staged.ring import RESERVED_REGISTERS, Products, Ring, column_choices
+from solutions.geometry import INT32_LIMIT, H, Layer, W, ceil_div, even_share, round_up, widest_vector
+from solutions.runtime import RATES, Constants, Extent, Offer, Plan, Rates, constants_of, norm
+
+MOST_TAPS = 64  # Along one axis, as is the next. Their tables are compiled in.
+MOST_PHASES = 16
+MOST_TURNS = 9  # Points of a line that a loader keeps the addresses of.
+MOST_SHARED_BYTES = 195 << 10  # The next size of shared memory leaves L1 too little room for the loads under way.
+
+
+class Settings(NamedTuple):
+    weight_stride: Extent
+    groups: int
+    row_cells: int
+    tile_cells: int
+    tiles: int
+    blocks: int
+
+
+class Lines(NamedTuple):
+    """The lines of one stage. A thread's cells lie `gap` points from its neighbour's."""
+
+    number: int
+    points: int
+    gap: int
+    asynchronous: bool
+
+    @property
+    def skew(self) -> tuple[int, ...]:
+        shared = math.gcd(self.gap, 4)
+        return tuple((line % shared + line // shared * 8 * self.gap) % 32 for line in range(4))
+
+    @property
+    def pitch(self) -> int:
+        return round_up(self.points + max(self.skew), 32)
+
+    @property
+    def size(self) -> int:
+        return self.number * self.pitch // 4
+
+
+@dataclass(frozen=True)
+class Tiling(Offer):
+    rates = RATES["flat"]
+    axes: tuple[Axis, ...]
+    consumers: int
+    run: int
+    columns: int
+    steps: int  # Products along the depth of a stage.
+    held_channels: int
+
+    @property
+    def room(self) -> int:
+        """Counts the cells that a tile has rows for."""
+        return 64 * self.consumers * self.run
+
+    @cached_property
+    def _cut(self) -> tuple[int, int]:
+        """Returns the cells of a padded row and of a tile. With phases along h, a tile is whole rows or part of one."""
+        _, h, w = self.axes
+        row = round_up(w.cells + w.span // w.step, self.run)
+        if h.phases == 1:
+            return row, self.room
+        if row <= self.room:
+            return row, self.room // row * row
+        piece = round_up(even_share(row, self.room), 4)
+        return round_up(row, piece), piece
+
+    @property
+    def stretches(self) -> int:
+        return self.axes[1].phases if self._cut[0] > self._cut[1] else 1
+
+    @cached_property
+    def tiles(self) -> int:
+        (_, h, w), (row, tile) = self.axes, self._cut
+        return ceil_div((h.cells - 1) * row + w.cells, tile)
+
+    @cached_property
+    def items(self) -> int:
+        n, _, planes, *_ = self.layer.target.size
+        return n * planes * self.tiles * self.passes
+
+    @property
+    def passes(self) -> int:
+        return self.layer.groups * ceil_div(self.layer.target_channels, self.columns)
+
+    @cached_property
+    def used_points(self) -> tuple[int, ...]:
+        w = self.axes[2]
+        return tuple(sorted({i * w.step + offset - min(w.offset) for i in range(self.run) for offset in w.offset}))
+
+    @cached_property
+    def lines(self) -> Lines:
+        w = self.axes[2]
+        return Lines(8 * self.steps, (self.room - 1) * w.step + w.span + 1, self.run * w.step, self.layer.itemsize == 4)
+
+    def _stages(self, taps: float) -> int:
+        return math.ceil(taps * self.layer.source_channels * self.layer.itemsize / (32 * self.steps))
+
+    @cached_property
+    def most_stages(self) -> int:
+        return self._stages(max(self.axes[0].count) * max(self.axes[1].count))
+
+    @property
+    def sums(self) -> int:
+        return self.run * len(self.axes[1].slots) * len(self.axes[2].slots) * self.columns // 2
+
+    @cached_property
+    def products(self) -> Products:
+        total = self.steps * self.run * self.axes[2].window.size
+        return Products(self.steps * len(self.used_points), total, self.columns, 2 if self.sums > 64 else 4)
+
+    @property
+    def weight_vectors(self) -> int:
+        return self.steps * self.axes[2].window.size * 2 * self.columns
+
+    @property
+    def packed_vectors(self) -> int:
+        return self.passes * self.axes[0].phases * self.axes[1].phases * self.most_stages * self.weight_vectors
+
+    @cached_property
+    def store(self) -> int:
+        target, itemsize = self.layer.target, self.layer.itemsize
+        return widest_vector(itemsize, self.run * self.axes[2].phases, target.size[W], target.alignment // itemsize)
+
+    @cached_property
+    def stretch_pitch(self) -> int:
+        chunk = 16 // self.layer.itemsize
+        return round_up(self.room * self.axes[1].phases * self.axes[2].phases // self.stretches, chunk) + chunk
+
+    @cached_property
+    def channel_pitch(self) -> int:
+        """Channels lie 16 bytes past a multiple of 64 apart, so that a warp's lanes store into different banks."""
+        itemsize = self.layer.itemsize
+        return (round_up(self.stretches * self.stretch_pitch * itemsize - 16, 64) + 16) // itemsize
+
+    @cached_property
+    def ring(self) -> Ring[Lines]:
+        machine = self.layer.machine._replace(shared_bytes=min(self.layer.machine.shared_bytes, MOST_SHARED_BYTES))
+        registers = self.sums + 8 * self.products.batch + RESERVED_REGISTERS
+        buffer = 16 + self.held_channels * self.channel_pitch * self.layer.itemsize
+        return Ring(machine, (self.lines,), self.weight_vectors, self.consumers, registers, buffer)
+
+    @cached_property
+    def line_threads(self) -> int:
+        """Counts the loaders that share a line. It is 0 if a whole team is too few."""
+        counts = (n for n in (32, 64, 128, 256) if n <= self.ring.team_threads)
+        return next((n for n in counts if n * MOST_TURNS >= self.lines.points), 0)
+
+    @cached_property
+    def held_lines(self) -> int:
+        """Counts the lines of words whose loads a thread has under way together."""
+        own, turns = self.lines.number * self.line_threads // self.ring.team_threads, self._turns
+        most = 2 if self.lines.asynchronous else max((self.ring.loader_registers - 36) // (2 * turns) - 1, 1)
+        return next(n for n in range(most, 0, -1) if own % n == 0)
+
+    @property
+    def _turns(self) -> int:
+        return ceil_div(self.lines.points, self.line_threads)
+
+    def fits(self) -> bool:
+        unrolled = self.products.total * self.products.pieces * len(self.axes[1].slots)
+        if self.sums > MOST_SUMS[self.consumers] or unrolled > MOST_PRODUCTS or not self.ring.fits:
+            return False
+        return self.line_threads > 0 and max(2 * self.items, self.packed_vectors) < INT32_LIMIT
+
+    def clocks(self, r: Rates) -> float:
+        (d, h, w), layer, products, lines = self.axes, self.layer, self.products, self.lines
+        stages = sum(self._stages(taps * count) for taps in d.count for count in h.count) / d.phases
+        stages *= d.reaching * d.phases / d.window.size
+        loads = lines.number * ceil_div(lines.points, 32) * 4 / layer.itemsize  # By whole warps.
+        spread = min(layer.source.stride[W], 128 // layer.itemsize) if layer.source.size[W] > 1 else 1
+        reads = products.fragments * 16 * max(math.gcd(lines.gap, 32) / 4, 1) + products.total * self.columns / 4
+        tensor = products.tensor_clocks(r)
+        alone = max(tensor, ceil_div(products.fragments, products.batch) * r.batch) + r.stage
+        shared = self.consumers * reads * r.wavefront + loads * spread * r.copied + self.weight_vectors / 8
+        issue = (loads * r.load + lines.number * r.line) / (4 - self.consumers)
+        trips = lines.number * self.line_threads / self.ring.team_threads / self.held_lines * (not lines.asynchronous)
+        sectors = self.weight_vectors / 2 * r.weight_sector + loads * spread * layer.itemsize * r.sector_read
+        multiplying = norm(self.consumers * tensor, shared, alone)
+        loading = norm(sectors, issue + trips * r.latency / self.ring.teams)
+        stage = norm(multiplying, loading, r.ring * (multiplying + loading + r.latency) / self.ring.stages)
+
+        rounds, values = self.columns // self.held_channels, self.room * h.phases * w.phases * self.columns
+        conflicts = min(max(self.run * w.phases / self.store * layer.itemsize / 4, 1), 8)
+        depositing = values / 32 / self.store * (r.deposit + r.conflict * conflicts) + rounds * r.round
+        sending = values * layer.itemsize / 32 / rounds * r.sector_written
+        working = stages * stage + r.item + self.columns * self.stretches * r.stretch
+        item = norm(working, sending) + depositing + (rounds - 1) * sending
+        busy = ceil_div(self.items, layer.machine.multiprocessors) * item
+        return norm(busy, self.ring.dram_clocks(layer.nbytes, r)) + r.block
+
+    def plan(self) -> Plan:
+        layer, lines = self.layer, self.lines
+        rows: Constants = {"kThreads": self.line_threads, "kHeld": self.held_lines, "skew": lines.skew}
+        constants: Constants = {
+            **{name: axis.constants() for name, axis in zip("DHW", self.axes, strict=True)},
+            **self.ring.constants(self.products),
+            "Rows": {**constants_of(lines, "points pitch asynchronous"), **rows},
+            **constants_of(layer, "source_channels target_channels"),
+            **constants_of(self, "run steps most_stages store stretches held_channels stretch_pitch channel_pitch"),
+            "kUsedPoints": len(self.used_points),
+            "used_point": self.used_points,
+        }
+        blocks = min(self.items, layer.machine.multiprocessors)
+        settings = Settings(Extent(*layer.weight.stride), layer.groups, *self._cut, self.tiles, blocks)
+        return Plan.of(layer, "dense/flat/gemm.cu", constants, settings, 16 * self.packed_vectors)
+
+
+def _fits_int32(layer: Layer) -> bool:
+    """Positions and offsets within a plane, its margins and the overhang of its last tile included, take 32 bits."""
+    depth, rows, points = (w.extent + 2 * (w.before + w.span + 2 * w.stride) for w in layer.windows)
+    overhang = 1024 * layer.windows[2].stride
+    rows += overhang // layer.windows[2].out_extent * layer.windows[1].stride
+    offsets = rows * layer.source.stride[H] + 2 * points * layer.source.stride[W]
+    return max(4 * depth, 4 * rows, 2 * rows * points, 2 * offsets, layer.weight.elements) < INT32_LIMIT
+
+
+def tilings(layer: Layer) -> Iterator[Tiling]:
+    dense = layer.role != "weight" and layer.tensor_cores and not layer.depthwise
+    if not (dense and layer.machine.has_wgmma and layer.target.is_dense(False) and _fits_int32(layer)):
+        return
+    # Along an axis with one output, any stride does, and more than 1 would only add empty phases.
+    axes = tuple(Axis(w._replace(stride=1) if w.out_extent == 1 else w, layer.scatters) for w in layer.windows)
+    if any(axis.window.size > MOST_TAPS or axis.phases > MOST_PHASES for axis in axes):
+        return
+    widths = sorted({n for widest in column_choices(layer.target_channels) for n in (8, 16, 32, widest) if n <= widest})
+    for consumers, run in itertools.product(MOST_SUMS, (1, 2, 4)):
+        slots = run * len(axes[1].slots) * len(axes[2].slots)
+        for columns in [n for n in widths if slots * n // 2 <= MOST_SUMS[consumers]][-2:]:
+            held = [n for n in (columns, columns // 2, columns // 4, 8) if n and n % 8 == 0]
+            for steps, channels in itertools.product((1, 2, 3, 4, 6), dict.fromkeys(held)):
+                if (tiling := Tiling(layer, axes, consumers, run, columns, steps, channels)).fits():
+                    yield tiling

@@ -1,0 +1,152 @@
+"""The public functions for pooling. Each checks its arguments, and calls an operator that keeps the input's layout."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from solutions.geometry import Arguments, Sizes, per_axis
+from solutions.geometry.arguments import checked_divisor, checked_flag, checked_output_size
+from solutions.ops.checks import check_input
+from solutions.ops.max_pooling import MAX_POOL
+from solutions.ops.pooling import ADAPTIVE_POOL, POOL
+
+OutputSize = int | Sequence[int | None] | None
+
+
+def _windows(axes: int, input: torch.Tensor, size: Sizes, stride: Sizes | None, padding: Sizes) -> tuple[Any, Any, Any]:
+    check_input(input, axes)
+    kernel = per_axis("kernel_size", size, axes)
+    unset = stride is None or (isinstance(stride, tuple | list) and not stride)
+    return kernel, kernel if unset else per_axis("stride", stride, axes), per_axis("padding", padding, axes, least=0)
+
+
+def _average(windows: tuple[Any, Any, Any], ceil_mode: bool, count_include_pad: bool, divisor: int | None) -> Arguments:
+    flags = checked_flag("ceil_mode", ceil_mode), checked_flag("count_include_pad", count_include_pad)
+    return Arguments("pool", *windows, (), (), 1, *flags, checked_divisor(divisor))
+
+
+def _adaptive(axes: int, input: torch.Tensor, output_size: OutputSize) -> Arguments:
+    check_input(input, axes)
+    return Arguments("adaptive_pool", stride=(1,) * axes, output_size=checked_output_size(output_size, axes))
+
+
+def _maximum(windows: tuple[Any, Any, Any], dilation: Sizes, ceil_mode: bool) -> Arguments:
+    gaps = per_axis("dilation", dilation, len(windows[0]))
+    return Arguments("max_pool", *windows, gaps, (), 1, checked_flag("ceil_mode", ceil_mode))
+
+
+def avg_pool1d(
+    input: torch.Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    *,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Computes `torch.nn.functional.avg_pool1d`."""
+    windows = _windows(1, input, kernel_size, stride, padding)
+    return POOL.call(_average(windows, ceil_mode, count_include_pad, None), out, input)
+
+
+def avg_pool2d(
+    input: torch.Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Computes `torch.nn.functional.avg_pool2d`."""
+    windows = _windows(2, input, kernel_size, stride, padding)
+    return POOL.call(_average(windows, ceil_mode, count_include_pad, divisor_override), out, input)
+
+
+def avg_pool3d(
+    input: torch.Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Computes `torch.nn.functional.avg_pool3d`."""
+    windows = _windows(3, input, kernel_size, stride, padding)
+    return POOL.call(_average(windows, ceil_mode, count_include_pad, divisor_override), out, input)
+
+
+def adaptive_avg_pool1d(
+    input: torch.Tensor, output_size: OutputSize, *, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Computes `torch.nn.functional.adaptive_avg_pool1d`."""
+    return ADAPTIVE_POOL.call(_adaptive(1, input, output_size), out, input)
+
+
+def adaptive_avg_pool2d(
+    input: torch.Tensor, output_size: OutputSize, *, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Computes `torch.nn.functional.adaptive_avg_pool2d`."""
+    return ADAPTIVE_POOL.call(_adaptive(2, input, output_size), out, input)
+
+
+def adaptive_avg_pool3d(
+    input: torch.Tensor, output_size: OutputSize, *, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Computes `torch.nn.functional.adaptive_avg_pool3d`."""
+    return ADAPTIVE_POOL.call(_adaptive(3, input, output_size), out, input)
+
+
+def max_pool1d(
+    input: torch.Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    *,
+    out: torch.Tensor | None = None,
+) -> Any:
+    """Computes `torch.nn.functional.max_pool1d`. With `return_indices`, it returns the maxima and their indices."""
+    arguments = _maximum(_windows(1, input, kernel_size, stride, padding), dilation, ceil_mode)
+    return MAX_POOL.pool(arguments, out, input, checked_flag("return_indices", return_indices))
+
+
+def max_pool2d(
+    input: torch.Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    *,
+    out: torch.Tensor | None = None,
+) -> Any:
+    """Computes `torch.nn.functional.max_pool2d`. With `return_indices`, it returns the maxima and their indices."""
+    arguments = _maximum(_windows(2, input, kernel_size, stride, padding), dilation, ceil_mode)
+    return MAX_POOL.pool(arguments, out, input, checked_flag("return_indices", return_indices))
+
+
+def max_pool3d(
+    input: torch.Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    *,
+    out: torch.Tensor | None = None,
+) -> Any:
+    """Computes `torch.nn.functional.max_pool3d`. With `return_indices`, it returns the maxima and their indices."""
+    arguments = _maximum(_windows(3, input, kernel_size, stride, padding), dilation, ceil_mode)
+    return MAX_POOL.pool(arguments, out, input, checked_flag("return_indices", return_indices))

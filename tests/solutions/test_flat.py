@@ -1,0 +1,51 @@
+"""The implicit GEMM that treats a plane as one long row."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import solutions
+from tests.solutions.oracle import DTYPES, LAYOUTS, arrange, assert_close, seeds
+
+
+def run(kind, shape, *arguments, device, dtype, layout="first", **keywords):
+    ours, theirs = (
+        getattr(home, f"{kind}{len(shape) - 2}d")(shape[1], *arguments, **keywords) for home in (solutions, nn)
+    )
+    theirs.double().load_state_dict(ours.to(device, dtype).state_dict())
+    x = torch.randn(shape).to(dtype)
+    with torch.no_grad():
+        assert_close(ours(arrange(x.to(device), layout)), theirs(x.double()), tf32=dtype == torch.float32)
+
+
+@seeds(10, 36)
+def test_any_arguments_on_any_tiling(device, seed, force):
+    draw = random.Random(seed)
+    axes, transposed = 1 + seed % 5 * 3 // 5, seed % 2
+    sizes, strides = (1, 2, 3, 3, 4, 7)[: 8 - axes], (1, 1, 2, 2, 3, 5)[: 8 - axes]
+    kernel, stride, dilation = ([draw.choice(values) for _ in range(axes)] for values in (sizes, strides, (1, 1, 2, 3)))
+    padding = [draw.randrange(k) for k in kernel]
+    extents = [(k - 1) * d + draw.randint(2, (500, 24, 7)[axes - 1]) for k, d in zip(kernel, dilation, strict=True)]
+    groups = draw.choice((1, 1, 1, 2))
+    keywords = {"dilation": dilation, "groups": groups, "bias": draw.random() < 0.7}
+    keywords |= {"output_padding": [draw.randrange(step) for step in stride]} if transposed else {}
+    chosen = force("flat", seed=seed)
+    run(
+        "ConvTranspose" if transposed else "Conv",
+        (draw.randint(1, 2), groups * draw.choice((2, 3, 8, 21)), *extents),
+        *(groups * draw.choice((2, 3, 16, 40)), kernel, stride, padding),
+        **keywords,
+        device=device,
+        dtype=DTYPES[seed % 3],
+        layout=draw.choice([layout for layout in LAYOUTS if not layout.endswith("last")]),
+    )
+    assert chosen.families() == ["flat"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rows_that_are_longer_than_a_tile_leave_in_a_stretch_for_each_phase(device, dtype, force):
+    chosen = force("flat", where=lambda offer: offer.stretches > 1 and offer.held_channels < offer.columns)
+    run("ConvTranspose", (2, 3, 3, 201), 12, 3, 2, 1, device=device, dtype=dtype)
+    assert chosen[0].offer.stretches == 2
