@@ -20,7 +20,7 @@ __device__ __forceinline__ void load_words(uint32_t (&words)[4], const void* fro
 
 // What lies outside reads as zero, or with kLowest as minus infinity.
 template <class T, class Side, bool kLowest = false>
-struct Patch {
+struct Patch : Owner {
   static constexpr int kChunks = Side::kChannels / Side::kChannelVector;
   using Values = Sum<T>[Side::kRows][Side::kColumns][Side::kChannels];
 
@@ -47,15 +47,14 @@ struct Patch {
   const Volume& volume;
   const T* origin;
   int h, w;
-  Owner owner;
 
   __device__ __forceinline__ Patch(const T* data, const Volume& volume, int n, int channel, int h, int w)
-      : volume(volume),
+      : Owner(n, channel),
+        volume(volume),
         origin(data + n * volume.stride_n + channel * volume.stride_c +
                (h + Side::kFirstRow * Side::kRowLattice) * volume.stride_h + int64_t(w) * Side::kStrideW),
         h(h),
-        w(w),
-        owner(n, channel) {}
+        w(w) {}
 
   // Calls `access(row, chunk, j, address)` for each access that lies inside the tensor.
   template <class Access>
@@ -108,7 +107,7 @@ struct Patch {
       if constexpr (!std::is_integral_v<T>)
         Visitor::finish_vector<(Side::kChannelVector > 1)>(
             run,
-            {owner.n, owner.channel + chunk * Side::kChannelVector, d, h + row * Side::kRowLattice,
+            {n, channel + chunk * Side::kChannelVector, d, h + row * Side::kRowLattice,
              w + Side::at(j) * Side::kColumnLattice},
             volume);
       store_whole(Packed<T, kCount>::round(run), const_cast<T*>(to));
