@@ -1,0 +1,116 @@
+"""Judges and times the library on the convolution and pooling problems of a KernelBench clone. Needs a GPU.
+
+Level 1 runs each problem as it is, with our module in place of each layer that has one. Level 2 runs each problem's
+first convolution alone. Results are appended to a file, and a second run does what is missing or was wrong.
+
+python -m benchmarks.kernelbench CLONE RESULTS.jsonl [--level 2] [--jobs N] [--seconds S] [--match REGEX]
+"""
+
+import argparse
+import re
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks import sweep
+from harness import Record, UsageError, evaluate
+from harness.cli.table import number
+from harness.problem.source import run_module
+from harness.scoring.scores import geometric_mean
+
+NAMES = re.compile("conv|pooling", re.IGNORECASE)
+SOLUTION = """
+import solutions
+
+class ModelNew(Model):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        for layer in list(self.modules())[1:]:
+            layer.__class__ = getattr(solutions, type(layer).__name__, type(layer))
+"""
+ONE_LAYER = """
+import torch
+
+class Model(torch.nn.Sequential):
+    def __init__(self):
+        super().__init__(torch.nn.{layer!r})
+
+def get_inputs():
+    return [torch.rand({shape})]
+
+def get_init_inputs():
+    return []
+"""
+
+
+def reference_of(problem: Path, level: int) -> str:
+    """Returns the source to judge against. It declares its products, so that the floor counts them."""
+    module, calls = run_module(problem, f"kernelbench_{problem.stem}"), []
+    with torch.device("meta"):
+        model, inputs = module.Model(*module.get_init_inputs()), module.get_inputs()
+        for layer in model.modules():
+            if isinstance(layer, nn.modules.conv._ConvNd):
+                layer.register_forward_pre_hook(lambda layer, given: calls.append((layer, given[0])))
+        model(*inputs)
+    if level == 2 and not calls:
+        raise UsageError("it calls no convolution")
+    with FlopCounterMode(display=False) as counter:
+        for layer, x in calls[: 1 if level == 2 else None]:
+            layer.forward(x)
+    first = {"layer": calls[0][0], "shape": tuple(calls[0][1].shape)} if calls else {}
+    source = ONE_LAYER.format(**first) if level == 2 else problem.read_text(encoding="utf-8")
+    return f"{source}\n\ndef get_flops(case=None):\n    return {counter.get_total_flops()}\n"
+
+
+def attempt(problem: Path, level: int) -> sweep.Row:
+    try:
+        reference = reference_of(problem, level)
+        (record,) = evaluate(reference, reference + SOLUTION, baselines=("cudnn", "compile"))
+    except UsageError as error:
+        return {"right": False, "summary": str(error)}
+    summary = f"{record.time_ms:.3f} ms" if record.time_ms else f"{record.status}: {record.message}"
+    return {"right": record.status == "correct", "summary": summary, "record": record.to_dict()}
+
+
+def table(rows: Sequence[sweep.Row]) -> str:
+    records = {row["problem"]: Record.from_dict(row["record"]) for row in rows if "record" in row}
+    lines = ["| Problem | Verdict | Floor ms | Tuned ms | Our ms | Over tuned | Off the floor |"]
+    lines += ["| --- | --- |" + " ---: |" * 5]
+    for name in (row["problem"] for row in rows):
+        cells = ["refused", *"-" * 5]
+        if r := records.get(name):
+            times = (number(ms, "{:.2f}") for ms in (r.floor_ms, r.tuned_ms, r.time_ms))
+            ratios = (number(ratio, "{:.2f}x") for ratio in (r.speedup_tuned, r.floor_share and 1 / r.floor_share))
+            cells = [r.status, *times, *ratios]
+        lines.append(f"| {name} | {' | '.join(cells)} |")
+    timed = [r for r in records.values() if r.speedup_tuned and r.floor_share]
+    if timed:
+        speedup, share = geometric_mean(r.speedup_tuned for r in timed), geometric_mean(r.floor_share for r in timed)
+        losses, devices = sum((r.speedup_tuned or 0) < 1 for r in timed), ", ".join(sorted({r.device for r in timed}))
+        means = f"{speedup:.2f}x as fast as tuned, and {1 / (share or 1):.2f}x off the floor"
+        lines += ["", f"Over the {len(timed)} timed problems, on {devices}: {means}. It loses on {losses}."]
+    return "\n".join(lines)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("clone", type=Path)
+    parser.add_argument("--level", type=int, choices=(1, 2), default=1)
+    sweep.add_arguments(parser)
+    arguments = parser.parse_args(argv)
+    files = (file for file in arguments.clone.glob(f"**/level{arguments.level}/*.py") if NAMES.search(file.name))
+    if not (problems := sweep.matching(files, arguments)):
+        parser.error(f"{arguments.clone} has no folder level{arguments.level} with such problems")
+    rows = sweep.run(problems, partial(attempt, level=arguments.level), arguments)
+    right = sum(row["right"] for row in rows)
+    print(f"\n{table(rows)}\n\n{right} of {len(problems)} are correct, and {len(problems) - len(rows)} were not run.")
+    return int(right < len(problems))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

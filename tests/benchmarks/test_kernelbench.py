@@ -1,0 +1,55 @@
+import json
+
+import pytest
+
+from benchmarks import kernelbench
+
+PROBLEM = """
+import torch
+from torch import nn
+
+class Model(nn.Module):
+    def __init__(self, channels):
+        super(Model, self).__init__()
+        self.conv, self.pool = nn.Conv1d(2, channels, 3), nn.MaxPool1d(2)
+
+    def forward(self, x):
+        return self.pool(self.conv(x))
+
+def get_inputs():
+    return [torch.rand(4, 2, 12)]
+
+def get_init_inputs():
+    return [5]
+"""
+
+
+@pytest.fixture
+def clone(tmp_path):
+    for level in (1, 2):
+        (folder := tmp_path / "KernelBench" / f"level{level}").mkdir(parents=True)
+        (folder / "7_Conv_Pool.py").write_text(PROBLEM)
+        (folder / "8_Softmax.py").write_text("raise ImportError")
+    return tmp_path
+
+
+def test_it_judges_our_modules_in_a_problem_and_resumes(clone, capsys):
+    results = clone / "results.jsonl"
+    results.write_text('{"problem": "7_Conv_Po')
+    for _ in range(2):
+        assert kernelbench.main([str(clone), str(results)]) == 0
+        assert "| 7_Conv_Pool | correct |" in capsys.readouterr().out
+    (row,) = [json.loads(line) for line in results.read_text().splitlines()[1:] if line]
+    assert row["record"]["emulated"] or row["record"]["custom_share"] == 1
+
+
+def test_level_2_takes_the_first_convolution_alone_and_counts_its_products(clone):
+    exec(kernelbench.reference_of(clone / "KernelBench/level2/7_Conv_Pool.py", 2), names := {})
+    assert names["Model"]()(*names["get_inputs"]()).shape == (4, 5, 10)
+    assert names["get_flops"]() == 2 * 4 * 5 * 10 * 2 * 3
+
+
+def test_a_folder_that_is_no_clone_is_named(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        kernelbench.main([str(tmp_path), str(tmp_path / "results.jsonl")])
+    assert "has no folder level1" in capsys.readouterr().err
