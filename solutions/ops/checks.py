@@ -13,19 +13,13 @@ def check_tensor(name: str, value: object) -> None:
 
 
 def check_input(input: torch.Tensor, axes: int) -> None:
-    check_tensor("input", input)
-    if input.dim() == axes + 2 and input.numel():
+    if isinstance(input, torch.Tensor) and input.dim() == axes + 2 and input.numel():
         return
+    check_tensor("input", input)
     if input.dim() not in (axes + 1, axes + 2):
         raise ValueError(f"input must have {axes + 1} or {axes + 2} dimensions, but has shape {tuple(input.shape)}")
     if 0 in input.shape[-axes - 1 :]:
         raise ValueError(f"input of shape {tuple(input.shape)} may be empty only along the batch")
-
-
-def check_filters(weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-    check_tensor("weight", weight)
-    if bias is not None:
-        check_tensor("bias", bias)
 
 
 def check_alike(input: torch.Tensor, **others: torch.Tensor | None) -> None:

@@ -3,7 +3,7 @@
 import torch
 
 from solutions.geometry import Arguments, Padding, Sizes, checked_groups, checked_padding, per_axis
-from solutions.ops.checks import check_filters, check_input, check_tensor
+from solutions.ops.checks import check_input
 from solutions.ops.convolution import DENSE, DEPTHWISE, TRANSPOSED
 from solutions.ops.norm import NORM_GELU
 
@@ -31,7 +31,6 @@ def conv1d(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Does what `conv2d` does, in one dimension."""
-    check_filters(weight, bias)
     return DENSE.call(_checked("dense", 1, input, stride, padding, dilation, groups), out, input, weight, bias)
 
 
@@ -47,7 +46,6 @@ def conv2d(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Computes `torch.nn.functional.conv2d`, with `padding` as in `depthwise_conv3d`. It keeps the layout."""
-    check_filters(weight, bias)
     return DENSE.call(_checked("dense", 2, input, stride, padding, dilation, groups), out, input, weight, bias)
 
 
@@ -63,7 +61,6 @@ def conv3d(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Does what `conv2d` does, in three dimensions."""
-    check_filters(weight, bias)
     return DENSE.call(_checked("dense", 3, input, stride, padding, dilation, groups), out, input, weight, bias)
 
 
@@ -82,7 +79,6 @@ def depthwise_conv3d(
     `padding` is "valid", "same" (at any stride, with the odd element at the end), one number, or a number or a pair
     (before, after) for each axis.
     """
-    check_filters(weight, bias)
     return DEPTHWISE.call(_checked("depthwise", 3, input, stride, padding, dilation), out, input, weight, bias)
 
 
@@ -102,11 +98,11 @@ def depthwise_conv2d(
     For C channels and a multiplier M, `weight_format` is "torch" for [C * M, 1, kH, kW], "hwcm" for [kH, kW, C, M],
     "mchw" for [M, C, kH, kW], or "mhwc" for [M, kH, kW, C]. Gradients come back in the forms given.
     """
-    check_filters(weight, bias)
     if weight_format != "torch":
         if not isinstance(weight_format, str) or weight_format not in WEIGHT_FORMATS:
             known = ", ".join(["torch", *WEIGHT_FORMATS])
             raise ValueError(f"weight_format must be one of {known}, but is {weight_format!r}")
+        DEPTHWISE.check_tensors(input, weight, bias)
         check_input(input, 2)
         if weight.dim() != 4 or weight.shape[weight_format.index("c")] != input.shape[-3]:
             raise ValueError(
@@ -114,7 +110,7 @@ def depthwise_conv2d(
                 f"in weight_format {weight_format!r}"
             )
         weight = weight.permute(WEIGHT_FORMATS[weight_format]).flatten(0, 1).unsqueeze(1)
-    if bias is not None and bias.dim() == 2 and 1 in bias.shape:
+    if isinstance(bias, torch.Tensor) and bias.dim() == 2 and 1 in bias.shape:
         bias = bias.flatten()
     return DEPTHWISE.call(_checked("depthwise", 2, input, stride, padding, dilation), out, input, weight, bias)
 
@@ -145,7 +141,6 @@ def conv_transpose1d(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Does what `conv_transpose3d` does, in one dimension."""
-    check_filters(weight, bias)
     arguments = _transposed(1, input, stride, padding, output_padding, groups, dilation)
     return TRANSPOSED.call(arguments, out, input, weight, bias)
 
@@ -163,7 +158,6 @@ def conv_transpose2d(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Does what `conv_transpose3d` does, in two dimensions."""
-    check_filters(weight, bias)
     arguments = _transposed(2, input, stride, padding, output_padding, groups, dilation)
     return TRANSPOSED.call(arguments, out, input, weight, bias)
 
@@ -181,7 +175,6 @@ def conv_transpose3d(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Computes `torch.nn.functional.conv_transpose3d`. The output is channels last if the input or weight is."""
-    check_filters(weight, bias)
     arguments = _transposed(3, input, stride, padding, output_padding, groups, dilation)
     return TRANSPOSED.call(arguments, out, input, weight, bias)
 
@@ -197,8 +190,6 @@ def depthwise_conv3d_norm_gelu(
     eps: float = 1e-5,
 ) -> torch.Tensor:
     """Runs a depthwise convolution, a norm of each channel and GELU, forward only. The norm would remove a bias."""
-    for name, tensor in (("weight", weight), ("norm_weight", norm_weight), ("norm_bias", norm_bias)):
-        check_tensor(name, tensor)
     if not isinstance(eps, int | float):
         raise ValueError(f"eps must be a number, but is {eps!r}")
     arguments = _checked("depthwise", 3, input, stride, padding, dilation)._replace(eps=eps)

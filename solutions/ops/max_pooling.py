@@ -84,6 +84,7 @@ class MaxPool(Pool):
             raise ValueError("out cannot be used with return_indices")
         if out is not None or not (indices or (torch.is_grad_enabled() and x.requires_grad)):
             return self.call(arguments, out, x)
+        self.check_tensors(x)
         batched = x.dim() == len(arguments.stride) + 2
         found = self.choosing(x if batched else x[None], indices, *self.values(arguments))
         found = found if batched else [each[0] for each in found]

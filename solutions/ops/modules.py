@@ -8,7 +8,7 @@ from torch import nn
 
 from solutions.geometry import Padding, Sizes, checked_padding, paddings_of, per_axis
 from solutions.ops import functions, pool_functions
-from solutions.ops.checks import check_input
+from solutions.ops.checks import check_input, check_tensor
 from solutions.ops.padding import MODES, padded
 from solutions.runtime import torch_private
 
@@ -37,6 +37,7 @@ class AnyPadding(torch_private.ConvNd):
             return input, self.weight, self.bias, self.stride, self.padding, self.dilation
         if self.padding_mode not in MODES:
             raise ValueError(f"padding_mode must be one of {', '.join(MODES)}, but is {self.padding_mode!r}")
+        check_tensor("input", input)
         check_input(input, axes := len(self.kernel_size))
         stride, dilation = per_axis("stride", self.stride, axes), per_axis("dilation", self.dilation, axes)
         pairs = paddings_of(

@@ -87,12 +87,22 @@ class Operator:
         """Goes through the dispatcher. `x` and `out` may lack the batch axis."""
         batched, rest = x.dim() == len(arguments.stride) + 2, parameters + self.values(arguments)
         if out is None:
-            return self.forward(x, *rest) if batched else self.forward(x[None], *rest)[0]
+            try:
+                return self.forward(x, *rest) if batched else self.forward(x[None], *rest)[0]
+            except Exception:
+                self.check_tensors(x, *parameters)  # Only now, so that a good call does not pay for it.
+                raise
+        self.check_tensors(x, *parameters)
         check_tensor("out", out)
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (out, x, *parameters)):
             raise ValueError("out cannot be used while an argument requires grad: leave it out, or use torch.no_grad()")
         self._into(*((out, x) if batched else (out[None], x[None])), *rest)
         return out
+
+    def check_tensors(self, *tensors: Any) -> None:
+        for (kind, name), tensor in zip(map(str.split, self.tensors.split(",")), tensors, strict=True):
+            if tensor is not None or kind == "Tensor":
+                check_tensor(name, tensor)
 
     def _bind(self, tensors: Tensors, values: Sequence[Any]) -> tuple[Layout, Launch]:
         y = self.describe(arguments := self.arguments(values), tensors)

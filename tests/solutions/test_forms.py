@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import solutions
+from solutions.ops.functions import depthwise_conv3d_norm_gelu
 from solutions.runtime.kernel import kernels_of
 from tests.solutions.oracle import DTYPES, LAYOUTS, check, seeds
 
@@ -103,6 +104,11 @@ X, WEIGHT = torch.ones(1, 2, 8), torch.ones(2, 2, 3)
         (lambda: solutions.conv1d(X, None), "weight must be a tensor"),
         (lambda: solutions.conv1d(X, WEIGHT, 1.0), "bias must be a tensor"),
         (lambda: solutions.conv1d(X.to_sparse(), WEIGHT), "input must be a dense tensor"),
+        (lambda: solutions.conv1d(X, WEIGHT.to_sparse()), "weight must be a dense tensor"),
+        (lambda: solutions.avg_pool1d(X.to_sparse(), 2), "input must be a dense tensor"),
+        (lambda: solutions.max_pool1d(X.to_sparse(), 2), "input must be a dense tensor"),
+        (lambda: solutions.depthwise_conv2d(X, 1, [2], weight_format="hwcm"), "weight must be a tensor"),
+        (lambda: depthwise_conv3d_norm_gelu(X[None], WEIGHT, None, 1), "norm_weight must be a tensor"),
         (lambda: solutions.conv1d(X.long(), WEIGHT.long()), "input must be float32"),
         (lambda: solutions.conv1d(X, WEIGHT, stride=2**63), "stride must be"),
         (lambda: solutions.conv1d(X, WEIGHT, stride=1.5), "stride must be"),
