@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from harness.errors import UsageError
     from harness.evaluation import evaluate
+    from harness.prompting import prompt
     from harness.record import Record
 
-__all__ = ["Record", "UsageError", "evaluate"]
+__all__ = ["Record", "UsageError", "evaluate", "prompt"]
 
 
 def __getattr__(name: str) -> Any:
     """Imports a public name on first use, so that `harness.build` can be imported without the rest."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return pkgutil.resolve_name(f"harness.evaluation:{name}")
+    return pkgutil.resolve_name(f"harness.{'prompting' if name == 'prompt' else 'evaluation'}:{name}")

@@ -6,12 +6,14 @@ was not judged.
 
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from harness.cli import command, table
 from harness.errors import UsageError
 from harness.evaluation import stream
 from harness.judge.messages import Progress
-from harness.problem.locate import locate
+from harness.problem.submission import locate
+from harness.process.scratch import scratch_folder
 from harness.record import Record
 
 
@@ -19,7 +21,8 @@ def _parser() -> command.Parser:
     parser = command.Parser("eval", __doc__)
     add = parser.add_argument
     add("problems", nargs="+", metavar="PROBLEM", help="a folder with reference.py, or one such file")
-    add("--solution", action="append", default=[], metavar="FILE", help="can repeat (default: solution*.py)")
+    forms = "a file, a raw reply or a folder; can repeat (default: solution*.py)"
+    add("--solution", action="append", default=[], metavar="PATH", help=forms)
     add("--json", action="store_true", help="write one record a line, and nothing else, to stdout")
     command.add_options(parser)
     return parser
@@ -30,9 +33,10 @@ def exit_status(records: Sequence[Record]) -> int:
     return 0 if not statuses else 3 if statuses == {"not_judged"} else 1
 
 
-def _run(argv: Sequence[str] | None) -> int:
+def _run(argv: Sequence[str] | None, spare: Path) -> int:
     arguments = _parser().parse_args(argv)
-    options, jobs = command.options_of(arguments), [locate(each, arguments.solution) for each in arguments.problems]
+    options = command.options_of(arguments)
+    jobs = [locate(each, arguments.solution, spare) for each in arguments.problems]
     records: list[Record] = []
     errors, progress = command.Errors(), command.ProgressLine()
     try:
@@ -55,7 +59,11 @@ def _run(argv: Sequence[str] | None) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.run(lambda: _run(argv))
+    def work() -> int:
+        with scratch_folder() as spare:
+            return _run(argv, spare)
+
+    return command.run(work)
 
 
 if __name__ == "__main__":

@@ -4,22 +4,25 @@ import contextlib
 import os
 import secrets
 import signal
-from collections.abc import Iterator, Sequence
-from dataclasses import fields, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from harness.errors import MachineFault, UsageError
-from harness.judge.messages import End, Error, Judged, JudgeRequest, Progress, Request, RetryWithoutStress
+from harness.judge.messages import End, Error, Judged, JudgeRequest, Progress, Request, RetryWithoutStress, VisibleGpu
 from harness.options import Options
-from harness.problem.locate import Job, locate
+from harness.problem import submission
+from harness.problem.locate import Job
 from harness.problem.source import write_source
+from harness.process import landlock
 from harness.process.channel import Ended
 from harness.process.scratch import scratch_folder
 from harness.process.worker import Server, Worker
 from harness.record import Record, Samples
 
 Source = str | Path
+Solution = Source | Mapping[str, str]
 
 
 def messages(entry: str, request: Request, kind: Any) -> Iterator[Any]:
@@ -29,6 +32,14 @@ def messages(entry: str, request: Request, kind: Any) -> Iterator[Any]:
         worker.send(request)
         while not isinstance(message := worker.receive(kind | End), End):
             yield message
+
+
+def visible_gpus(environment: Mapping[str, str] | None = None) -> list[VisibleGpu]:
+    try:
+        with contextlib.closing(Worker(Server.connection(), "survey", environment)) as survey:
+            return survey.receive(list[VisibleGpu])
+    except Ended as ended:
+        raise UsageError(f"PyTorch could not list the GPUs: {ended.output.strip()[-300:]}") from None
 
 
 def reference_ended(ended: Ended, job: Job) -> UsageError:
@@ -45,6 +56,12 @@ def seeded(options: Options) -> Options:
 
 def stream(job: Job, options: Options) -> Iterator[Judged | Progress | UsageError]:
     """Yields each record as it is ready. An error ends only the solution or the problem that it concerns."""
+    if options.sandbox:
+        landlock.require()
+    if options.sandbox and not job.scratch:
+        with scratch_folder() as scratch:
+            yield from stream(replace(job, scratch=scratch), options)
+        return
     request = JudgeRequest(job, seeded(options), done=0)
     pending = [request]
     while pending:
@@ -69,28 +86,37 @@ def measured(job: Job, options: Options) -> Iterator[tuple[Record, Samples | Non
             yield item.record, item.samples
 
 
-def _as_path(given: Source, place: Path) -> Path:
-    """Returns the path that was given, or writes source text to `place` and returns that."""
-    if not isinstance(given, str) or ("\n" not in given and (given.endswith(".py") or os.path.exists(given))):
-        return Path(given)
-    write_source(place, given)
-    return place
+def is_path(given: object) -> bool:
+    """A string is a path if it is one line that ends in `.py` or names something that exists."""
+    if isinstance(given, str):
+        return "\n" not in given and (given.endswith(".py") or os.path.exists(given))
+    return isinstance(given, os.PathLike)
 
 
-def evaluate(problem: Source, solution: Source | Sequence[Source] = (), **options: Any) -> list[Record]:
+def _submitted(given: Solution, place: Path) -> Path | submission.Submission:
+    if isinstance(given, Mapping):
+        return submission.of_files(given, place.with_suffix(""))
+    if not isinstance(given, str | os.PathLike):
+        raise UsageError(f"a solution must be a path, text, or a mapping of file names to text, but is {given!r:.100}")
+    return Path(given) if is_path(given) else submission.of_text(str(given), place)
+
+
+def evaluate(problem: Source, solution: Solution | Sequence[Solution] = (), **options: Any) -> list[Record]:
     """Does what `python -m harness.eval` does. `options` are the fields of `harness.options.Options`.
 
-    The problem and each solution may be a path or source text. With no solution, those in the problem's folder are
-    judged. Whatever is wrong with a solution's text gives a record; a bad path or problem raises UsageError, and so
-    does a full disk or a broken compiler.
+    The problem is a path or source text. So is each solution, which may also be a model's raw reply, a folder, or a
+    mapping of file names to text. With no solution, those in the problem's folder are judged. Whatever is wrong with
+    a solution's text gives a record; a bad path or problem raises UsageError, and so does a fault of the machine.
     """
-    if unknown := options.keys() - {each.name for each in fields(Options)}:
-        known = ", ".join(each.name for each in fields(Options))
-        raise UsageError(f"unknown option {min(unknown)!r}: choose from {known}")
-    given = [solution] if isinstance(solution, str | os.PathLike) else list(solution)
+    chosen = Options.of(options)
+    if not isinstance(problem, str | os.PathLike):
+        raise UsageError(f"the problem must be a path or source text, but is {problem!r:.100}")
+    several = isinstance(solution, Iterable) and not isinstance(solution, str | bytes | Mapping)
+    given: list[Any] = list(solution) if several else [solution]  # type: ignore[arg-type]
     names = ["solution.py"] if len(given) == 1 else [f"solution_{index}.py" for index in range(len(given))]
     with scratch_folder() as folder:
         if isinstance(problem, str) and "\n" in problem:
-            problem = _as_path(problem, Path(folder, "problem", "reference.py"))
-        paths = [_as_path(each, Path(folder, "problem", name)) for each, name in zip(given, names, strict=True)]
-        return [record for record, _ in measured(locate(problem, paths), Options(**options))]
+            write_source(path := folder / "problem" / "reference.py", problem)
+            problem = path
+        found = [_submitted(each, folder / "problem" / name) for each, name in zip(given, names, strict=True)]
+        return [record for record, _ in measured(submission.locate(problem, found, folder), chosen)]

@@ -81,9 +81,7 @@ def _run(argv: Sequence[str] | None) -> int:
             Path(scratch, name, file).write_bytes(text)
         Path(scratch, name).rename(folder)
     print(f"Wrote {', '.join(files)} in {folder}. Next:")
-    print(
-        *(f"  python -m harness.{tool} {shlex.quote(str(folder))}" for tool in ("audit", "eval")), sep="\n", flush=True
-    )
+    print(*(f"  {parser.prefix}{tool} {shlex.quote(str(folder))}" for tool in ("audit", "eval")), sep="\n", flush=True)
     if arguments.origin:
         _note_size(Job(name, (folder / "reference.py").absolute(), solutions=()))
     return 0

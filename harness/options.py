@@ -1,8 +1,9 @@
 """Says how to evaluate. The command's flags and the keywords of `evaluate` are these fields."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
 
 from harness.errors import UsageError
 
@@ -44,11 +45,24 @@ class Options:
     timeout: float = 120.0
     build_timeout: float = 600.0
     compile_timeout: float = 120.0  # For torch.compile on one run. Some pooling gradients take it a minute or more.
+    kernelbench: bool = False  # Whether to run a solution in the reference's namespace, and add that project's verdict.
+    sandbox: bool = False
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Options":
+        """Takes the options that a user has set. KernelBench leaves its models in train mode."""
+        known = [each.name for each in fields(cls)]
+        if unknown := given.keys() - known:
+            raise UsageError(f"unknown option {min(unknown)!r}: choose from {', '.join(known)}")
+        implied: dict[str, Any] = {"mode": "train"} if given.get("kernelbench") else {}
+        return cls(**{**implied, **given})
 
     def __post_init__(self) -> None:
         for name in ("cases", "dtypes", "layouts", "baselines"):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(dict.fromkeys(value)))
+        if self.baselines:
+            object.__setattr__(self, "baselines", tuple(name for name in self.baselines if name != "none"))
         for kind, given, known in (
             ("dtype", self.dtypes, DTYPES),
             ("layout", self.layouts or [""], LAYOUTS),

@@ -28,6 +28,12 @@ class KernelTime:
     custom: bool
 
 
+@dataclass(frozen=True)
+class KernelBenchVerdict:
+    compiled: bool
+    correct: bool
+
+
 @dataclass
 class Record:
     """docs/records.md describes each field. What was not measured is None."""
@@ -88,6 +94,10 @@ class Record:
     excused_elements: int | None = None
     inconclusive_draws: int | None = None
     batch_inputs: dict[str, str | None] | None = None
+    output: str | None = None
+    level: int | None = None
+    extra: dict[str, Any] | None = None
+    kernelbench: KernelBenchVerdict | None = None
 
     @property
     def run(self) -> str:
@@ -109,4 +119,6 @@ class Record:
         values["pass_"] = values.pop("pass", None)
         if values.get("kernels") is not None:
             values["kernels"] = [KernelTime(**kernel) for kernel in values["kernels"]]
+        if values.get("kernelbench") is not None:
+            values["kernelbench"] = KernelBenchVerdict(**values["kernelbench"])
         return cls(**values)

@@ -8,7 +8,7 @@ import zipfile
 
 from harness.problem.locate import ROOT
 
-PACKAGES = ("harness", "solutions", "problems")
+PACKAGES = ("kernelgauge", "harness", "solutions", "problems")
 
 
 def test_the_wheel_runs_a_bundled_problem_from_any_folder(tmp_path):
@@ -22,6 +22,11 @@ def test_the_wheel_runs_a_bundled_problem_from_any_folder(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     output = subprocess.check_output([sys.executable, "-m", "harness.eval", *flags], cwd=tmp_path, env=environment)
     assert json.loads(output)["status"] == "correct"
+    output = subprocess.check_output(
+        [sys.executable, "-m", "kernelgauge", "prompt", flags[0], "--gpu", "any"], cwd=tmp_path, env=environment
+    )
+    assert b"load_inline" in output
+    assert "kernelgauge.__main__:main" in next(tmp_path.glob("site/*/entry_points.txt")).read_text()
 
 
 def imports(pattern):

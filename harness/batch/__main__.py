@@ -4,9 +4,7 @@ Exit status: 0 every solution got a verdict, good or bad; 2 bad usage, a bad lin
 the machine.
 """
 
-import argparse
 import contextlib
-import functools
 import json
 import os
 import sys
@@ -17,26 +15,25 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from harness.batch import tasks
+from harness.batch import missing, resume, tasks
 from harness.batch.cluster import Cluster
+from harness.batch.folder import in_folder
+from harness.batch.lines import in_lines
 from harness.batch.local import Local
 from harness.batch.log import Log
-from harness.batch.summary import Summary
 from harness.batch.tasks import Task
-from harness.build.cache import digest
 from harness.cli import command
 from harness.cli.text import printable
 from harness.errors import UsageError
-from harness.options import Options
-from harness.problem.further_inputs import are_unchanged
-from harness.problem.source import source_hash
 from harness.process.scratch import scratch_folder
+from harness.scoring.grades import Grade
+from harness.scoring.summary import Summary
 
 
 def _parser() -> command.Parser:
     parser = command.Parser("batch", __doc__)
     add = parser.add_argument
-    add("problems", nargs="*", metavar="PROBLEM", help="a problem, or a folder of them")
+    add("problems", nargs="*", metavar="PROBLEM", help="a problem, a folder of them, or a clone of KernelBench")
     add("--solutions", type=Path, metavar="FOLDER|FILE", help="a folder, or JSON Lines (default: the problems' own)")
     add("--out", type=Path, default=Path("batch.jsonl"), metavar="FILE", help="the records (default: batch.jsonl)")
     add(
@@ -52,14 +49,13 @@ def _parser() -> command.Parser:
     return parser
 
 
-def _find(arguments: argparse.Namespace, spool: Path, report: Callable[[object], None]) -> list[Task]:
-    problems, source = tasks.find_problems(arguments.problems), arguments.solutions
+def _find(source: Path | None, problems: dict[str, Path], spool: Path, report: Callable[[object], None]) -> list[Task]:
     if not problems and (source is None or source.is_dir()):
         raise UsageError("name the problems, or give --solutions a JSON Lines file that holds their references")
     if source is None:
         found = tasks.own_solutions(problems)
     elif source.is_dir():
-        found, strays = tasks.in_folder(source, problems)
+        found, strays = in_folder(source, problems, spool)
         if strays:
             command.note(f"note: {len(strays)} file(s) match none of the problems given, such as {strays[0]}")
     elif not source.exists() or source.suffix == ".py":
@@ -68,7 +64,7 @@ def _find(arguments: argparse.Namespace, spool: Path, report: Callable[[object],
         )
     else:
         found = []
-        for item in tasks.in_lines(source, problems, spool):
+        for item in in_lines(source, problems, spool):
             found.append(item) if isinstance(item, Task) else report(item)
     if not found:
         raise UsageError("there is no solution to grade" + " (--solutions names them)" * (source is None))
@@ -83,7 +79,8 @@ def _run(argv: Sequence[str] | None, stack: contextlib.ExitStack) -> int:
 
     scratch = stack.enter_context(scratch_folder())
     progress = stack.enter_context(contextlib.closing(command.ProgressLine()))
-    found = _find(arguments, scratch / "sources", errors.report)
+    problems = tasks.find_problems(arguments.problems)
+    found = _find(arguments.solutions, problems, scratch / "sources", errors.report)
     log = stack.enter_context(contextlib.closing(Log(arguments.out)))
     stdout = sys.stdout
     stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray prints its warnings.
@@ -93,37 +90,34 @@ def _run(argv: Sequence[str] | None, stack: contextlib.ExitStack) -> int:
     else:
         grader = Local(options, arguments.jobs, scratch)
 
-    # Defaults are left out, so that a new option does not change old keys.
-    changed = {name: value for name, value in asdict(options).items() if value != getattr(Options, name)}
-    settings, reference_hash = [changed, grader.on_gpu], functools.cache(source_hash)
-    keys = {t: digest(t.problem, t.name, reference_hash(t.reference), source_hash(t.solution), settings) for t in found}
-    left, summary = {key: task for task, key in keys.items()}, Summary()
-    for key, records in log.finished():
-        if key in left and all(are_unchanged(record.batch_inputs, left[key].solution) for record in records):
-            summary.add(left.pop(key), records)
-    resumed, began, ungraded = summary.statuses.total(), time.monotonic(), 0
+    keys = resume.keys_of(found, options, grader.on_gpu)
+    grades = resume.graded(log, {key: task for task, key in keys.items()})
+    unattempted = missing.enter(problems, found, log) if options.kernelbench else []
+    resumed, correct, began = len(grades), sum(grade.correct for grade in grades.values()), time.monotonic()
     if resumed:
         command.note(f"{resumed} of {len(keys)} solution(s) are in {arguments.out} already")
     progress.show(f"{resumed}/{len(keys)} graded")
+    ungraded = 0
     try:
-        for task, outcome in grader.grade(list(left.values())):
+        for task, outcome in grader.grade([task for task, key in keys.items() if key not in grades]):
             if outcome.error:
                 ungraded += 1
                 errors.report(f"{task.problem}{'' if outcome.broken else f', {task.name}'}: {outcome.error}")
                 continue
-            log.append(keys[task], outcome.records)
-            summary.add(task, outcome.records)
-            done, minutes = summary.statuses.total(), (time.monotonic() - began) / 60
-            rate = f"{(done - resumed) / minutes:.1f} a minute"
-            progress.show(f"{done}/{len(keys)} graded, {summary.statuses['correct']} correct, {rate}")
+            log.append(keys[task], records := task.labelled(outcome.records))
+            grades[keys[task]] = Grade.of(records)
+            correct += grades[keys[task]].correct
+            rate = (len(grades) - resumed) / (time.monotonic() - began) * 60
+            progress.show(f"{len(grades)}/{len(keys)} graded, {correct} correct, {rate:.1f} a minute")
     except KeyboardInterrupt:
         command.note(f"stopped: {arguments.out} keeps what was graded, and the same command resumes")
         raise
+    summary = Summary.of([*grades.values(), *unattempted])
     if arguments.json:
-        tqdm.write(json.dumps(summary.figures() | {"ungraded": ungraded}), stdout)
+        tqdm.write(json.dumps(asdict(summary) | {"ungraded": ungraded}), stdout)
     else:
-        missing = f"\n{ungraded} more could not be graded, and a rerun tries them again." * bool(ungraded)
-        tqdm.write(f"{summary.text()}{missing}\nThe records are in {printable(arguments.out)}.", stdout)
+        rest = f"\n{ungraded} more could not be graded, and a rerun tries them again." * bool(ungraded)
+        tqdm.write(f"{summary.text()}{rest}\nThe records are in {printable(arguments.out)}.", stdout)
     return 2 if errors else 0
 
 

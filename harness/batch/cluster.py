@@ -2,36 +2,32 @@
 
 import os
 import shutil
+from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from harness.batch import work
+from harness.batch import shipping, work
+from harness.batch.shipping import Files
 from harness.batch.tasks import Task
 from harness.errors import UsageError, one_line
 from harness.options import Options
 from harness.problem.locate import ROOT
-from harness.problem.source import used_files
-from harness.process.scratch import scratch_folder
-from harness.record import Times
 
 RETRIES = 3  # Of a job whose worker or machine died.
 
 
-def _grade(task: Task, files: dict[Path, bytes], baselines: dict[str, Times], options: Options) -> work.Outcome:
-    """Runs on a worker. The files keep their places relative to each other."""
-    with scratch_folder() as root:
+@dataclass
+class _Machine:
+    """Builds its own solutions, since its cache may be its alone."""
 
-        def here(path: Path) -> Path:
-            return Path(root, *path.parts[1:])
-
-        for path, text in files.items():
-            here(path).parent.mkdir(parents=True, exist_ok=True)
-            here(path).write_bytes(text)
-        job = work.job_of(replace(task, reference=here(task.reference), solution=here(task.solution)), {})
-        outcome = work.judge(replace(job, baselines=baselines), task.name, options)
-        return replace(outcome, error=outcome.error and outcome.error.replace(str(root), ""))
+    name: str
+    devices: int  # How many solutions it can judge at once.
+    room: int  # How many it can have under way.
+    under_way: int = 0
+    judging: int = 0
+    built: deque[tuple[Task, Files]] = field(default_factory=deque)
 
 
 class Cluster:
@@ -43,6 +39,7 @@ class Cluster:
             local = {"num_cpus": cores, "include_dashboard": False, "object_store_memory": 256 << 20}
         try:
             import ray
+            import ray.util.scheduling_strategies
         except ImportError:
             raise UsageError("--ray needs Ray: install it with `pip install '.[ray]'` in a checkout") from None
         for package in ("harness", "solutions"):
@@ -59,34 +56,61 @@ class Cluster:
             raise UsageError(f"--device cuda was given, but Ray at {address} has no GPU")
         self.on_gpu = has_gpu and options.device != "cpu"
         self._options = options if self.on_gpu else replace(options, device="cpu")
-        self._remote: Any = ray.remote(num_gpus=int(self.on_gpu), max_retries=RETRIES, max_calls=0)(_grade)
+        # A job that holds a GPU asks for no core, so that builds cannot keep it waiting.
+        holds = {"num_gpus": 1, "num_cpus": 0} if self.on_gpu else {}
+        self._build: Any = ray.remote(max_retries=RETRIES)(shipping.build)
+        self._grade: Any = ray.remote(**holds, max_retries=RETRIES, max_calls=0)(shipping.grade)
         self._shared = work.Shared()
+        self._machines: dict[str, _Machine] = {}
 
-    def _submit(self, task: Task) -> Any:
-        files = used_files(task.reference) | used_files(task.solution)
-        files = {path: text for path, text in files.items() if not path.is_relative_to(ROOT / "solutions")}
-        resolved = replace(task, reference=task.reference.resolve(), solution=task.solution.resolve())
-        return self._remote.remote(resolved, files, self._shared.baselines(task), self._options)
+    def _usable(self) -> list[_Machine]:
+        """Lists the machines that are up. If none is, Ray holds the jobs of the former ones until another comes."""
+        found = []
+        for node in self._ray.nodes():
+            cores, gpus = (int(node["Resources"].get(name, 0)) for name in ("CPU", "GPU"))
+            if node["Alive"] and (devices := gpus if self.on_gpu else cores):
+                machine = _Machine(node["NodeID"], devices, room=cores + gpus * self.on_gpu)
+                found.append(self._machines.setdefault(machine.name, machine))
+        if not (found := found or list(self._machines.values())):
+            raise UsageError("Ray has no machine with a core to grade on")
+        return found
+
+    def _submit(self, job: Any, machine: _Machine, task: Task, *arguments: object) -> Any:
+        there = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(machine.name, soft=True)
+        return job.options(scheduling_strategy=there).remote(shipping.pack(task), self._options, *arguments)
 
     def grade(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, work.Outcome]]:
-        pending, running = iter(tasks), dict[Any, Task]()
+        """Gives each task one job that builds and holds no GPU, and then one that judges."""
+        pending, running = iter(tasks), dict[Any, tuple[Task, _Machine, bool]]()
         while True:
-            # No more than can run, so that each job gets the newest baselines.
-            slots = max(int(self._ray.cluster_resources().get("GPU" if self.on_gpu else "CPU", 0)), 1)
-            while len(running) < slots and (task := next(pending, None)):
-                if broken := self._shared.broken(task):
-                    yield task, broken
-                else:
-                    running[self._submit(task)] = task
+            for machine in self._usable():
+                while machine.under_way < machine.room and (task := next(pending, None)):
+                    if broken := self._shared.broken(task):
+                        yield task, broken
+                    else:
+                        machine.under_way += 1
+                        running[self._submit(self._build, machine, task, self.on_gpu)] = task, machine, False
+            for machine in self._machines.values():
+                # No more than can run, so that each job gets the newest baselines.
+                while machine.built and machine.judging < machine.devices:
+                    task, left = machine.built.popleft()
+                    machine.judging += 1
+                    future = self._submit(self._grade, machine, task, left, self._shared.baselines(task))
+                    running[future] = task, machine, True
             if not running:
                 return
             for future in self._ray.wait(list(running), timeout=10)[0]:
+                task, machine, judged = running.pop(future)
+                machine.judging -= judged
                 try:
-                    outcome = self._ray.get(future)
+                    result = self._ray.get(future)
                 except self._ray.exceptions.RayError as error:
-                    outcome = work.Outcome(error=f"Ray could not run it: {str(error).strip().splitlines()[-1][:300]}")
-                task = running.pop(future)
-                yield task, self._shared.learn(task, outcome)
+                    result = work.Outcome(error=f"Ray could not run it: {str(error).strip().splitlines()[-1][:300]}")
+                if isinstance(result, work.Outcome):
+                    machine.under_way -= 1
+                    yield task, self._shared.learn(task, result)
+                else:
+                    machine.built.append((task, result))
 
     def close(self) -> None:
         self._ray.shutdown()

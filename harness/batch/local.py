@@ -11,29 +11,19 @@ from pathlib import Path
 
 from harness.batch import work
 from harness.batch.tasks import Task
-from harness.build.cache import FAILED_BUILDS
+from harness.batch.work import Capability
 from harness.errors import UsageError, one_line
-from harness.evaluation import messages
-from harness.judge.messages import BuildRequest, End, VisibleGpu
+from harness.evaluation import visible_gpus
 from harness.options import Options
-from harness.problem.locate import Job
-from harness.process.channel import Ended
-from harness.process.worker import Server, Worker
+from harness.process import landlock
 
 AHEAD = 3  # Solutions under way for each builder, so that neither the builders nor a GPU wait for the other.
-Capability = tuple[int, int] | None
-
-
-def visible_gpus() -> list[VisibleGpu]:
-    try:
-        with contextlib.closing(Worker(Server.connection(), "survey")) as survey:
-            return survey.receive(list[VisibleGpu])
-    except Ended as ended:
-        raise UsageError(f"PyTorch could not list the GPUs: {ended.output.strip()[-300:]}") from None
 
 
 class Local:
     def __init__(self, options: Options, builders: int, scratch: Path) -> None:
+        if options.sandbox:
+            landlock.require()
         self._options, self._builders, self._scratch = options, builders, scratch
         self._gpus = [] if options.device == "cpu" else visible_gpus()
         if options.device == "cuda" and not self._gpus:
@@ -60,11 +50,6 @@ class Local:
             with self._choosing:
                 self._under_way[capability] -= 1
 
-    def _build(self, job: Job, capability: Capability) -> None:
-        hidden = replace(job, environment={**job.environment, "CUDA_VISIBLE_DEVICES": ""})
-        with self._cores, contextlib.suppress(Ended):
-            list(messages("builder", BuildRequest(hidden, self._options, capability), End))
-
     @contextlib.contextmanager
     def _device(self, capability: Capability) -> Iterator[str]:
         with contextlib.ExitStack() as stack:
@@ -75,14 +60,15 @@ class Local:
             yield name
 
     def _grade(self, task: Task) -> work.Outcome:
-        with tempfile.TemporaryDirectory(dir=self._scratch) as failed_builds, self._kind_of_device() as capability:
-            job = work.job_of(task, {FAILED_BUILDS: failed_builds})
+        with tempfile.TemporaryDirectory(dir=self._scratch) as scratch, self._kind_of_device() as capability:
+            job = work.job_of(task, Path(scratch))
             if not self._shared.broken(task):
-                self._build(job, capability)
+                with self._cores:
+                    work.build(job, self._options, capability)
             with self._device(capability) as name:
                 environment = {**job.environment, "CUDA_VISIBLE_DEVICES": name}
                 job = replace(job, baselines=self._shared.baselines(task), environment=environment)
-                return self._shared.broken(task) or self._shared.learn(task, work.judge(job, task.name, self._options))
+                return self._shared.broken(task) or self._shared.learn(task, work.judge(job, self._options))
 
     def grade(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, work.Outcome]]:
         """Yields each task's outcome. Its threads are daemons, so their workers end when this process does."""

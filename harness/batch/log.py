@@ -11,13 +11,6 @@ from harness.errors import MachineFault, UsageError
 from harness.record import Record
 from harness.scoring import results
 
-_START = b'{"format": '
-
-
-def _is_torn(line: bytes) -> bool:
-    ours = line[: len(_START)] == _START[: len(line)] and b'"batch_key": null' not in line
-    return ours and not line.endswith(b"\n")
-
 
 class Log:
     """Each record holds its solution's key and how many records that has, so the file needs no index."""
@@ -40,7 +33,7 @@ class Log:
         group: list[Record] = []
         position = whole = 0
         for number, line in enumerate(self._file, 1):
-            if _is_torn(line):
+            if results.is_torn(line):
                 break
             position += len(line)
             if line.strip():

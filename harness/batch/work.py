@@ -1,19 +1,23 @@
-"""Grades one task, and keeps what the tasks of a problem share."""
+"""Builds and grades one task, and keeps what the tasks of a problem share."""
 
+import contextlib
 import threading
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from harness.batch.tasks import Task
+from harness.build.cache import FAILED_BUILDS
 from harness.errors import MachineFault, UsageError
-from harness.evaluation import measured
+from harness.evaluation import measured, messages
+from harness.judge.messages import BuildRequest, End
 from harness.options import Options
 from harness.problem.locate import Job
+from harness.process.channel import Ended
 from harness.record import Record, Times
 
 MOST_ERRORS = 3
 KEPT_PROBLEMS = 256  # Tasks come sorted by problem, so older baselines are not wanted again.
+Capability = tuple[int, int] | None
 
 
 @dataclass
@@ -26,17 +30,33 @@ class Outcome:
     broken: bool = False  # Whether the error names the problem, and not the solution.
 
 
-def job_of(task: Task, environment: Mapping[str, str]) -> Job:
-    return Job(task.problem, task.reference, (task.solution,), environment=environment, tracks_inputs=True)
+def job_of(task: Task, scratch: Path) -> Job:
+    """`scratch` carries from the build to the evaluation what the cache does not: failures, and a sandbox's builds."""
+    return Job(
+        task.problem,
+        task.reference,
+        (task.solution,),
+        environment={FAILED_BUILDS: str(scratch)},
+        tracks_inputs=True,
+        folders=[task.solution] * task.owns_folder,
+        scratch=scratch,
+    )
 
 
-def judge(job: Job, name: str, options: Options) -> Outcome:
+def build(job: Job, options: Options, capability: Capability) -> None:
+    """Builds for a GPU of this capability, or for the emulator, in processes that see no GPU."""
+    hidden = replace(job, environment={**job.environment, "CUDA_VISIBLE_DEVICES": ""})
+    with contextlib.suppress(Ended):
+        list(messages("builder", BuildRequest(hidden, options, capability), End))
+
+
+def judge(job: Job, options: Options) -> Outcome:
     outcome = Outcome()
     try:
         for record, samples in measured(job, options):
             if record.reason == "no_toolchain":
                 return Outcome(error=record.message)
-            outcome.records.append(replace(record, solution=name))
+            outcome.records.append(record)
             if samples and samples.baselines:
                 outcome.baselines[record.run] = samples.baselines
     except UsageError as error:

@@ -18,6 +18,7 @@ ROOM_BYTES = 64 << 20  # The temporary files of a build with torch's headers tak
 _KILLED = re.compile(
     r"^(\S+ ?: .*(signal terminated program|died due to signal).*|Killed|FAILED: \[code=137\].*)$", re.M
 )
+_INCONCLUSIVE = re.compile("No such file|cannot open source|nvcc fatal")  # Only a machine with a GPU may have a header.
 _SOUND_CUDA = '#include <cuda_runtime.h>\n__global__ void k() {}\nextern "C" void launch() { k<<<1, 1>>>(); }\n'
 
 Compile = Callable[[Sources, Path], object]
@@ -31,7 +32,7 @@ def _require_room(folder: str | Path) -> None:
         raise MachineError(f"a build failed, and there is no room for one in {folder} ({error.strerror})") from None
 
 
-def _require_sound_machine(log: str, compile_: Compile, sources: Sources, scratch: Path) -> None:
+def require_sound_machine(log: str, compile_: Compile, sources: Sources, scratch: Path) -> None:
     """Raises MachineError unless there is room for a build, and the same tools build a source that is known to work."""
     _require_room(scratch.parent)
     _require_room(os.environ.get("TMPDIR") or "/tmp")
@@ -51,6 +52,7 @@ def _check_with_nvcc(sources: Sources, scratch: Path) -> None:
     toolkit = toolchain.find_toolkit()
     folders = [*sources.include_paths, *cpp_extension.include_paths(), sysconfig.get_path("include")]
     flags = [f"-I{folder}" for folder in folders] + [f"-DTORCH_EXTENSION_NAME={sources.name}"]
+    log = ""
     for file in sorted(write_files(scratch / "original", sources.units), key=lambda name: not name.endswith(".cu")):
         if file.endswith(".cu"):
             command = [str(toolkit.nvcc), "-ptx", "-arch=compute_90a", "--expt-relaxed-constexpr", "--extended-lambda"]
@@ -59,12 +61,16 @@ def _check_with_nvcc(sources: Sources, scratch: Path) -> None:
         command += ["-std=c++20", "-w", *flags, *sources.preprocessor_flags(), file]
         done = subprocess.run(command, cwd=scratch, capture_output=True, errors="replace", check=False)
         if done.returncode:
-            raise BuildError(done.stdout + done.stderr + "\nKilled" * (done.returncode < 0))
+            log = done.stdout + done.stderr + "\nKilled" * (done.returncode < 0)
+            if not _INCONCLUSIVE.search(log):
+                break
+    if log:
+        raise BuildError(log)
 
 
 def explain(log: str, sources: Sources, scratch: Path, emulated: bool) -> Exception:
     """Returns the error for a failed build, or raises MachineError. Only nvcc can say that CUDA source is at fault."""
-    _require_sound_machine(log, compilers.for_emulator if emulated else compilers.for_gpu, sources, scratch)
+    require_sound_machine(log, compilers.for_emulator if emulated else compilers.for_gpu, sources, scratch)
     lines = compiler_lines(log)
     if not emulated:
         return BuildError(lines)
@@ -75,8 +81,7 @@ def explain(log: str, sources: Sources, scratch: Path, emulated: bool) -> Except
             f"this CUDA does not build for the CPU, and there is no nvcc to say if it is valid:\n{lines}"
         )
     except BuildError as error:
-        _require_sound_machine(str(error), _check_with_nvcc, sources, scratch)
-        # A missing header may be a library that only machines with a GPU have.
-        if not re.search("No such file|cannot open source|nvcc fatal", str(error)):
+        require_sound_machine(str(error), _check_with_nvcc, sources, scratch)
+        if not _INCONCLUSIVE.search(str(error)):
             return BuildError(compiler_lines(str(error)))
     return NotEmulated(f"this CUDA uses something that cannot be emulated on the CPU:\n{lines}")

@@ -1,5 +1,6 @@
 """Runs torch's extension builder in a scratch folder, for a GPU or for the emulator."""
 
+import contextlib
 import shlex
 from pathlib import Path
 from typing import Any
@@ -7,9 +8,9 @@ from typing import Any
 import torch
 from torch.utils import cpp_extension
 
-from harness.build import dependencies, emulation, toolchain
+from harness.build import dependencies, emulation, headers, toolchain
 from harness.build.errors import BuildError
-from harness.build.sources import Sources, write_files
+from harness.build.sources import Sources, read_source, write_files
 
 _torch_load = cpp_extension.load  # `loader.install` replaces it.
 
@@ -25,6 +26,28 @@ def _run_ninja(sources: Sources, files: list[str], scratch: Path, **options: Any
         raise BuildError(str(error.__cause__ or error) if isinstance(error, OSError) else str(error)) from None
 
 
+def _compile(sources: Sources, files: list[str], scratch: Path, depends_on: object, **options: Any) -> None:
+    """Builds with precompiled headers where there are any. Only the plain build can fail for good."""
+
+    def compile_header(file: Path, folder: Path, flags: list[str]) -> None:
+        own = {"extra_cflags": flags, "extra_include_paths": [str(emulation.RUNTIME)]}
+        _run_ninja(Sources("header", {}), [str(file)], folder, **options | own)
+
+    texts = {file: read_source(Path(file)) for file in files if not file.endswith((".cu", ".c"))}
+    wanted = {file: headers.wanted_by(text) for file, text in texts.items()}
+    found = {
+        file: headers.precompiled(wanted[file], options["extra_cflags"], depends_on, compile_header) for file in texts
+    }
+    if used := {file: header for file, header in found.items() if header}:
+        write_files(scratch, {file: f'#include "{header}"\n#line 1\n{texts[file]}' for file, header in used.items()})
+        with contextlib.suppress(BuildError):
+            return _run_ninja(sources, files, scratch, **options)
+        write_files(scratch, {file: texts[file] for file in used})
+    _run_ninja(sources, files, scratch, **options)
+    for header in used.values():
+        headers.discard(header)  # It is damaged, or does not suit these flags.
+
+
 def for_gpu(sources: Sources, scratch: Path) -> set[Path]:
     """Builds with nvcc and the host compiler, and returns the files that they read."""
     cuda_cflags, ldflags = list(sources.cuda_cflags), list(sources.ldflags)
@@ -36,10 +59,11 @@ def for_gpu(sources: Sources, scratch: Path) -> set[Path]:
         if runtime := toolkit.runtime_library():
             (scratch / "libcudart.so").symlink_to(runtime)
             ldflags.append("-L.")
-    _run_ninja(
+    _compile(
         sources,
         write_files(scratch, sources.units),
         scratch,
+        sources.with_cuda and cpp_extension.CUDA_HOME,
         extra_cflags=sources.cflags,
         extra_cuda_cflags=cuda_cflags,
         extra_ldflags=ldflags,
@@ -51,8 +75,8 @@ def for_gpu(sources: Sources, scratch: Path) -> set[Path]:
 
 def for_emulator(sources: Sources, scratch: Path) -> set[Path]:
     """Builds the translated sources with the host compiler, and returns the original files behind what it read."""
-    headers = {path for path in dependencies.before_build(sources, scratch) if path.is_file()}
-    files, flags, folders = emulation.prepare(sources, headers, scratch)
-    quoted = [*map(shlex.quote, flags)]
-    _run_ninja(sources, files, scratch, extra_cflags=quoted, extra_include_paths=folders, with_cuda=False)
-    return headers | {path for path in dependencies.of_build(scratch) if path.parent != emulation.RUNTIME}
+    own = {path for path in dependencies.before_build(sources, scratch) if path.is_file()}
+    files, flags, folders = emulation.prepare(sources, own, scratch)
+    options = {"extra_cflags": [*map(shlex.quote, flags)], "extra_include_paths": folders, "with_cuda": False}
+    _compile(sources, files, scratch, emulation.fingerprint(), **options)
+    return own | {path for path in dependencies.of_build(scratch) if path.parent != emulation.RUNTIME}

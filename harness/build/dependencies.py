@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torch.utils import cpp_extension
 
-from harness.build import toolchain
+from harness.build import headers, toolchain
 from harness.build.sources import Sources, write_files
 
 _MAKE_WORD = re.compile(r"(?:\\ |\S)+")
@@ -20,6 +20,7 @@ def _without_toolchain(paths: Iterable[Path], scratch: Path) -> set[Path]:
     """Leaves out the build's own files, and the thousands of headers for which the toolchain's versions stand."""
     folders = [
         str(scratch),
+        str(headers.folder()),
         "/usr/include",
         "/usr/lib/gcc",
         sysconfig.get_path("include"),

@@ -19,7 +19,7 @@ _STAND_INS = {
     "c10/cuda/CUDAGuard.h c10/cuda/CUDAStream.h",
 }
 # Device code reinterprets pointers and lets integers wrap. Fortifying would forbid a fault's jump from a fiber.
-_FLAGS = ["-O2", "-w", "-fno-strict-aliasing", "-fwrapv", "-U_FORTIFY_SOURCE", "-include", "kg_runtime.h"]
+_FLAGS = ["-O2", "-w", "-fno-strict-aliasing", "-fwrapv", "-U_FORTIFY_SOURCE"]
 _ABSOLUTE_INCLUDE = re.compile(r'(#\s*include\s*)["<]/([^">\n]+)[">]')
 
 
@@ -57,6 +57,7 @@ def prepare(sources: Sources, headers: Iterable[Path], scratch: Path) -> tuple[l
     }
     # An empty unit would still parse the runtime, which takes a quarter of a small kernel's build.
     units = {name: text for name, text in units.items() if not re.fullmatch(r"#line .*\s*", text)} or units
+    units = {name: f'#include "kg_runtime.h"\n{text}' for name, text in units.items()}
     mirrors = [mirror / str(path)[1:] for path in sources.include_paths]
     for folder in mirrors:
         folder.mkdir(parents=True, exist_ok=True)  # An include may start from it with "..".
@@ -64,4 +65,6 @@ def prepare(sources: Sources, headers: Iterable[Path], scratch: Path) -> tuple[l
     folders = [scratch / "include", RUNTIME, *mirrors, *sources.include_paths]
     # GCC can give two live arrays one place on the stack (its bug 90348), and a right kernel would then fail.
     guard = [] if "clang" in toolchain.host_compiler_version() else ["-fstack-reuse=none"]
-    return write_files(scratch, units), _FLAGS + guard + sources.preprocessor_flags(), [*map(str, folders)]
+    flags = sources.preprocessor_flags()
+    first = ["-include", "kg_runtime.h"] * ("-include" in flags)  # A header that the flags include needs it too.
+    return write_files(scratch, units), _FLAGS + guard + first + flags, [*map(str, folders)]

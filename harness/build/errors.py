@@ -27,4 +27,6 @@ def compiler_lines(log: str) -> str:
     lines = [re.sub(r"/.*?/scratch-[^/]*/", "", line)[:400] for line in log.splitlines() if not noise.match(line)]
     lines = [line for line in lines if line.strip()]
     first = next((i for i, line in enumerate(lines) if re.search(r"\b(error|fatal)\b ?:|undefined", line)), 0)
+    # An error inside a template comes after the line of the user's that asked for it.
+    first = next((i for i in range(first - 1, max(first - 4, -1), -1) if "required from here" in lines[i]), first)
     return "\n".join(lines[first : first + MAX_COMPILER_LINES]) or log[-2000:]

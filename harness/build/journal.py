@@ -40,6 +40,7 @@ class Journal:
     notify: Callable[[BuildEvent], None] = lambda event: None
     # Gets the files that a build depends on, whether it was made now, was found in the cache or failed.
     note_inputs: Callable[[Iterable[Path]], None] = lambda paths: None
+    own_files: Callable[[], Iterable[Path]] = tuple  # Lists the files in which a failed build's text may stand.
 
     def first_text(self, name: Literal["fault", "refusal"]) -> str:
         return next(filter(None, (extension.text(name) for extension in self.loaded)), "")

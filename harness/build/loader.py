@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils import cpp_extension
 
-from harness.build import blame, compilers, dependencies, emulation, libraries, toolchain
+from harness.build import blame, compilers, dependencies, diagnostics, emulation, hints, libraries, toolchain
 from harness.build.cache import FAILED_BUILDS, digest, scratch_beside
 from harness.build.errors import BuildError, NotEmulated, ToolchainError
 from harness.build.journal import JOURNAL, Extension
@@ -94,6 +94,9 @@ def _load(sources: Sources, emulate: bool | None) -> Any:
             JOURNAL.loaded.append(Extension(path, emulated, emulated and emulation.uses_volatile(sources, inputs)))
         return _extensions[path]
     except (BuildError, NotEmulated, ToolchainError) as error:
+        if not isinstance(error, ToolchainError):
+            message = diagnostics.located(str(error), sources.units, JOURNAL.own_files())
+            error.args = (hints.with_hints(message, sources.units) if isinstance(error, BuildError) else message,)
         JOURNAL.failures.append(error)
         raise
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from harness.build.errors import BuildError
 
 INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
+BINDINGS = "PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {  // Generated."
 _FOLDER_FLAG = re.compile(
     r"(?:-I|-iquote|--include-path|--include-directory|(?P<system>-isystem|-idirafter|--system-include))=?(?P<folder>.*)"
 )
@@ -106,7 +107,7 @@ def inline_units(
     units = {"main.cpp": unit("main.cpp", ["torch/extension.h"], cpp)}
     if functions is not None:
         names = [functions] if isinstance(functions, str) else functions
-        units["main.cpp"] += "PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {\n"
+        units["main.cpp"] += f"{BINDINGS}\n"
         for name in names:
             target = f"torch::wrap_pybind_function({name})" if wrap_errors else name
             doc = names[name] if isinstance(names, dict) else name

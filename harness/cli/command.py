@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection
 from dataclasses import fields
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tqdm import tqdm
 
@@ -16,9 +16,11 @@ from harness.options import BASELINES, DEVICES, DTYPES, LAYOUTS, MODES, Options
 
 
 class Parser(argparse.ArgumentParser):
+    prefix = "python -m harness."  # What the user has typed before the command's name.
+
     def __init__(self, name: str, description: str | None) -> None:
         super().__init__(
-            f"python -m harness.{name}", description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+            f"{self.prefix}{name}", description=description, formatter_class=argparse.RawDescriptionHelpFormatter
         )
 
     def error(self, message: str) -> NoReturn:
@@ -41,6 +43,8 @@ def add_options(parser: Parser, only: Collection[str] = ()) -> None:
     add("--backward", action="store_true", help="add the backward pass")
     add("--mode", choices=MODES, help="of dropout and batch norm (default: eval)")
     add("--device", choices=DEVICES, help="default: the GPU, if there is one")
+    add("--kernelbench", action="store_true", help="follow KernelBench's conventions, and add its own rule's verdict")
+    add("--sandbox", action="store_true", help="confine each solution and its builds with Landlock")
     add = group("checking")
     add("--seed", type=int, help="replay a record's draws (default: a fresh seed)")
     add("--atol", type=float, help="override the derived absolute tolerance")
@@ -61,11 +65,12 @@ def add_options(parser: Parser, only: Collection[str] = ()) -> None:
     add("--profile", action="store_true", help="list each kernel that ran, with its time")
 
 
+def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {each.name: getattr(arguments, each.name) for each in fields(Options) if each.name in arguments}
+
+
 def options_of(arguments: argparse.Namespace) -> Options:
-    given = {each.name: getattr(arguments, each.name) for each in fields(Options) if each.name in arguments}
-    if "baselines" in given:
-        given["baselines"] = [name for name in given["baselines"] if name != "none"]
-    return Options(**given)
+    return Options.of(given_options(arguments))
 
 
 class ProgressLine:

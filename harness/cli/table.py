@@ -1,12 +1,14 @@
 """Renders records as text for a terminal."""
 
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import groupby
 
 from harness.cli.text import printable_record
 from harness.record import Record
 from harness.scoring.scores import geometric_mean
+
+PRINTED_LINES = 10
 
 
 def number(value: float | None, pattern: str) -> str:
@@ -43,13 +45,14 @@ _FLAGS = {
 }
 
 
-def _grid(records: Sequence[Record]) -> list[str]:
+def grid(rows: Sequence[Mapping[str, str]], left: Collection[str]) -> list[str]:
+    """Aligns the rows under their titles, the columns of `left` to the left. A column of dashes is left out."""
     columns = []
-    for title, cell in _COLUMNS.items():
-        cells = [title, *map(cell, records)]
+    for title in rows[0]:
+        cells = [title, *(row[title] for row in rows)]
         if set(cells[1:]) != {"-"}:
-            align = str.ljust if title in _TEXT_COLUMNS else str.rjust
-            columns.append([align(text, max(map(len, cells))) for text in cells])
+            align, width = str.ljust if title in left else str.rjust, max(map(len, cells))
+            columns.append([align(text, width) for text in cells])
     return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
 
 
@@ -65,6 +68,10 @@ def _details(records: Sequence[Record]) -> list[str]:
         ]
         if record.status == "correct" and record.excused_elements:
             texts.append("some elements were excused, since they lie on a step or are all rounding (see --json)")
+        if record.kernelbench:
+            texts.append(f"KernelBench's own rule {'accepts' if record.kernelbench.correct else 'rejects'} it")
+        if record.output and record.reason not in ("crashed", "exited"):  # The messages of those quote it.
+            texts.append("\n  ".join(["the end of what it printed:", *record.output.splitlines()[-PRINTED_LINES:]]))
         for text in filter(None, texts + [_FLAGS.get(flag, flag) for flag in record.flags]):
             messages.setdefault(text, []).append(label)
         if record.kernels:
@@ -87,7 +94,8 @@ def render(records: Sequence[Record]) -> str:
         first = rows[0]
         settings = [f"{first.mode} mode", f"seed {first.seed}"]
         settings += ["only this case"] * first.only_case + ["frozen weights"] * first.frozen_weights
-        lines = [f"{problem}: {solution} on {first.device} ({', '.join(settings)})", "", *_grid(rows)]
+        cells = [{title: cell(row) for title, cell in _COLUMNS.items()} for row in rows]
+        lines = [f"{problem}: {solution} on {first.device} ({', '.join(settings)})", "", *grid(cells, _TEXT_COLUMNS)]
         if len(rows) > 1:
             for name, values in (("eager", [r.speedup for r in rows]), ("tuned", [r.speedup_tuned for r in rows])):
                 if mean := geometric_mean(values):

@@ -19,5 +19,7 @@ def _escaped(value: Any) -> Any:
 
 
 def printable_record(record: Record) -> Record:
-    """Returns the record with all its text printable. Only its message keeps its line breaks."""
-    return Record.from_dict(_escaped(record.to_dict()) | {"message": printable(record.message, keep="\n\t")})
+    """Returns the record with all its text printable. Only its message and its output keep their line breaks."""
+    texts = {"message": record.message, "output": record.output}
+    kept = {name: text and printable(text, keep="\n\t") for name, text in texts.items()}
+    return Record.from_dict(_escaped(record.to_dict()) | kept)

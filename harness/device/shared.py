@@ -4,8 +4,10 @@ import ctypes
 import itertools
 import mmap
 import os
+import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -60,6 +62,8 @@ class Handle:
 class Buffer:
     """Maps shared memory, through `allocate` or `attach`. Tensors that view it must not be used after `close`."""
 
+    folder: Path | None = None  # If set, a CPU's buffers are files here. A confined process cannot reach through /proc.
+
     def __init__(self, handle: Handle, address: int, device: torch.device, release: list) -> None:
         self.handle, self.address, self.device, self._release = handle, address, device, release
 
@@ -67,10 +71,14 @@ class Buffer:
     def allocate(cls, nbytes: int, device: torch.device) -> "Buffer":
         nbytes = -(-max(nbytes, 1) // _GRANULE) * _GRANULE
         if device.type == "cpu":
-            descriptor = os.memfd_create("kernelgauge")
+            if cls.folder:
+                descriptor, path = tempfile.mkstemp(dir=cls.folder)
+            else:
+                descriptor = os.memfd_create("kernelgauge")
+                path = f"/proc/{os.getpid()}/fd/{descriptor}"
             os.ftruncate(descriptor, nbytes)
-            buffer = cls.attach(Handle(next(_serials), nbytes, f"/proc/{os.getpid()}/fd/{descriptor}"), device)
-            buffer._release.append(lambda: os.close(descriptor))
+            buffer = cls.attach(Handle(next(_serials), nbytes, path), device)
+            buffer._release += [lambda: os.close(descriptor), *[lambda: os.unlink(path)] * bool(cls.folder)]
             return buffer
         # Not from PyTorch's allocator: its segments also hold the judge's expected values.
         torch.cuda.empty_cache()

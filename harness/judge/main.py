@@ -7,12 +7,14 @@ import torch
 
 from harness.device.driver import DriverError
 from harness.device.memory import end_turn, open_device
+from harness.device.shared import Buffer
 from harness.errors import MachineFault, UsageError
 from harness.judge.checks import StressBrokeDevice
 from harness.judge.context import JobContext
 from harness.judge.messages import End, Error, Judged, JudgeRequest, Progress, RetryWithoutStress
 from harness.judge.problem import Problem
 from harness.judge.session import Session
+from harness.judge.surroundings import buffer_folder
 from harness.process.channel import Parent
 
 
@@ -39,6 +41,7 @@ def main(parent: Parent, server: socket.socket) -> None:
         parent.send(Error(str(error)))
         parent.send(End())
         return
+    Buffer.folder = buffer_folder(job) if options.sandbox else None
     progress = _Reporter(parent, len(runs) * len(job.solutions), job.name)
     context = JobContext(problem, options, open_device(), server, progress, job)
     try:

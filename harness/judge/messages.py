@@ -72,6 +72,7 @@ class Audited:
 class VisibleGpu:
     name: str  # The value of CUDA_VISIBLE_DEVICES that picks it.
     capability: tuple[int, int]
+    description: str = ""  # For a prompt.
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from harness.judge.runner_client import RunnerClient, close_all
 from harness.judge.trial import recipe_for
 from harness.options import Options, Run
 from harness.runner.replies import Precompiled
-from harness.runner.requests import ExampleCall, Precompile
+from harness.runner.requests import ExampleCall, Precompile, Surroundings
 
 # What a helper is taken to need on the GPU: a context, and some times its inputs. Together they get half of it.
 CONTEXT_BYTES, INPUT_COPIES = 1 << 30, 8
@@ -38,7 +38,7 @@ class Precompiler:
         self._helpers: dict[RunnerClient, list[Run]] = {}
         self.late: set[Run] = set()  # Those that torch.compile did not finish in time.
 
-    def start(self, path: Path, baseline: str | None, runs: Sequence[Run]) -> None:
+    def start(self, path: Path, baseline: str | None, runs: Sequence[Run], around: Surroundings | None = None) -> None:
         examples = {
             run: example for run in runs if (example := example_call(self._problem, run, self._options, self._device))
         }
@@ -53,7 +53,7 @@ class Precompiler:
             count = min(count, torch.cuda.mem_get_info()[0] // 2 // (CONTEXT_BYTES + INPUT_COPIES * largest))
         tf32 = self._options.tf32 and self._problem.allows_tf32 is not False
         for index in range(count):
-            helper = RunnerClient(self._server, path, baseline, self._options)
+            helper = RunnerClient(self._server, path, baseline, self._options, surroundings=around)
             share = self._helpers[helper] = [run for group in list(groups.values())[index::count] for run in group]
             helper.post(
                 Precompile([examples[run] for run in share], tf32, self._options.compile_timeout if baseline else 0)

@@ -15,7 +15,7 @@ from harness.process.channel import Ended
 from harness.process.keeper import MAX_OUTPUT_BYTES
 from harness.process.worker import Worker
 from harness.runner.replies import Builds, Event, Failed, Loaded, UsedFile
-from harness.runner.requests import Load, R, Request
+from harness.runner.requests import Load, R, Request, Surroundings
 
 
 def bad_reply() -> Failure:
@@ -52,6 +52,7 @@ class RunnerClient:
         ahead_for: tuple[int, ...] | None = None,
         has_gpu_code: bool = False,
         files: FurtherInputs | None = None,
+        surroundings: Surroundings | None = None,
     ) -> None:
         self.path, self.baseline, self._options = path, baseline, options
         self._files = files
@@ -62,7 +63,9 @@ class RunnerClient:
         self.builds = Builds()  # As of its last reply.
         self.reset_limits()
         self._worker = Worker(server, "runner")
-        self._worker.send(Load(path, baseline, ahead_for, has_gpu_code, reports_files=files is not None))
+        self._worker.send(
+            Load(path, baseline, ahead_for, has_gpu_code, files is not None, surroundings or Surroundings())
+        )
         self._loaded = False
         self._load_failure: Failure | MachineFault | None = None
 
@@ -148,8 +151,9 @@ class RunnerClient:
     def dismiss(self) -> None:
         self._worker.dismiss()
 
-    def close(self) -> None:
-        self._worker.close()
+    def close(self) -> str:
+        """Ends it, and returns the end of what it printed."""
+        return self._worker.close()
 
 
 def close_all(runners: list[RunnerClient]) -> None:

@@ -10,17 +10,20 @@ import torch
 
 from harness.build.journal import BuildEvent
 from harness.errors import Failure
-from harness.judge import checks, floor, own_code, timing
+from harness.judge import checks, floor, kernelbench, own_code, timing
 from harness.judge.checked_solution import CheckedSolution
 from harness.judge.context import JobContext
 from harness.judge.precompiler import Precompiler
 from harness.judge.runner_client import RunnerClient
 from harness.judge.size import Size, require_emulable, size_of
+from harness.judge.surroundings import surroundings_of
 from harness.judge.trial import Trial
 from harness.options import Run
 from harness.problem.further_inputs import FurtherInputs
 from harness.problem.kernels import GpuCode, gpu_code
-from harness.problem.source import MAX_SOURCE_BYTES, source_hash
+from harness.problem.locate import level_of
+from harness.problem.source import source_hash
+from harness.problem.submission import require_code
 from harness.record import TIMING_METHOD, Record, Samples, Times
 from harness.runner.replies import Builds
 from harness.runner.requests import Drop
@@ -41,12 +44,13 @@ class Session:
         self._precompiling = False
         self._gpu_code = gpu_code(path) if self.device.type == "cpu" else GpuCode(False, frozenset())
         self._files = FurtherInputs(path) if context.job.tracks_inputs else None
+        self._surroundings = surroundings_of(context.job, path, self.options)
 
     def judge(self, run: Run) -> Record:
         options, self.samples = self.options, None
         record = Record(
             problem=self.problem.name,
-            solution=self.path.name,
+            solution=self.context.job.names.get(self.path, self.path.name),
             case=run.case,
             dtype=run.dtype or "float32",
             layout=run.layout,
@@ -60,20 +64,21 @@ class Session:
             reference_hash=source_hash(self.problem.path),
             timing_method=TIMING_METHOD,
             gpu=self.context.gpu,
+            level=level_of(self.problem.path),
             date=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         )
         try:
             if self._final:
                 raise self._final
-            if (size := self.path.stat().st_size) > MAX_SOURCE_BYTES:
-                message = f"the file has {size:,} bytes, and the limit is {MAX_SOURCE_BYTES:,}"
-                raise Failure("build_error", "source_too_large", message)
+            require_code(self.path)
             with _within_memory(), contextlib.ExitStack() as stack:
                 self._evaluate(run, record, stack)
         except Failure as failure:
             record.status, record.reason, record.message = failure.status, failure.reason, failure.message
             if failure.reason in FINAL_REASONS and not self._final:
                 self._final = failure.during(f"not run, since on the case {run.case}")
+        if options.kernelbench and not run.backward:
+            record.kernelbench = kernelbench.verdict(record, self._start)
         record.versions = self.context.versions()
         record.batch_inputs = self._files.digests() if self._files else None
         return record
@@ -83,12 +88,14 @@ class Session:
             self._next.close()
 
     def _start(self) -> RunnerClient:
-        return RunnerClient(self.context.server, self.path, None, self.options, None, self._gpu_code.found, self._files)
+        given = self._gpu_code.found, self._files, self._surroundings
+        return RunnerClient(self.context.server, self.path, None, self.options, None, *given)
 
     def _evaluate(self, run: Run, record: Record, stack: contextlib.ExitStack) -> None:
         self._require_emulable(run, self._gpu_code.found)
         # Each run gets a new process, which starts while the reference is prepared and ends before its buffers do.
-        runner, self._next = stack.enter_context(contextlib.closing(self._next or self._start())), None
+        runner, self._next = self._next or self._start(), None
+        stack.callback(_enter_output, runner, record)
         self.context.progress("running the reference")
         trial = stack.enter_context(Trial(self.problem, run, self.options, self.device))
         stack.callback(runner.close)
@@ -104,7 +111,7 @@ class Session:
                 self.context.progress("building")
                 if runner.replied and not self._precompiling and self.device.type == "cuda":
                     self._precompiling = True
-                    self._precompiler.start(self.path, None, self._still_to_build(run))
+                    self._precompiler.start(self.path, None, self._still_to_build(run), self._surroundings)
 
         runner.on_event = on_event
         self._load(runner)
@@ -213,6 +220,10 @@ class Session:
             least = floor.of(solution.trial) if self.device.type == "cuda" else None
         baselines.drop(solution.trial.number)
         return replace(samples, baselines=timed, paired=False) if timed else samples, least
+
+
+def _enter_output(runner: RunnerClient, record: Record) -> None:
+    record.output = runner.close() or None
 
 
 def _enter_checks(solution: CheckedSolution, record: Record) -> None:

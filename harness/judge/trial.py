@@ -89,10 +89,10 @@ class Trial:
             if not found.makes_weights:
                 break
         if found.is_random:
-            raise UsageError(
-                f"the reference {self.problem.path} draws random numbers in {self.options.mode} mode, "
-                "so it has no single right answer"
-            )
+            cause = f"draws random numbers in {self.options.mode} mode, so it has no single right answer"
+            if self.options.kernelbench:  # That project's own rule still has a verdict.
+                raise Failure("not_judged", "unreliable_reference", f"the reference {cause}")
+            raise UsageError(f"the reference {self.problem.path} {cause}")
         outputs, found.outputs, self.traits, self.inputs.written = found.outputs, [], found, found.written
         self.manifest = [e for e in entries if e.name and (e.kind != "attribute" or e.name in found.updated)]
         stateful = bool(found.updated) or found.has_hidden_state

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from harness.cli import command
+from harness.cli import command, spreadsheet
 from harness.errors import UsageError
-from harness.leaderboard import chart, page, spreadsheet
+from harness.leaderboard import chart, page
 from harness.leaderboard.ledger import Checkout
 from harness.leaderboard.revalidation import revalidate
 from harness.record import Record
@@ -70,7 +70,8 @@ def _run(argv: Sequence[str] | None) -> int:
     if not new and not (root / "results").is_dir():
         raise UsageError(f"{root.absolute()} has no results folder: run this in a checkout, or name one with --root")
     if arguments.csv:
-        sys.stdout.write(spreadsheet.render(results.load(root / "results"), Checkout(root).is_stale))
+        records, is_stale = results.load(root / "results"), Checkout(root).is_stale
+        sys.stdout.write(spreadsheet.render([record.to_dict() | {"stale": is_stale(record)} for record in records]))
     elif arguments.revalidate:
         _print_revalidation(revalidate(root))
         write(root)

@@ -41,10 +41,18 @@ def _grouped(records: Iterable[Record], key: Callable[[Record], Any]) -> list[tu
     return sorted(groups.items(), key=lambda pair: pair[0])
 
 
-def _table(rows: Sequence[dict[str, str]], left: int) -> str:
-    """The first `left` columns are text, and the others numbers."""
+def _timed_devices(records: Iterable[Record]) -> list[tuple[str, list[Record]]]:
+    """Groups the records of the devices that have a speed-up over tuned PyTorch. A CPU usually has none."""
+    devices = _grouped(records, lambda record: record.device)
+    return [(device, rows) for device, rows in devices if any(row.speedup_tuned for row in rows)]
+
+
+def _table(rows: Sequence[dict[str, str]], left: int, dashes: bool = True) -> str:
+    """The first `left` columns are text, and the others numbers. Without `dashes`, a column of them is left out."""
     titles = list(rows[0])
-    lines = [titles, ["---" if i < left else "---:" for i in range(len(titles))], *(row.values() for row in rows)]
+    titles[left:] = [title for title in titles[left:] if dashes or any(row[title][:1] != "-" for row in rows)]
+    rules = ["---" if i < left else "---:" for i in range(len(titles))]
+    lines = [titles, rules, *([row[title] for title in titles] for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -99,10 +107,10 @@ def _case(record: Record, is_stale: IsStale) -> dict[str, str]:
     }
 
 
-def _cases(rows: list[Record], is_stale: IsStale) -> list[str]:
+def _cases(rows: list[Record], is_stale: IsStale, timed: bool) -> list[str]:
     first = rows[0]
     title = f"{first.problem}: {first.solution}, {first.layout.replace('_', ' ')}, {first.pass_}, on {first.device}"
-    blocks = [f"### {plain(title)}", _table([_case(row, is_stale) for row in rows], left=3)]
+    blocks = [f"### {plain(title)}", _table([_case(row, is_stale) for row in rows], 3, timed)]
     notes = [f"- {plain(f'{row.case}, {row.dtype}: {row.message}')}" for row in rows if row.message]
     return blocks + ["\n".join(notes)] * bool(notes)
 
@@ -111,8 +119,7 @@ def charts(records: Sequence[Record]) -> dict[str, tuple[str, Bands]]:
     """Maps the path of each chart that the page shows to its device and its rows."""
     return {
         f"results/{slug(device).lower()}.svg": (device, [(_name(r[0]), r) for _, r in _grouped(rows, _entry)])
-        for device, rows in _grouped(records, lambda record: record.device)
-        if any(row.speedup_tuned for row in rows)
+        for device, rows in _timed_devices(records)
     }
 
 
@@ -120,13 +127,14 @@ def render(records: Sequence[Record], is_stale: IsStale) -> str:
     overview, passes, cases = [], [], []
     for device, on_device in _grouped(records, lambda record: record.device):
         entries, by_pass = ([rows for _, rows in _grouped(on_device, key)] for key in (_entry, _pass))
+        timed = bool(_timed_devices(on_device))
         versions = sorted({f"{name} {value}" for record in on_device for name, value in record.versions.items()})
-        overview += [f"## {plain(device)}", _table([_summary(rows, is_stale, False) for rows in entries], left=2)]
+        overview += [f"## {plain(device)}", _table([_summary(rows, is_stale, False) for rows in entries], 2, timed)]
         overview += [f"![Each row's speed-up over tuned PyTorch]({path})" for path in charts(on_device)]
         passes += [f"## By layout and pass, on {plain(device)}"]
-        passes += [_table([_summary(rows, is_stale, True) for rows in by_pass], left=4)]
+        passes += [_table([_summary(rows, is_stale, True) for rows in by_pass], 4, timed)]
         passes += [f"Measured with {plain(', '.join(versions))}."] * bool(versions)
-        cases += [block for rows in by_pass for block in _cases(rows, is_stale)]
+        cases += [block for rows in by_pass for block in _cases(rows, is_stale, timed)]
     rest = ["## Cases", *cases] if cases else ["No run is stored."]
     return "\n\n".join([INTRODUCTION, *overview, *passes, *rest]) + "\n"
 
@@ -135,7 +143,7 @@ def headline(records: Sequence[Record], is_stale: IsStale) -> str:
     """Renders the README's tables: for each device, the speed-ups of each problem's main solution."""
     tables = []
     main = (record for record in records if record.solution == "solution.py")
-    for device, on_device in _grouped(main, lambda record: record.device):
+    for device, on_device in _timed_devices(main):
         lines = []
         for problem, rows in _grouped(on_device, lambda record: record.problem):
             stale = sum(map(is_stale, rows))

@@ -1,7 +1,8 @@
-"""Turns the paths that a user gives into a problem and its solutions."""
+"""Finds the problem that a user names, and its own solutions."""
 
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,16 +22,19 @@ class Job:
     baselines: Mapping[str, Times] = field(default_factory=dict)  # Already timed, by `Record.run`.
     environment: Mapping[str, str] = field(default_factory=dict)  # For the processes that judge and run it.
     tracks_inputs: bool = False  # Whether records list the files that a solution used and its source does not name.
+    folders: Collection[Path] = ()  # The solutions to which every file in their folder belongs.
+    names: Mapping[Path, str] = field(default_factory=dict)  # In the records, in place of a file's own.
+    scratch: Path | None = None  # With a sandbox, the folder under which confined solutions write.
 
 
-def _or_bundled(path: Path) -> Path:
+def or_bundled(path: Path) -> Path:
     """Returns `path`, or the bundled file or folder of that name where there is no such path."""
     bundled = ROOT / path
     return bundled if path.parts[:1] == ("problems",) and not path.exists() and bundled.exists() else path
 
 
 def existing(problem: str | Path) -> Path:
-    path = _or_bundled(Path(problem))
+    path = or_bundled(Path(problem))
     if not os.path.exists(path):
         bundled = ", ".join(f"problems/{file.parent.name}" for file in sorted(ROOT.glob("problems/*/reference.py")))
         raise UsageError(f"the problem {problem} does not exist (bundled problems: {bundled})")
@@ -47,20 +51,14 @@ def find_reference(problem: str | Path) -> tuple[str, Path]:
     return reference.parent.resolve().name if reference.name == "reference.py" else reference.stem, reference
 
 
+def level_of(reference: Path) -> int | None:
+    """Returns the level of a problem that lies in a folder such as KernelBench's `level2`."""
+    found = re.fullmatch(r"level_?(\d+)", reference.parent.name)
+    return int(found[1]) if found else None
+
+
 def entries(reference: Path) -> list[Path]:
     """Lists the solutions in a problem's folder."""
     if reference.name != "reference.py":
         return []
     return [*reference.parent.glob("solution.py"), *sorted(reference.parent.glob("solution_*.py"))]
-
-
-def locate(problem: str | Path, solutions: Sequence[str | Path]) -> Job:
-    name, reference = find_reference(problem)
-    files = [_or_bundled(Path(solution)) for solution in solutions] or entries(reference)
-    if not files:
-        lack = "has no solution.py" if reference.name == "reference.py" else "is a single file"
-        raise UsageError(f"the problem {problem} {lack}: name a solution with --solution FILE")
-    for file in files:
-        if not file.is_file():
-            raise UsageError(f"the solution {file} " + ("is not a file" if file.exists() else "does not exist"))
-    return Job(name, reference, tuple(dict.fromkeys(file.absolute() for file in files)))

@@ -8,8 +8,9 @@ import re
 import sys
 import tomllib
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from harness.build.cache import digest
 from harness.build.tokens import token_digest
@@ -21,9 +22,10 @@ MAX_SOURCE_BYTES = 2 << 20
 _NATIVE_FILE = re.compile(r"[\w./ -]{1,200}\.(cu|cuh|h|cpp|hpp|toml)")
 
 
-def run_module(path: Path, name: str) -> types.ModuleType:
-    """Runs `path` with no bytecode cache. Its helpers come first for it, and last for all other code."""
+def run_module(path: Path, name: str, given: Mapping[str, Any] | None = None) -> types.ModuleType:
+    """Runs `path` with the `given` names, and no bytecode cache. Its helpers come first for it, and last for others."""
     module = types.ModuleType(name)
+    vars(module).update({key: value for key, value in (given or {}).items() if not key.startswith("__")})
     module.__file__ = str(path)
     sys.modules[name] = module
     if shadowed := helpers.shadowed(path, used_files(path, library=None)):
@@ -74,8 +76,13 @@ def used_files(path: Path, library: Path | None = LIBRARY) -> dict[Path, bytes]:
         file = pending.pop()
         if file in texts:
             continue
-        with file.open("rb") as stream:
-            texts[file] = stream.read(MAX_SOURCE_BYTES + 1).replace(b"\r\n", b"\n")
+        try:
+            with file.open("rb") as stream:
+                texts[file] = stream.read(MAX_SOURCE_BYTES + 1).replace(b"\r\n", b"\n")
+        except PermissionError:
+            if not texts:
+                raise
+            continue  # A file that is only named, and that this process may not read, is of no use to it.
         for names in _names_in(file, texts[file]):
             places = []
             for name in names:

@@ -70,14 +70,12 @@ def _watch(pid: int, control: socket.socket, output: int) -> Ended:
     code, limit = None, None
     while limit is None:
         ready = select.select(watched, [], [], 0.05 if code is None else 0)[0]
-        if control.fileno() in ready:
-            break
         if output in ready:
             data = os.read(output, 1 << 20)
             tail, written = (tail + data)[-KEPT_OUTPUT_BYTES:], written + len(data)
             if not data:
                 watched.remove(output)
-        elif code is not None:
+        if control.fileno() in ready or (code is not None and output not in ready):
             break
         if written > MAX_OUTPUT_BYTES:
             limit = "output"

@@ -129,14 +129,15 @@ class Worker:
         with contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_WR)
 
-    def close(self) -> None:
-        """Ends the worker and all that it started, and returns once they are gone."""
+    def close(self) -> str:
+        """Ends the worker and all that it started. Once they are gone, it returns the end of their output."""
         self.dismiss()
         while not self._ended and select.select([self._control], [], [], CLOSE_SECONDS)[0]:
             self._read_notices()
         self._ended = self._ended or Ended()
         self._channel.close()
         self._control.close()
+        return self._ended.output
 
 
 def _read(connection: socket.socket, flags: int = 0) -> bytes:

@@ -10,16 +10,27 @@ import torch
 from harness.build import BuildError, guarded_memory, loader
 from harness.build.journal import JOURNAL, BuildEvent
 from harness.device.memory import end_turn, open_device
-from harness.problem.source import run_module
+from harness.problem.source import run_module, used_files
 from harness.process.channel import Parent
-from harness.runner import allocator, baselines, no_gpu
+from harness.runner import allocator, baselines, kernelbench, no_gpu, sandbox
 from harness.runner.calls import Caller
 from harness.runner.faults import classify, emulated_fault
 from harness.runner.files import report_files
 from harness.runner.instance import Instance
 from harness.runner.precompile import precompile
-from harness.runner.replies import Builds, Constructed, Event, Failed, Loaded, Precompiled, Reply
-from harness.runner.requests import Backward, Call, Construct, Drop, Forward, Load, Precompile, Request, Weights
+from harness.runner.replies import Builds, Checked, Constructed, Event, Failed, Loaded, Precompiled, Reply
+from harness.runner.requests import (
+    Backward,
+    Call,
+    Construct,
+    Drop,
+    Forward,
+    KernelBenchCheck,
+    Load,
+    Precompile,
+    Request,
+    Weights,
+)
 
 
 class Runner:
@@ -29,6 +40,7 @@ class Runner:
         self.caller = Caller(self.device)
         self.baseline: str | None = None
         self.factory: Any = None
+        self.reference: dict[str, Any] = {}  # Its names, if the solution was run in its namespace.
         self.instances: dict[int, Instance] = {}
         JOURNAL.notify = self._notify
         loader.install()
@@ -55,6 +67,10 @@ class Runner:
                 self._drop(request.model)
             case Precompile():
                 return Precompiled(precompile(request, self.factory, self.baseline, self.device))
+            case KernelBenchCheck():
+                return Checked(
+                    kernelbench.passes(self.reference, self.factory, getattr(torch, request.dtype), self.device)
+                )
             case Call():
                 return self.caller.call(self.instances[request.model], request)
             case Forward():
@@ -66,6 +82,7 @@ class Runner:
     def _load(self, request: Load) -> Loaded:
         self.caller.source, self.caller.is_baseline = request.path, bool(request.baseline)
         self.baseline = request.baseline
+        JOURNAL.own_files = lambda: used_files(request.path, library=None)
         if request.reports_files:
             report_files(request.path, self.parent.send)
         if request.has_gpu_code and self.device.type == "cpu" and not request.ahead_for:
@@ -78,7 +95,9 @@ class Runner:
                 no_gpu.build_for(request.ahead_for)
         baselines.configure(request.baseline, self.device)
         name = "Model" if request.baseline else "ModelNew"
-        self.factory = getattr(run_module(request.path, "kernelgauge_entry"), name, None)
+        if request.surroundings.namespace:
+            self.reference = vars(run_module(request.surroundings.namespace, "kernelgauge_reference"))
+        self.factory = getattr(run_module(request.path, "kernelgauge_entry", self.reference), name, None)
         return Loaded(callable(self.factory))
 
     def _construct(self, request: Construct) -> Constructed:
@@ -111,9 +130,11 @@ def _build_report() -> Builds:
 
 
 def main(parent: Parent) -> None:
+    request = parent.receive()
+    if request.surroundings.sandbox:
+        sandbox.enter(request.surroundings.sandbox)
     runner = Runner(parent)
     while True:
-        request = parent.receive()
         reply: Reply | Failed
         try:
             reply = replace(runner.handle(request), builds=_build_report())
@@ -122,3 +143,4 @@ def main(parent: Parent) -> None:
             failure = classify(error, runner.caller.source, runner.device)
             reply = Failed(failure.status, failure.reason, failure.message)
         parent.send(reply)
+        request = parent.receive()

@@ -57,6 +57,11 @@ class Loaded(Reply):
 
 
 @dataclass(frozen=True)
+class Checked(Reply):
+    passes: bool
+
+
+@dataclass(frozen=True)
 class Constructed(Reply):
     manifest: list[Entry]
 

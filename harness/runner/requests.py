@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from harness.device.shared import Handle, Slot
 from harness.problem.models import Recipe
-from harness.runner.replies import Called, Constructed, Loaded, Precompiled, Reply
+from harness.runner.replies import Called, Checked, Constructed, Loaded, Precompiled, Reply
 
 R = TypeVar("R", bound=Reply)
 
@@ -21,6 +21,20 @@ class Request(Generic[R]):
 
 
 @dataclass(frozen=True)
+class Sandbox:
+    scratch: Path  # The one folder that is the solution's to write to.
+    buffers: Path  # It holds the tensors that a judge on a CPU shares.
+    readable: list[Path]
+    listed: list[Path]  # Python must list a folder to import from it.
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    namespace: Path | None = None  # A reference whose names the solution starts with.
+    sandbox: Sandbox | None = None
+
+
+@dataclass(frozen=True)
 class Load(Request[Loaded]):
     """Import a file. `baseline` is None for a solution."""
 
@@ -30,6 +44,14 @@ class Load(Request[Loaded]):
     ahead_for: tuple[int, ...] | None = None
     has_gpu_code: bool = False  # If so, and there is no GPU, the runner poses as a machine with one.
     reports_files: bool = False  # Whether to send an event for each file that the solution depends on.
+    surroundings: Surroundings = Surroundings()
+
+
+@dataclass(frozen=True)
+class KernelBenchCheck(Request[Checked]):
+    """Check the solution by KernelBench's own rule."""
+
+    dtype: str
 
 
 @dataclass(frozen=True)

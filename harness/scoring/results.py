@@ -11,6 +11,8 @@ from harness.cli.text import printable_record
 from harness.errors import UsageError
 from harness.record import Record
 
+_START = b'{"format": '
+
 
 def parse_line(line: str | bytes, number: int, origin: object) -> Record:
     try:
@@ -24,9 +26,21 @@ def parse(text: str, origin: object) -> list[Record]:
     return [parse_line(line, number, origin) for number, line in lines if line.strip()]
 
 
-def read(path: Path) -> list[Record]:
+def is_torn(line: bytes) -> bool:
+    """Says whether this is the start of a batch's record, whose writer has not come to the end of the line."""
+    ours = line[: len(_START)] == _START[: len(line)] and b'"batch_key": null' not in line
+    return ours and not line.endswith(b"\n")
+
+
+def read(path: Path, unfinished: bool = False) -> list[Record]:
+    """With `unfinished`, a last line that a batch has half written is left out."""
     try:
         data = path.read_bytes()
+        if unfinished and is_torn(last := data.rpartition(b"\n")[2]):
+            try:
+                json.loads(last)
+            except ValueError:
+                data = data.removesuffix(last)
         return parse(data.decode(json.detect_encoding(data)), path)
     except (OSError, UnicodeError) as error:
         raise UsageError(f"{path} cannot be read: {getattr(error, 'strerror', error)}") from None

@@ -9,7 +9,8 @@ FAST_P = (1, 2, 4)
 
 def geometric_mean(values: Iterable[float | None]) -> float | None:
     """Returns the mean of a full set, or None if a value is missing, so that a failed row cannot raise it."""
-    listed = list(values)
+    if len(listed := list(values)) == 1:
+        return listed[0] or None  # A logarithm's rounding could move it across a threshold.
     return statistics.geometric_mean(filter(None, listed)) if listed and all(listed) else None
 
 

@@ -11,6 +11,7 @@ __global__ void copy_elements(const T* x, T* y, int64_t count) {
   if (i < count) y[i] = x[i];
 }
 
+// Declare each int from Python as int64_t, and each float as double.
 extern "C" int launch(const T* x, T* y, int64_t count, cudaStream_t stream) {
   if (count) copy_elements<<<(count + 255) / 256, 256, 0, stream>>>(x, y, count);
   return cudaGetLastError();

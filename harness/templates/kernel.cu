@@ -21,6 +21,7 @@ __global__ void filter_rows(const T* x, const T* weight, T* y, int64_t count, in
   y[i] = T(sum);
 }
 
+// Declare each int from Python as int64_t, and each float as double.
 extern "C" int launch(const T* x, const T* weight, T* y, int64_t count, int64_t channels, int64_t height, int64_t width,
                       cudaStream_t stream) {
   if (count) filter_rows<<<(count + 255) / 256, 256, 0, stream>>>(x, weight, y, count, channels, height, width);

@@ -28,13 +28,15 @@ def launcher(dtype: torch.dtype) -> Callable[..., int]:
     return ctypes.CDLL(path).launch
 
 
-def launch(*arguments: torch.Tensor | int) -> None:
-    """Passes tensors as pointers and numbers as int64_t, and then the current stream. The first is a tensor."""
+def launch(*arguments: torch.Tensor | int | float) -> None:
+    """Passes tensors as pointers, ints as int64_t and floats as double, and then the stream. The first is a tensor."""
     first = arguments[0]
     assert isinstance(first, torch.Tensor)
     stream = torch.cuda.current_stream().cuda_stream if first.device.type == "cuda" else 0
     words = [each.data_ptr() if isinstance(each, torch.Tensor) else each for each in (*arguments, stream)]
-    if error := launcher(first.dtype)(*map(ctypes.c_int64, words)):
+    if error := launcher(first.dtype)(
+        *(ctypes.c_double(w) if isinstance(w, float) else ctypes.c_int64(w) for w in words)
+    ):
         raise RuntimeError(f"the launch failed with CUDA error {error}")
 
 

@@ -25,6 +25,17 @@ def test_from_a_kernelbench_file(tmp_path, write, reference, device):
     assert (record.status, record.emulated) == ("correct", device == "cpu")
 
 
+def test_the_launcher_passes_a_float(tmp_path, write, reference, device):
+    origin = write("f.py", reference, "Model.forward = lambda self, x: x * 0.3")
+    assert new.main(["scale", "--from", str(origin), "--root", str(tmp_path)]) == 0
+    kernel, solution = (tmp_path / "problems/scale" / name for name in ("kernel.cu", "solution.py"))
+    text = kernel.read_text().replace("int64_t count", "int64_t count, double scale").replace("x[i]", "x[i] * scale")
+    kernel.write_text(text.replace("y, count)", "y, count, scale)"))
+    text = solution.read_text().replace("super().forward(*arguments)", "arguments[0]")
+    solution.write_text(text.replace("x.numel())", "x.numel(), 0.3)"))
+    assert evaluate(solution.parent, device=device, timing=False)[0].status == "correct"
+
+
 def test_a_case_that_needs_a_gpu_is_named_at_once(tmp_path, write, reference, capsys, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     large = """

@@ -45,7 +45,7 @@ def wait_for(condition, process):
 
 def start(flags, tmp_path, **keywords):
     (tmp_path / "hold").touch()
-    command = [sys.executable, "-m", "harness.batch", *flags, "--no-timing", "--device", "cpu", "--jobs", "2"]
+    command = [sys.executable, "-m", "harness.batch", *flags, "--no-timing", "--jobs", "2"]
     return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, **keywords)
 
 
@@ -85,7 +85,7 @@ def test_a_build_that_fails_is_tried_once(flags, tmp_path, write, monkeypatch):
 def test_a_stopped_run_resumes_with_nothing_lost_or_repeated(number, flags, tmp_path):
     given, out = flags("ModelNew = Model", WAITS.format(folder=str(tmp_path))), tmp_path / "out.jsonl"
     (temporary := tmp_path / "temporary").mkdir()
-    with start(given, tmp_path, env=os.environ | {"TMPDIR": str(temporary)}) as process:
+    with start([*given, "--device", "cpu"], tmp_path, env=os.environ | {"TMPDIR": str(temporary)}) as process:
         wait_for(lambda: (tmp_path / "reached").exists() and out.read_text().endswith("\n"), process)
         workers = psutil.Process(process.pid).children(recursive=True)
         assert list(temporary.rglob("solution.py"))
@@ -100,17 +100,35 @@ def test_a_stopped_run_resumes_with_nothing_lost_or_repeated(number, flags, tmp_
     assert [(r.solution, r.status) for r in results.read(out)] == [("line 1", "correct"), ("line 2", "correct")]
 
 
-def test_ray_runs_a_job_again_when_its_worker_is_killed(flags, tmp_path):
+def ray_jobs(process, name):
+    children = psutil.Process(process.pid).children(recursive=True)
+    return [child for child in children if child.is_running() and child.name().startswith(f"ray::{name}")]
+
+
+def test_ray_builds_with_no_gpu_and_runs_a_job_again_when_its_worker_is_killed(flags, write, tmp_path):
     pytest.importorskip("ray")
-    given = flags(WAITS.format(folder=str(tmp_path)), "ModelNew = Model", "ModelNew = torch.nn.Identity")
-    with start([*given, "--ray", "local"], tmp_path) as process:
+    # Ray is told that it has a GPU. The compiler notes the job that has started it.
+    compiler = write(
+        "c++",
+        f"""#!{sys.executable}
+import os, sys, psutil
+if "main.cpp" in " ".join(sys.argv) and "-c" in sys.argv:
+    jobs = [each.name() for each in psutil.Process().parents() if each.name().startswith("ray::")]
+    print(*jobs, file=open({str(tmp_path / "builders")!r}, "a"))
+os.execvp("c++", ["c++", *sys.argv[1:]])""",
+    )
+    compiler.chmod(0o755)
+    build = "from torch.utils.cpp_extension import load_inline\nload_inline('x', 'wrong', no_implicit_headers=True)"
+    given = flags(WAITS.format(folder=str(tmp_path)), "ModelNew = Model", build)
+    environment = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"GPU": 1}', "CXX": str(compiler)}
+    with start([*given, "--ray", "local"], tmp_path, env=environment) as process:
         wait_for((tmp_path / "reached").exists, process)
-        children = psutil.Process(process.pid).children(recursive=True)
-        workers = [child for child in children if child.is_running() and child.name().startswith("ray::_grade")]
+        workers = ray_jobs(process, "grade")
         assert workers
         for worker in workers:
             worker.kill()
         (tmp_path / "hold").unlink()
         summary = json.loads(process.communicate(timeout=300)[0])
-    assert (process.returncode, summary["statuses"]) == (0, {"correct": 2, "incorrect": 1})
+    assert (process.returncode, summary["statuses"]) == (0, {"correct": 2, "build_error": 1})
     assert sorted(record.solution for record in results.read(tmp_path / "out.jsonl")) == ["line 1", "line 2", "line 3"]
+    assert (tmp_path / "builders").read_text().split() == ["ray::build"]

@@ -17,13 +17,13 @@ def test_a_solution_is_built_for_the_kind_of_gpu_that_judges_it(monkeypatch, tmp
         built[request.job.solutions] = request.capability
         return ()
 
-    def judge(job, name, options):
+    def judge(job, options):
         judged[job.solutions] = gpus[job.environment["CUDA_VISIBLE_DEVICES"]]
         both_at_work.wait()
         return work.Outcome()
 
     monkeypatch.setattr(local, "visible_gpus", lambda: [VisibleGpu(*each) for each in gpus.items()])
-    monkeypatch.setattr(local, "messages", build)
+    monkeypatch.setattr(work, "messages", build)
     monkeypatch.setattr(work, "judge", judge)
     tasks = [Task("p", Path("p.py"), name, Path(name)) for name in "ab"]
     assert [outcome.error for _, outcome in local.Local(Options(), 2, tmp_path).grade(tasks)] == [None, None]

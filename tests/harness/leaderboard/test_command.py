@@ -57,6 +57,14 @@ def test_the_readmes_table_follows_the_results_and_the_rest_of_it_stays(tmp_path
     assert leaderboard.main(["--root", str(tmp_path), "--check"]) == 1
 
 
+def test_a_run_with_no_times_adds_no_table_of_dashes(tmp_path, write):
+    readme = write("README.md", f"{leaderboard.README_MARK}{leaderboard.README_MARK}")
+    add(tmp_path, ROW)
+    before = readme.read_text()
+    page = add(tmp_path, replace(ROW, device="cpu", time_ms=None, speedup_tuned=None))
+    assert readme.read_text() == before and "| p | 1 of 1 |\n" in page and "| a | float32 | correct |\n" in page
+
+
 def test_a_chart_is_drawn_with_plain_names_and_is_checked(tmp_path):
     assert "(results/gpu-1.svg)" in add(tmp_path, replace(ROW, problem="$x^$ <b>"))
     chart = tmp_path / "results" / "gpu-1.svg"

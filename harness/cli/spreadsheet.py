@@ -1,11 +1,9 @@
-"""Records as CSV."""
+"""Renders rows as CSV."""
 
 import csv
 import io
 import json
-from collections.abc import Callable, Sequence
-
-from harness.record import Record
+from collections.abc import Mapping, Sequence
 
 
 def _cell(value: object) -> object:
@@ -17,8 +15,7 @@ def _cell(value: object) -> object:
     return value
 
 
-def render(records: Sequence[Record], is_stale: Callable[[Record], bool]) -> str:
-    rows = [record.to_dict() | {"stale": is_stale(record)} for record in records]
+def render(rows: Sequence[Mapping[str, object]]) -> str:
     text = io.StringIO()
     csv.writer(text).writerows([*map(list, rows[:1]), *(map(_cell, row.values()) for row in rows)])
     return text.getvalue()

@@ -1,0 +1,26 @@
+"""Finds out what KernelBench's own rule would have said of a solution."""
+
+import contextlib
+from collections.abc import Callable
+
+from harness.errors import Failure
+from harness.judge.runner_client import RunnerClient
+from harness.record import KernelBenchVerdict, Record
+from harness.runner.requests import KernelBenchCheck
+from harness.scoring.grades import is_built
+
+OUT_OF_REACH = ("needs_gpu", "no_toolchain", "too_large", "emulation_timeout")
+
+
+def verdict(record: Record, start: Callable[[], RunnerClient]) -> KernelBenchVerdict | None:
+    """Returns None if this machine cannot tell. KernelBench calls a solution compiled if its file can be imported."""
+    if record.reason in OUT_OF_REACH:
+        return None
+    compiled = is_built(record)
+    if not compiled or record.status == "timeout":
+        return KernelBenchVerdict(compiled, correct=False)
+    with contextlib.closing(start()) as runner:
+        try:
+            return KernelBenchVerdict(True, runner.ask(KernelBenchCheck(record.dtype)).passes)
+        except Failure as failure:
+            return None if failure.status == "not_judged" else KernelBenchVerdict(runner.replied, correct=False)

@@ -1,0 +1,84 @@
+"""Gives the compile rate, pass@k and fast_p of stored records, and compares two runs. It needs no GPU."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from harness.cli import command
+from harness.errors import UsageError
+from harness.report import kernelbench, plot, runs, tables
+from harness.report.comparison import compare
+from harness.report.runs import Report, Solution
+from harness.scoring.grades import Grade
+
+Runs = list[tuple[str, list[Solution]]]
+
+
+def _parser() -> command.Parser:
+    parser = command.Parser("report", __doc__)
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN", help="the records of a batch, or the output of `eval --json`")
+    add("other", type=Path, nargs="?", metavar="OTHER", help="a second run, to show what it won and lost")
+    add("--by", action="append", default=[], metavar="KEY", help="group by a further key of the lines; can repeat")
+    add("--level", type=int, metavar="N", help="report on this level alone")
+    form = parser.add_mutually_exclusive_group().add_argument
+    form("--json", action="store_true", help="print JSON")
+    form("--csv", action="store_true", help="print CSV, with a row for each run, level, group and problem")
+    add("--plot", type=Path, metavar="FILE", help="draw fast_p against p, as .png, .svg or .pdf")
+    add("--eval-results", type=Path, metavar="FILE", help="write RUN as KernelBench's eval_results.json")
+    return parser
+
+
+def _require_keys(keys: Sequence[str], found: Runs) -> None:
+    known = sorted({key for _, solutions in found for solution in solutions for key in solution.extra})
+    if unknown := [key for key in keys if key not in known]:
+        choice = f"choose from {', '.join(known)}" if known else "they come from the lines of --solutions FILE"
+        raise UsageError(f"no record has the further key {unknown[0]!r}: {choice}")
+
+
+def _lines(found: Runs, keys: Sequence[str]) -> dict[str, list[Grade]]:
+    if not keys:
+        return {run: [each.grade for each in solutions] for run, solutions in found}
+    return {f"{run}, {name}": grades for run, each in found for name, grades in runs.groups(each, keys).items()}
+
+
+def _write_files(arguments: argparse.Namespace, found: Runs) -> None:
+    files = {}
+    if arguments.plot:
+        files[arguments.plot] = plot.draw(_lines(found, arguments.by), arguments.plot)
+    if arguments.eval_results:
+        files[arguments.eval_results] = kernelbench.eval_results(found[0][1])
+    for path in files:
+        if path.exists() and any(path.samefile(run) for run, _ in found):
+            raise UsageError(f"{path} holds the run's records, and would be overwritten: choose another file")
+    for path, data in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    arguments = _parser().parse_args(argv)
+    found = [(str(path), runs.read(path, arguments.level)) for path in (arguments.run, arguments.other) if path]
+    _require_keys(arguments.by, found)
+    _write_files(arguments, found)
+    reports = [Report.of(run, solutions, arguments.by) for run, solutions in found]
+    comparison = compare(found[0][1], found[1][1]) if arguments.other else None
+    if arguments.json:
+        print(json.dumps({"runs": [*map(asdict, reports)], "comparison": comparison and asdict(comparison)}))
+    elif arguments.csv:
+        sys.stdout.write(tables.csv(reports))
+    else:
+        compared = [tables.comparison_text(comparison, found[0][0], found[1][0])] if comparison else []
+        print(*map(tables.text, reports), *compared, sep="\n\n")
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return command.run(lambda: _run(argv))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

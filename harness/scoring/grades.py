@@ -1,0 +1,52 @@
+"""Reduces the records of one solution to what a summary counts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness.record import KernelBenchVerdict, Record, Status
+from harness.scoring.scores import geometric_mean
+
+NO_SOLUTION = "no_solution"  # The reason in the record that stands for a problem which nobody attempted.
+
+
+def is_built(record: Record) -> bool:
+    """Says whether the solution compiled and could be imported, which is what a compile rate counts."""
+    return record.status != "build_error" and record.reason not in ("import_error", "build_timeout")
+
+
+def deciding(records: Sequence[Record]) -> Record:
+    """Returns the record that gives a solution its status: a failed one, else one not judged, else the first."""
+    return min(records, key=lambda record: (record.status == "correct", record.status == "not_judged"))
+
+
+@dataclass(frozen=True, slots=True)
+class Grade:
+    problem: tuple[int | None, str, str | None]  # Its level, its name and the hash of its reference.
+    status: Status
+    reason: str
+    compiled: bool
+    eager: float | None  # The speed-up over that baseline.
+    tuned: float | None
+    under_floor: bool
+    kernelbench: KernelBenchVerdict | None
+
+    @classmethod
+    def of(cls, records: Sequence[Record]) -> "Grade":
+        """A solution is correct if all its runs are, and its speed-up is their geometric mean."""
+        decisive = deciding(records)
+        timed = records if decisive.status == "correct" else ()
+        theirs = [record.kernelbench for record in records if record.kernelbench]
+        return cls(
+            (decisive.level, decisive.problem, decisive.reference_hash),
+            decisive.status,
+            decisive.reason,
+            all(map(is_built, records)),
+            geometric_mean(record.speedup for record in timed),
+            geometric_mean(record.speedup_tuned for record in timed),
+            any("under_floor" in record.flags for record in records),
+            min(theirs, key=lambda verdict: (verdict.correct, verdict.compiled), default=None),
+        )
+
+    @property
+    def correct(self) -> bool:
+        return self.status == "correct"

@@ -1,0 +1,105 @@
+import csv
+import io
+import json
+from dataclasses import replace
+
+import pytest
+
+from harness.problem.locate import ROOT
+from harness.report.__main__ import main
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(name, *lists):
+        (tmp_path / name).write_text("".join(f"{record.to_json()}\n" for records in lists for record in records))
+        return tmp_path / name
+
+    return run
+
+
+@pytest.fixture
+def report(capsys):
+    def report(*words, status=0):
+        assert main([*map(str, words)]) == status
+        out, err = capsys.readouterr()
+        return err if status else json.loads(out) if "--json" in words else out
+
+    return report
+
+
+def test_levels_problems_reasons_and_groups(run, report, records_of):
+    first = records_of({"10_b": [3.0, "incorrect"], "2_a": ["build_error", "incorrect"]}, level=1)
+    records = [*first, *records_of({"=c": [0.5, 1.5]}, level=2)]
+    path = run("run", [replace(record, extra={"turn": index % 2}) for index, record in enumerate(records)])
+    (found,) = report(path, "--json", "--by", "turn")["runs"]
+    assert {name: each["pass_at"]["1"] for name, each in found["levels"].items()} == {"1": 0.25, "2": 1}
+    assert list(found["problems"]) == ["level1/2_a", "level1/10_b", "level2/=c"]
+    assert found["all"]["reasons"] == {"some_incorrect": 2, "some_build_error": 1}
+    assert [each["pass_at"]["1"] for each in found["groups"].values()] == pytest.approx([2 / 3, 1 / 3])
+    rows = {row["name"]: row for row in csv.DictReader(io.StringIO(report(path, "--csv")))}
+    assert [rows["level1/2_a"][title] for title in ("compiled", "pass@2", "fast_1 eager")] == ["0.5", "0.0", "0.0"]
+    line = next(line for line in report(path, "--level", 1).splitlines() if line.startswith("level1/10_b"))
+    assert line.split()[1:] == ["2", "100.0%", "50.0%", "100.0%", "50.0%", "50.0%", "0.0%", "3.00x"]
+    assert "choose from turn" in report(path, "--by", "model", status=2)
+
+
+def test_only_the_last_whole_verdict_counts_while_a_batch_is_writing(run, report, records_of):
+    old = records_of({"a": ["incorrect"], "b": [{"status": "build_error", "reason": "no_solution"}]}, batch_key="old")
+    unfinished = records_of({"a": ["timeout"]}, batch_key="newest", batch_records=2)
+    path = run("run", [old[0], replace(old[1], solution="")], records_of({"a": [2.0], "b": [2.0]}), unfinished)
+    path.write_text(path.read_text() + unfinished[0].to_json()[:99])
+    before, found = path.read_text(), report(path, "--json")["runs"][0]["all"]
+    assert (found["statuses"], found["without_solution"], path.read_text()) == ({"correct": 2}, 0, before)
+
+
+def test_two_runs_show_what_was_won_and_lost(run, report, records_of):
+    def results(solved, speedup):
+        return {f"p{index}": [speedup if index in solved else "incorrect"] for index in range(40)}
+
+    first = run("first", records_of(results(range(10), 1.5) | {"alone": [1.0], "open": [1.0]}))
+    second = run("second", records_of(results(range(1, 26), 3.0) | {"open": ["not_judged"]}))
+    found = report(first, second, "--json")["comparison"]
+    assert (len(found["won"]), found["lost"], found["only_in_first"]) == (16, ["p0"], ["alone", "open"])
+    assert found["sign_test_p"] == pytest.approx(2 * 18 / 2**17)
+    change = found["changes"]["pass@1"]
+    assert change["difference"] == 0.375 and change["interval"] == pytest.approx(
+        [0.375 - 0.165, 0.375 + 0.165], abs=0.03
+    )
+    assert found["speed"]["ratio"] == pytest.approx(2) and len(found["speed"]["faster"]) == 9
+    assert "Lost 1: p0" in report(first, second)
+    same = report(first, first, "--json")["comparison"]
+    assert not same["won"] and not same["speed"]["faster"] and same["changes"]["pass@1"]["difference"] == 0
+
+
+def test_a_run_that_was_not_timed_has_not_lost_its_speed(run, report, records_of):
+    paths = run("timed", records_of({"a": [2.0]})), run("untimed", records_of({"a": [{}]}))
+    changes = report(*paths, "--json")["comparison"]["changes"]
+    assert list(changes) == ["compiled", "pass@1"] and changes["pass@1"]["interval"] is None
+
+
+def test_kernelbenchs_file_and_the_plot(run, report, records_of, tmp_path):
+    records = records_of({"7_Conv": [2.0, "build_error"]}, level=1)
+    records = [replace(r, solution=f"level_1_problem_7_sample_{n}_kernel.py") for n, r in enumerate(records, 4)]
+    path, out = run("run", records, records_of({"7_Other": [1.0]}, level=2)), tmp_path / "eval_results.json"
+    assert "--level" in report(path, "--eval-results", out, status=2)
+    report(path, "--eval-results", out, "--level", 1, "--plot", tmp_path / "fast.png")
+    keys = ("sample_id", "compiled", "correctness", "runtime")
+    found = {
+        number: [[each[key] for key in keys] for each in samples]
+        for number, samples in json.loads(out.read_text()).items()
+    }
+    assert found == {"7": [[4, True, True, 0.5], [5, False, False, -1]]}
+    assert (tmp_path / "fast.png").read_bytes().startswith(b"\x89PNG")
+    assert "overwritten" in report(path, "--eval-results", path, "--level", 1, status=2)
+
+
+@pytest.mark.parametrize(("text", "words"), [("", "holds no record"), ("[1]\n", "line 1"), (None, "cannot be read")])
+def test_another_kind_of_file_is_named(text, words, tmp_path, write, report):
+    assert words in report(tmp_path / "absent" if text is None else write("run", text), status=2)
+
+
+def test_released_records_and_the_leaderboards_are_read(report):
+    for path in (*ROOT.glob("tests/released/**/*.jsonl"), *ROOT.glob("results/avg_pool3d/*.jsonl")):
+        if path.read_text().startswith('{"format"'):
+            assert report(path, "--json")["runs"][0]["all"]["pass_at"]["1"] > 0
