@@ -1,7 +1,8 @@
 """Runs torch's extension builder in a scratch folder, for a GPU or for the emulator."""
 
-import contextlib
+import re
 import shlex
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ from torch.utils import cpp_extension
 
 from harness.build import dependencies, emulation, headers, toolchain
 from harness.build.errors import BuildError
+from harness.build.narrowing import narrowed
 from harness.build.sources import Sources, read_source, write_files
 
+_ERROR_IN_SOURCE = re.compile(r"\d\)?: error: ")
 _torch_load = cpp_extension.load  # `loader.install` replaces it.
 
 
@@ -27,25 +30,34 @@ def _run_ninja(sources: Sources, files: list[str], scratch: Path, **options: Any
 
 
 def _compile(sources: Sources, files: list[str], scratch: Path, depends_on: object, **options: Any) -> None:
-    """Builds with precompiled headers where there are any. Only the plain build can fail for good."""
+    """Builds with fewer headers, precompiled where that is possible. Only the plain build can fail for good."""
+    precompiled: list[Path] = []
 
     def compile_header(file: Path, folder: Path, flags: list[str]) -> None:
         own = {"extra_cflags": flags, "extra_include_paths": [str(emulation.RUNTIME)]}
-        _run_ninja(Sources("header", {}), [str(file)], folder, **options | own)
+        _run_ninja(Sources(f"header_{folder.parent.name}", {}), [str(file)], folder, **options | own)
 
-    texts = {file: read_source(Path(file)) for file in files if not file.endswith((".cu", ".c"))}
-    wanted = {file: headers.wanted_by(text) for file, text in texts.items()}
-    found = {
-        file: headers.precompiled(wanted[file], options["extra_cflags"], depends_on, compile_header) for file in texts
-    }
-    if used := {file: header for file, header in found.items() if header}:
-        write_files(scratch, {file: f'#include "{header}"\n#line 1\n{texts[file]}' for file, header in used.items()})
-        with contextlib.suppress(BuildError):
+    def quicker(file: str) -> str:
+        includes, text = narrowed(plain[file])
+        for_host = includes and not file.endswith(".cu")
+        if for_host and (header := headers.precompiled(includes, options["extra_cflags"], depends_on, compile_header)):
+            precompiled.append(header)
+            return f"{headers.inclusion(header, sources.name)}#line 1\n{text}"
+        return text if text == plain[file] else f"{includes}#line 1\n{text}"
+
+    plain, log = {file: read_source(Path(file)) for file in files if not file.endswith(".c")}, ""
+    with ThreadPoolExecutor() as pool:
+        quick = dict(zip(plain, pool.map(quicker, plain), strict=True))
+    if quick != plain:
+        write_files(scratch, quick)
+        try:
             return _run_ninja(sources, files, scratch, **options)
-        write_files(scratch, {file: texts[file] for file in used})
+        except BuildError as error:
+            log = str(error)
+        write_files(scratch, {file: text for file, text in plain.items() if text != quick[file]})
     _run_ninja(sources, files, scratch, **options)
-    for header in used.values():
-        headers.discard(header)  # It is damaged, or does not suit these flags.
+    for header in [] if _ERROR_IN_SOURCE.search(log) else precompiled:
+        headers.discard(header)  # Nothing else explains the first failure, so it may be damaged.
 
 
 def for_gpu(sources: Sources, scratch: Path) -> set[Path]:

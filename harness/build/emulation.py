@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness.build import toolchain
 from harness.build.cache import digest
-from harness.build.sources import Sources, read_source, write_files
+from harness.build.sources import INCLUDE, Sources, read_source, write_files
 from harness.build.translate import code_only, translate
 
 RUNTIME = Path(__file__).parent / "runtime"
@@ -20,6 +20,7 @@ _STAND_INS = {
 }
 # Device code reinterprets pointers and lets integers wrap. Fortifying would forbid a fault's jump from a fiber.
 _FLAGS = ["-O2", "-w", "-fno-strict-aliasing", "-fwrapv", "-U_FORTIFY_SOURCE"]
+_SLOW_TO_PARSE = ("algorithm", "iostream", "map", "mutex", "vector")
 _ABSOLUTE_INCLUDE = re.compile(r'(#\s*include\s*)["<]/([^">\n]+)[">]')
 
 
@@ -36,6 +37,14 @@ def uses_volatile(sources: Sources, inputs: Iterable[Path]) -> bool:
     return any(re.search(r"\bvolatile\b", code_only(translate(text))) for text in texts if "volatile" in text)
 
 
+def _prefix(unit: str, headers: Iterable[str]) -> str:
+    """Returns the includes that a unit starts with, which are then precompiled."""
+    if "torch/" in unit or "ATen/" in unit:  # A CUDA build of PyTorch brings the half types with its own headers.
+        return '#include "kg_runtime.h"\n#include "kg_half.h"\n'
+    included = {name for text in (unit, *headers) for name in INCLUDE.findall(text)}
+    return "".join(f"#include <{name}>\n" for name in _SLOW_TO_PARSE if name in included) + '#include "kg_runtime.h"\n'
+
+
 def prepare(sources: Sources, headers: Iterable[Path], scratch: Path) -> tuple[list[str], list[str], list[str]]:
     """Writes the translated sources. Returns their paths, the compiler's flags and the include paths."""
     mirror = scratch / "mirror"
@@ -49,15 +58,10 @@ def prepare(sources: Sources, headers: Iterable[Path], scratch: Path) -> tuple[l
     stand_ins = {name: f'#include "{ours}"\n' for ours, names in _STAND_INS.items() for name in names.split()}
     write_files(scratch / "include", stand_ins)
     write_files(mirror, {name: translated(text) for name, text in texts.items()})
-    # A CUDA build of PyTorch brings the half types with its own headers.
-    prefix = {True: '#include "kg_half.h"\n', False: ""}
-    units = {
-        name.replace(".", "_") + ".cpp": prefix["torch/" in text or "ATen/" in text] + translated(text)
-        for name, text in sources.units.items()
-    }
+    units = {name.replace(".", "_") + ".cpp": translated(text) for name, text in sources.units.items()}
     # An empty unit would still parse the runtime, which takes a quarter of a small kernel's build.
     units = {name: text for name, text in units.items() if not re.fullmatch(r"#line .*\s*", text)} or units
-    units = {name: f'#include "kg_runtime.h"\n{text}' for name, text in units.items()}
+    units = {name: _prefix(text, texts.values()) + text for name, text in units.items()}
     mirrors = [mirror / str(path)[1:] for path in sources.include_paths]
     for folder in mirrors:
         folder.mkdir(parents=True, exist_ok=True)  # An include may start from it with "..".

@@ -1,4 +1,4 @@
-"""Precompiles torch's headers for the host compiler, which would otherwise spend most of each build on them.
+"""Precompiles torch's headers and the emulator's for the host compiler, which spends most of each build on them.
 
 A unit that starts with those headers gets one more `#include` on top, of a file that holds the same ones. GCC uses
 the precompiled form that lies beside that file if the flags allow it, and else reads the file. So the program is the
@@ -16,11 +16,9 @@ import torch
 from harness.build import toolchain
 from harness.build.cache import cache_root, digest, scratch_beside
 from harness.build.errors import BuildError, MachineError
-from harness.build.translate import without_comments
 
-MOST_KEPT = 4  # Each takes over half a gigabyte.
+MOST_BYTES = 3 << 30  # One with torch's headers takes about 700 MB.
 LEAST_FREE_BYTES = 4 << 30
-_LEADING = re.compile(r'(?:\s|#line .*|#\s*include\s*(?:<[^>]*>|"kg_\w+\.h"))*')
 _fixed_folder: Path | None = None
 
 # It compiles a file in a folder with further flags, as it would a unit, and may raise BuildError.
@@ -37,14 +35,6 @@ def keep_to_existing() -> None:
     _fixed_folder = folder()
 
 
-def wanted_by(unit: str) -> str:
-    """Returns the includes to precompile for a unit, or an empty text if it does not start with torch's."""
-    leading = _LEADING.match(without_comments(unit))[0]  # type: ignore[index]
-    own = "".join(f"{line}\n" for line in re.findall(r'#include "kg_\w+\.h"', leading))
-    widest = next((name for name in ("torch/extension.h", "torch/types.h") if f"<{name}>" in leading), None)
-    return f"{own}#include <{widest}>\n" if widest else ""
-
-
 def _make(header: Path, text: str, flags: list[str], compile_: Compile) -> None:
     made = header.with_suffix(".h.gch")
     with scratch_beside(header) as scratch:
@@ -56,8 +46,10 @@ def _make(header: Path, text: str, flags: list[str], compile_: Compile) -> None:
             compile_(source, scratch, [*flags, "-UTORCH_EXTENSION_NAME", "-x", "c++-header"])
         source.replace(header)
         (scratch / "header.o").replace(made)
-    for old in sorted(folder().glob("*/*.gch"), key=lambda path: path.stat().st_mtime)[:-MOST_KEPT]:
-        old.unlink()
+    kept = 0
+    for each in sorted(folder().glob("*/*.gch"), key=lambda path: -path.stat().st_mtime):
+        if (kept := kept + each.stat().st_size) > MOST_BYTES:
+            each.unlink()
 
 
 def precompiled(text: str, flags: Sequence[str], depends_on: object, compile_: Compile) -> Path | None:
@@ -67,10 +59,15 @@ def precompiled(text: str, flags: Sequence[str], depends_on: object, compile_: C
     shared = [flag for flag in flags if re.match(r"-([Ofmg]|std=|U_FORTIFY|w$)", flag)]
     header = folder() / digest(text, shared, depends_on, compiler, torch.__version__, torch.__file__) / "prefix.h"
     made = header.with_suffix(".h.gch")
-    if text and "clang" not in compiler and not _fixed_folder:
+    if "clang" not in compiler and not _fixed_folder:
         with contextlib.suppress(OSError, MachineError):
             made.touch() if made.exists() else _make(header, text, shared, compile_)
     return header if made.exists() and header.exists() else None
+
+
+def inclusion(header: Path, extension: str) -> str:
+    """Returns the lines to put above a unit. GCC would refuse the header if the extension's name were defined."""
+    return f'#undef TORCH_EXTENSION_NAME\n#include "{header}"\n#define TORCH_EXTENSION_NAME {extension}\n'
 
 
 def discard(header: Path) -> None:

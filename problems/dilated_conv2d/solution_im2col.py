@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from solutions.geometry import checked_padding, convolution_windows
-from solutions.ops.modules import AnyPadding
+from solutions.ops.padding import AnyPadding
 
 
 class ModelNew(AnyPadding, nn.Conv2d):

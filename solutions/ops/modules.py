@@ -6,44 +6,10 @@ from typing import Any, SupportsIndex
 import torch
 from torch import nn
 
-from solutions.geometry import Padding, Sizes, checked_padding, paddings_of, per_axis
 from solutions.ops import functions, pool_functions
-from solutions.ops.checks import check_input, check_tensor
-from solutions.ops.padding import MODES, padded
+from solutions.ops.checks import check_input
+from solutions.ops.padding import AnyPadding
 from solutions.runtime import torch_private
-
-
-class AnyPadding(torch_private.ConvNd):
-    """Takes the arguments of the torch.nn layer that follows it among a class's bases, and every form of padding."""
-
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: Sizes,
-        stride: Sizes = 1,
-        padding: Padding = 0,
-        *arguments: Any,
-        **keywords: Any,
-    ) -> None:
-        layer: Any = super()
-        layer.__init__(in_channels, out_channels, kernel_size, stride, 0, *arguments, **keywords)
-        checked_padding(padding, len(self.kernel_size))
-        self.padding = (padding,) * len(self.kernel_size) if isinstance(padding, int) else padding  # type: ignore[assignment]
-
-    def _operands(self, input: torch.Tensor) -> tuple[Any, Any, Any, Any, Any, Any]:
-        """Returns a convolution's arguments, up to its dilation."""
-        if self.padding_mode == "zeros":
-            return input, self.weight, self.bias, self.stride, self.padding, self.dilation
-        if self.padding_mode not in MODES:
-            raise ValueError(f"padding_mode must be one of {', '.join(MODES)}, but is {self.padding_mode!r}")
-        check_tensor("input", input)
-        check_input(input, axes := len(self.kernel_size))
-        stride, dilation = per_axis("stride", self.stride, axes), per_axis("dilation", self.dilation, axes)
-        pairs = paddings_of(
-            input.shape[-axes:], self.kernel_size, stride, checked_padding(self.padding, axes), dilation
-        )
-        return padded(input, pairs, self.padding_mode), self.weight, self.bias, stride, 0, dilation
 
 
 class Conv1d(AnyPadding, nn.Conv1d):

@@ -1,10 +1,13 @@
-"""The padding modes other than zeros, as a padded copy."""
+"""Gives a convolution module every form of padding. The modes other than zeros are a padded copy."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from solutions.geometry import is_channels_last
+from solutions.geometry import Padding, Sizes, checked_padding, is_channels_last, paddings_of, per_axis
+from solutions.ops.checks import check_input, check_tensor
+from solutions.runtime import torch_private
 
 MODES = ("zeros", "reflect", "replicate", "circular")
 
@@ -32,3 +35,36 @@ def padded(x: torch.Tensor, paddings: Sequence[tuple[int, int]], mode: str) -> t
             head, tail = _borders(x, axis, before, after, mode)
             x = torch.cat([head, x, tail], axis)
     return x.movedim(-1, 1) if last else x
+
+
+class AnyPadding(torch_private.ConvNd):
+    """Takes the arguments of the torch.nn layer that follows it among a class's bases, and every form of padding."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        *arguments: Any,
+        **keywords: Any,
+    ) -> None:
+        layer: Any = super()
+        layer.__init__(in_channels, out_channels, kernel_size, stride, 0, *arguments, **keywords)
+        checked_padding(padding, len(self.kernel_size))
+        self.padding = (padding,) * len(self.kernel_size) if isinstance(padding, int) else padding  # type: ignore[assignment]
+
+    def _operands(self, input: torch.Tensor) -> tuple[Any, Any, Any, Any, Any, Any]:
+        """Returns a convolution's arguments, up to its dilation."""
+        if self.padding_mode == "zeros":
+            return input, self.weight, self.bias, self.stride, self.padding, self.dilation
+        if self.padding_mode not in MODES:
+            raise ValueError(f"padding_mode must be one of {', '.join(MODES)}, but is {self.padding_mode!r}")
+        check_tensor("input", input)
+        check_input(input, axes := len(self.kernel_size))
+        stride, dilation = per_axis("stride", self.stride, axes), per_axis("dilation", self.dilation, axes)
+        pairs = paddings_of(
+            input.shape[-axes:], self.kernel_size, stride, checked_padding(self.padding, axes), dilation
+        )
+        return padded(input, pairs, self.padding_mode), self.weight, self.bias, stride, 0, dilation

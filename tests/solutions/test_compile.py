@@ -24,6 +24,7 @@ PASSES = {
     "unet_down": ("forward", "input", "weight"),
     "mobilenet_14": ("forward", "input", "weight"),
     "decoder_to_mask": ("forward",),
+    "upsample_small": ("forward",),
     "expand_mobilenet": ("weight",),
     "pool_small_head": ("forward",),
 }
@@ -67,13 +68,15 @@ def toolkit():
     ("capability", "kilobytes", "dtype"), [((7, 5), 64, "float16"), ((8, 0), 163, "float32"), ((9, 0), 227, "bfloat16")]
 )
 def test_nvcc_builds(capability, kilobytes, dtype, toolkit, tmp_path):
-    flags = ["-std=c++17", "--expt-relaxed-constexpr", "-shared", "-Xcompiler=-fPIC", f"-L{toolkit.home / 'lib'}"]
+    """The host's code is the same for all, and takes as long as the device's, so it is built only for Hopper."""
+    linked = ["-shared", "--no-device-link", "-Xcompiler=-fPIC", f"-L{toolkit.home / 'lib'}"] * (capability == (9, 0))
+    flags = ["-std=c++17", "--expt-relaxed-constexpr", *(linked or ["-cubin"])]
     for number, plan in enumerate(plans(Machine(capability, 80, kilobytes << 10), dtype).values()):
         source, library = tmp_path / f"{number}.cu", tmp_path / f"{number}.so"
         source.write_text(plan.source())
-        command = [toolkit.nvcc, *flags, "--no-device-link", toolchain.gencode(capability), f"-I{ROOT}", source]
+        command = [toolkit.nvcc, *flags, toolchain.gencode(capability), f"-I{ROOT}", source]
         subprocess.run([*command, "-o", library], check=True)
-        assert hasattr(ctypes.CDLL(library), "launch"), plan.file
+        assert hasattr(ctypes.CDLL(library), "launch") if linked else b".text." in library.read_bytes(), plan.file
 
 
 @pytest.mark.parametrize("name", ["unet_up", "highresnet_d2"])

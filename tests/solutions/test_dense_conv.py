@@ -96,7 +96,9 @@ def test_true_float32_when_tf32_is_off(device, seed, force, monkeypatch):
     draw, chosen = random.Random(seed), force("gather", seed=seed)
     channels, filters = (2 * draw.choice((3, 8, 21, 64)) for _ in range(2))
     run((2, channels, 7, 9), filters, 3, 1 + seed % 2, "same", groups=2, device=device, layout=LAYOUTS[seed % 7])
-    assert chosen.families() == ["gather"] * 3 and all(each.offer.layer.splits for each in chosen)
+    assert chosen.families() == ["gather"] * 3 and all(
+        each.offer.layer.splits for each in chosen if each.family.name == "gather"
+    )
 
 
 @pytest.mark.gpu

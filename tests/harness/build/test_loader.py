@@ -33,6 +33,22 @@ def test_two_sources_may_share_a_name():
     assert [answer(1), answer(2), answer(1)] == [1, 2, 1]
 
 
+def test_a_precompiled_header_is_used_and_a_damaged_one_costs_no_verdict(cache):
+    def emulated(value):
+        source = f'extern "C" int answer() {{ return {value}; }}'
+        path = load_inline(f"v{value}", "", source, no_implicit_headers=True, is_python_module=False, emulate=True)
+        return ctypes.CDLL(path).answer()
+
+    if "clang" in toolchain.host_compiler_version():
+        pytest.skip("needs GCC")
+    assert emulated(1) == 1
+    (made,) = cache.glob("headers/*/*.gch")
+    made.with_suffix("").write_text("#error The text was read.")
+    assert emulated(2) == 2 and made.exists()
+    made.write_bytes(made.read_bytes()[:100_000])
+    assert emulated(3) == 3 and not made.exists()
+
+
 NAMED_BY_A_MACRO = "#define HEADER <value.h>\n#include HEADER"
 FOLDERS = {
     "paths": lambda folder: {"extra_include_paths": [folder]},

@@ -62,7 +62,7 @@ KINDS = {
         "x[:, 0] / 4",
     ),
     "all_rounding_in_float64": (
-        "torch.randn(16, 256)",
+        "torch.randn(16, 256, dtype=torch.float64)",
         {"dtypes": "float64"},
         "(x - x.mean(1, True)).sum(1)",
         "x.sum(1) - x.flip(1).cumsum(1)[:, -1]",
