@@ -29,6 +29,16 @@ def test_the_wheel_runs_a_bundled_problem_from_any_folder(tmp_path):
     assert "kernelgauge.__main__:main" in next(tmp_path.glob("site/*/entry_points.txt")).read_text()
 
 
+def test_importing_the_library_touches_neither_cuda_nor_the_compilers():
+    program = """
+import sys, torch
+torch.cuda.is_available = torch.cuda.device_count = torch.cuda._lazy_init = None
+import solutions
+print([name for name in ("torch.utils.cpp_extension", "torch._dynamo", "setuptools", "sympy") if name in sys.modules])
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True) == "[]\n"
+
+
 def imports(pattern):
     """The project's modules that the matching files import."""
     nodes = [node for path in ROOT.glob(pattern) for node in ast.walk(ast.parse(path.read_bytes()))]

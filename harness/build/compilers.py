@@ -1,5 +1,6 @@
 """Runs torch's extension builder in a scratch folder, for a GPU or for the emulator."""
 
+import os
 import re
 import shlex
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +15,8 @@ from harness.build.errors import BuildError
 from harness.build.narrowing import narrowed
 from harness.build.sources import Sources, read_source, write_files
 
-_ERROR_IN_SOURCE = re.compile(r"\d\)?: error: ")
-_torch_load = cpp_extension.load  # `loader.install` replaces it.
+_ERROR_IN_SOURCE = re.compile(r"\d\)?: error: (?!.*(precompiled|PCH))")
+TORCH_LOAD = cpp_extension.load  # `loader.install` replaces it.
 
 
 def _run_ninja(sources: Sources, files: list[str], scratch: Path, **options: Any) -> None:
@@ -24,7 +25,7 @@ def _run_ninja(sources: Sources, files: list[str], scratch: Path, **options: Any
     # torch would skip or rename a second build of one name.
     cpp_extension.JIT_EXTENSION_VERSIONER.entries.pop(sources.name, None)
     try:
-        _torch_load(sources.name, files, build_directory=str(scratch), is_python_module=False, **options)
+        TORCH_LOAD(sources.name, files, build_directory=str(scratch), is_python_module=False, **options)
     except (RuntimeError, OSError) as error:
         raise BuildError(str(error.__cause__ or error) if isinstance(error, OSError) else str(error)) from None
 
@@ -60,14 +61,32 @@ def _compile(sources: Sources, files: list[str], scratch: Path, depends_on: obje
         headers.discard(header)  # Nothing else explains the first failure, so it may be damaged.
 
 
+def targets(sources: Sources) -> list[str]:
+    """Returns nvcc's flags for the architecture, unless the source's own flags name one.
+
+    Of TORCH_CUDA_ARCH_LIST, only the entry that the current GPU would run is built. If it has none, or is not set,
+    the build is for that GPU itself. With no GPU, the whole list is built.
+    """
+    if any("arch" in flag for flag in sources.cuda_cflags):
+        return []
+    listed = []
+    if os.environ.get("TORCH_CUDA_ARCH_LIST", "native") not in ("", "native"):
+        try:
+            listed = cpp_extension._get_cuda_arch_flags()
+        except ValueError as error:
+            raise BuildError(f"TORCH_CUDA_ARCH_LIST cannot be used: {error}") from None
+    if listed and not torch.cuda.is_available():
+        return listed
+    return [toolchain.best_gencode(listed, torch.cuda.get_device_capability())]
+
+
 def for_gpu(sources: Sources, scratch: Path) -> set[Path]:
     """Builds with nvcc and the host compiler, and returns the files that they read."""
     cuda_cflags, ldflags = list(sources.cuda_cflags), list(sources.ldflags)
     if sources.with_cuda:
         toolkit = toolchain.find_toolkit(torch.version.cuda)
         cpp_extension.CUDA_HOME = str(toolkit.home)
-        if not any("arch" in flag for flag in cuda_cflags):
-            cuda_cflags.append(toolchain.gencode(torch.cuda.get_device_capability()))
+        cuda_cflags += targets(sources)
         if runtime := toolkit.runtime_library():
             (scratch / "libcudart.so").symlink_to(runtime)
             ldflags.append("-L.")

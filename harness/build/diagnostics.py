@@ -10,6 +10,7 @@ import torch
 
 from harness.build.sources import BINDINGS, read_source
 
+LONGEST_QUOTE = 200
 NEIGHBOURS = 40  # The lines on each side that decide between two places with the same text.
 _PLACE = re.compile(
     r"(?P<lead>In file included from |\s+from )?(?:original/)?(?P<unit>[^\s:(]+)[:(](?P<line>\d+)(\)|:\d+)?"
@@ -43,7 +44,7 @@ def _origin(lines: Sequence[str], index: int, files: Files) -> tuple[Path, int] 
         return offset in wanted and 0 <= at + offset < len(file) and wanted[offset] in file[at + offset]
 
     def score(path: Path, at: int) -> float:
-        return sum(len(wanted[offset]) / (1 + abs(offset)) for offset in wanted if matches(files[path], at, offset))
+        return sum(len(wanted[offset]) / (abs(offset) or 1) for offset in wanted if matches(files[path], at, offset))
 
     sides = [
         max((each for each in wanted if each < 0), default=0),
@@ -93,11 +94,17 @@ def located(message: str, units: Mapping[str, str], paths: Iterable[Path]) -> st
         generated = BINDINGS in lines[: index + 1]
         origin = _binding(lines[index], files, caller) if generated else _origin(lines, index, files)
         name, number, quote = _ARGUMENTS.get(unit, unit.partition("_")[2]), index + 1, lines[index]
+        remark = ""
         if origin and origin[1] <= len(files.get(origin[0], ())):
-            name, number, quote = str(origin[0]), origin[1], files[origin[0]][origin[1] - 1]
-        head = f"{place['lead'] or ''}{name}:{number}{head[place.end() :]}"
-        head += " (in the bindings that `functions` generates)" * generated
-        return [head, *rest] if place["lead"] else [head, f"{number:5} | {quote[:300]}", *_without_quote(rest)]
+            name, number, written = str(origin[0]), origin[1], files[origin[0]][origin[1] - 1]
+            quote = written if generated or len(written) < LONGEST_QUOTE else quote  # That may hold a whole source.
+            remark = " (in the bindings that `functions` generates)" * generated
+        elif caller:
+            remark = f" (in the text that {caller[0]}:{caller[1]} builds)"
+        head = f"{place['lead'] or ''}{name}:{number}{head[place.end() :]}{remark}"
+        return (
+            [head, *rest] if place["lead"] else [head, f"{number:5} | {quote[:LONGEST_QUOTE]}", *_without_quote(rest)]
+        )
 
     # A diagnostic is a line that starts at the margin, with the indented lines after it.
     blocks = (block.split("\n") for block in re.split(r"\n(?=\S|\s+from )", message))

@@ -2,9 +2,10 @@
 
 import contextlib
 import importlib.util
+import inspect
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,14 @@ from harness.build.errors import BuildError, NotEmulated, ToolchainError
 from harness.build.journal import JOURNAL, Extension
 from harness.build.sources import Sources, inline_units, read_source
 
+_TORCH_LOAD_INLINE = cpp_extension.load_inline  # `install` replaces it.
 _extensions: dict[Path, Any] = {}
 _modules: dict[str, Path] = {}
+
+
+def _by_name(function: Callable[..., Any], positional: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    """Names the positional arguments as torch's own function does."""
+    return dict(**inspect.signature(function).bind_partial(*positional).arguments, **keywords)
 
 
 def load_inline(
@@ -27,7 +34,7 @@ def load_inline(
     cuda_sources: str | list[str] | None = None,
     sycl_sources: None = None,
     functions: str | list[str] | dict[str, str] | None = None,
-    *,
+    *further: Any,
     with_pytorch_error_handling: bool = True,
     no_implicit_headers: bool = False,
     emulate: bool | None = None,
@@ -36,20 +43,29 @@ def load_inline(
     """Builds and loads an extension as torch's function of this name does, through the cache.
 
     CUDA is built for the current GPU. With `emulate`, which is the default where there is no GPU, it is built for
-    the CPU instead. `build_directory` and `verbose` are accepted and have no effect.
+    the CPU instead. `build_directory`, `verbose`, `keep_intermediates` and `use_pch` are accepted and have no effect.
     """
+    named = {"with_pytorch_error_handling": with_pytorch_error_handling, "no_implicit_headers": no_implicit_headers}
+    options = named | _by_name(
+        _TORCH_LOAD_INLINE, (name, cpp_sources, cuda_sources, sycl_sources, functions, *further), options
+    )
+    if sycl_sources or options.get("with_sycl"):
+        return _TORCH_LOAD_INLINE(**options)
     units = inline_units(
         cpp_sources,
         cuda_sources,
         functions,
-        implicit_headers=not no_implicit_headers,
-        wrap_errors=with_pytorch_error_handling,
+        implicit_headers=not options["no_implicit_headers"],
+        wrap_errors=options["with_pytorch_error_handling"],
     )
     return _load(_sources(name, units, [], options), emulate)
 
 
-def load(name: str, sources: str | list[str], **options: Any) -> Any:
+def load(name: str, sources: str | list[str], *further: Any, **options: Any) -> Any:
     """Builds and loads an extension as `load_inline` does, from sources that are files."""
+    options = _by_name(compilers.TORCH_LOAD, (name, sources, *further), options)
+    if options.get("is_standalone") or options.get("with_sycl"):  # The cache holds only libraries of C++ and CUDA.
+        return compilers.TORCH_LOAD(**options)
     paths = [Path(path) for path in ([sources] if isinstance(sources, str | Path) else sources)]
     JOURNAL.note_inputs(paths)
     units = {f"{index}_{path.name}": read_source(path) for index, path in enumerate(paths)}
@@ -138,7 +154,7 @@ def _cache_key(sources: Sources, emulated: bool) -> str:
     if emulated:
         target = emulation.fingerprint()
     elif sources.with_cuda:
-        target = [toolchain.find_toolkit(torch.version.cuda), torch.cuda.get_device_capability(), os.getenv("CC")]
+        target = [toolchain.find_toolkit(torch.version.cuda), compilers.targets(sources), os.getenv("CC")]
     versions = [torch.__version__, sys.version_info[:2], toolchain.host_compiler_version()]
     return digest(sources.content(), target, versions, [os.getenv(name) for name in ("CPATH", "CPLUS_INCLUDE_PATH")])
 

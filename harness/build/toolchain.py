@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,8 @@ from harness.build.errors import ToolchainError
 
 NO_NVCC = (
     "no CUDA compiler (nvcc) was found: install NVIDIA's wheels with `pip install '.[nvcc]'` in a checkout "
-    "(or `pip install 'cuda-toolkit[nvcc,cccl]'`), or set CUDA_HOME to a CUDA toolkit"
+    "(or `pip install 'cuda-toolkit[nvcc,nvvm,crt,cccl]'` at the version that torch has), "
+    "or set CUDA_HOME to a CUDA toolkit, which a CUDA 12 build of torch needs since those wheels have no nvcc"
 )
 
 
@@ -100,3 +101,18 @@ def gencode(capability: tuple[int, int]) -> str:
     """Returns the nvcc flag for one architecture. Hopper gets `sm_90a`, which `wgmma` needs."""
     arch = f"{capability[0]}{capability[1]}" + ("a" if capability == (9, 0) else "")
     return f"-gencode=arch=compute_{arch},code=sm_{arch}"
+
+
+def best_gencode(flags: Iterable[str], capability: tuple[int, int]) -> str:
+    """Picks the flag whose code a GPU of this capability would run, or else returns that GPU's own."""
+    own, usable = 10 * capability[0] + capability[1], []
+    for flag in flags:
+        if found := re.search(r"code=(sm|compute)_(\d+)([af]?)$", flag):
+            is_binary, number, suffix = found[1] == "sm", int(found[2]), found[3]
+            oldest = own if suffix == "a" else own // 10 * 10 if is_binary or suffix else 0
+            # The GPU's own flag allows all that a plain one for it does.
+            if oldest <= number <= own:
+                usable.append(
+                    (is_binary, number, suffix, gencode(capability) if (number, suffix) == (own, "") else flag)
+                )
+    return max(usable)[-1] if usable else gencode(capability)

@@ -42,6 +42,10 @@ class Factor(NamedTuple):
         return Matrix(rows, length, rows * length * (not self.weights))
 
 
+def shared_bytes(rows: int, columns: int, depth: int, stages: int) -> int:
+    return stages * sum(2 * n * depth + 16 * max(n, depth) for n in (rows, columns))
+
+
 @dataclass(frozen=True)
 class Product(Offer):
     rates, plain_weights = RATES["pointwise"], True
@@ -71,11 +75,9 @@ class Product(Offer):
                 return 32, 32, 64, 3
             # The wider side gets the longer edge. Where the depth is contiguous, longer runs of it suit DRAM.
             edges = (128, 64) if left.extent >= right.extent else (64, 128)
-            return (
-                left.cover(edges[0]),
-                right.cover(edges[1]),
-                *((128, 2) if left.deep and self.depth > 256 else (64, 3)),
-            )
+            rows, columns = left.cover(edges[0]), right.cover(edges[1])
+            fits = shared_bytes(rows, columns, 128, 2) <= self.layer.machine.shared_bytes
+            return rows, columns, *((128, 2) if left.deep and self.depth > 256 and fits else (64, 3))
         if self.batch * self._tiles(64, 64) < half:
             return 32, 32, 128, 3
         # Positions get the longer edge, unless a sample has few, or a tile of them is costly enough to be shared.
@@ -86,10 +88,8 @@ class Product(Offer):
     @cached_property
     def blocks_per_sm(self) -> int:
         """A thread takes about 64 registers beside its sums. A shallow product fills fewer stages than it may."""
-        rows, columns, depth, stages = self.tile
-        blocks = min(512 // (rows * columns // 128 + 64), 6)
-        shared_bytes = stages * sum(2 * n * depth + 16 * max(n, depth) for n in (rows, columns))
-        return min(blocks, self.layer.machine.blocks_fitting(shared_bytes)) if self.sums else blocks
+        blocks = min(512 // (self.tile[0] * self.tile[1] // 128 + 64), 6)
+        return min(blocks, self.layer.machine.blocks_fitting(shared_bytes(*self.tile))) if self.sums else blocks
 
     @cached_property
     def settings(self) -> Settings:

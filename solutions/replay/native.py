@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from harness.build import BuildError, ToolchainError, loader
+from harness.build import BuildError, ToolchainError
 
 FILES = [str(Path(__file__).with_name(name)) for name in ("module.cpp", "layer.cpp")]
 # Without the define, torch's headers bring in all of ATen and take three times as long.
@@ -19,6 +19,8 @@ def signature(*operands: Any) -> bytes | None:
 
 
 def _load() -> Any:
+    from harness.build import loader  # torch's builder is slow to import, and asks for a GPU as it is.
+
     global signature
     try:
         built = loader.load("kernelgauge_replay", FILES, extra_cflags=FLAGS)

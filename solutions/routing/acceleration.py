@@ -3,14 +3,18 @@
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
-from solutions.routing import examples, modules
+from solutions.geometry import dense
+from solutions.routing import compiled, examples, modules, rules
 from solutions.routing.router import Choice, staying
 from solutions.routing.routes import PASSES
+from solutions.routing.selection import GENERAL
 from solutions.routing.settings import arguments_of
 
 Model = TypeVar("Model", bound=nn.Module)
+COMPILED = "under torch.compile"
 
 
 def _layers(model: nn.Module) -> dict[str, nn.Module]:
@@ -55,8 +59,20 @@ def _choices(module: nn.Module) -> Iterator[tuple[str, Choice | None]]:
     if isinstance(arguments, str) or router is None:
         yield "", staying(arguments if isinstance(arguments, str) else "accelerate has not been called on it")
         return
-    found = {_label(timed.size, timed.dtype, timed.channels_last): timed.choice for timed in router.timed}
-    found |= {_label(seen.size, seen.form.dtype, seen.channels_last): seen.choice for seen in router.seen.values()}
+    known = {(timed.size, timed.dtype, timed.channels_last): timed.choice for timed in router.timed}
+    known |= {(seen.size, seen.form.dtype, seen.channels_last): seen.choice for seen in router.seen.values()}
+    found = {_label(*kind): choice for kind, choice in known.items()}
+    weight = modules.parameters_of(module)[0]
+    for size, dtype, last in known:
+        x = dense(size, last).empty(torch.empty(0, dtype=dtype, device="meta"))
+        if any(known[size, dtype, last].route) and (why := rules.left_to_compiler(arguments, x, weight)):
+            found[f"{_label(size, dtype, last)}, {COMPILED}"] = staying(why)
+    for entry, asked, route in compiled.traced(arguments, weight, router.made):
+        layout: Any = entry.layouts[0]
+        label = _label(layout.size, entry.dtype, layout.channels_last)
+        reasons = found[label].reasons if label in found else ("",) * 3
+        reasons = tuple(why if was == now else GENERAL for why, was, now in zip(reasons, asked, route, strict=True))
+        found[f"{label}, {COMPILED}"] = Choice(route, reasons)
     yield from found.items() or [("", None)]
 
 
@@ -66,7 +82,7 @@ def report(model: nn.Module) -> str:
     for name, module in layers.items():
         for label, choice in _choices(module):
             if choice is None:
-                lines.append(f"{name}: rules will choose when it runs (under torch.compile, that is not recorded)")
+                lines.append(f"{name}: it has not run yet, or rules have left it to torch.compile")
                 continue
             verdicts: dict[str, list[str]] = {}
             passes = PASSES[: 2 if isinstance(module, nn.AvgPool3d) else 3]

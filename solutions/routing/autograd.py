@@ -16,7 +16,7 @@ from solutions.geometry import Arguments
 from solutions.ops.convolution import MaybeTensors, present, spread
 from solutions.ops.library import define
 from solutions.ops.operator import Tensors
-from solutions.routing import passes, routes
+from solutions.routing import compiled, passes, routes
 from solutions.routing.routes import Route
 from solutions.runtime import torch_private
 
@@ -68,10 +68,34 @@ _BACKWARD = define(
     lambda *v: present(routes.gradients(_arguments(v[4]), True, v[:3], routes.flags(v[3]))),
     tags=[],
 )
+
+
+def _call(arguments: Arguments, route: Route, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
+    if not torch.is_grad_enabled() or (arguments.kind == "pool" and all(route[:2])):
+        return routes.forward(arguments, route[0], x, weight, bias)
+    return _Routed.apply(x, weight, bias, arguments, route, False)
+
+
+def _traced(x: torch.Tensor, weight: Any, bias: Any, text: str, route: Route) -> torch.Tensor:
+    arguments = _arguments(text)
+    if not any(route := compiled.tuned_route(arguments, route, x, weight, bias)):
+        return routes.forward(arguments, False, x, weight, bias)
+    if arguments.kind == "pool":
+        return _call(arguments, route, x, None, None)
+    return _Routed.apply(x, weight, bias, arguments, route, True)
+
+
 _ROUTED = define(
     "routed",
     "(Tensor input, Tensor weight, Tensor? bias, str layer, bool[] route) -> Tensor",
-    lambda x, weight, bias, text, route: _Routed.apply(x, weight, bias, _arguments(text), route, True),
+    _traced,
+    fake=None,
+    tags=[],
+)
+_ROUTED_POOL = define(
+    "routed_pool",
+    "(Tensor input, str layer, bool[] route) -> Tensor",
+    lambda x, text, route: _traced(x, None, None, text, route),
     fake=None,
     tags=[],
 )
@@ -79,8 +103,7 @@ _ROUTED = define(
 
 def run(arguments: Arguments, route: Route, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
     """Runs a layer by its route, under autograd. `torch.compile` can trace this."""
-    if torch.compiler.is_compiling() and arguments.kind != "pool":
-        return _ROUTED(x, weight, bias, str(tuple(arguments)), route)
-    if not torch.is_grad_enabled() or (all(route) and arguments.kind == "pool"):
-        return routes.forward(arguments, route[0], x, weight, bias)
-    return _Routed.apply(x, weight, bias, arguments, route, False)
+    if not torch.compiler.is_compiling():
+        return _call(arguments, route, x, weight, bias)
+    text = str(tuple(arguments))
+    return _ROUTED_POOL(x, text, route) if arguments.kind == "pool" else _ROUTED(x, weight, bias, text, route)

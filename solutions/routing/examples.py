@@ -1,6 +1,8 @@
 """Runs a model on example inputs to learn what its layers get, and times both routes for each."""
 
 import contextlib
+import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -40,15 +42,18 @@ def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
 def _observe(model: nn.Module, layers: Sequence[nn.Module], inputs: Any) -> dict[tuple[nn.Module, Call], Timed]:
     """Runs the model, and returns each call of each layer with an empty choice."""
     found: dict[tuple[nn.Module, Call], Timed] = {}
+    reasons = Counter[str]()
 
     def note(module: nn.Module, given: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
-        if modules.obstacle(module):
-            return
+        if obstacle := modules.obstacle(module):
+            return reasons.update([obstacle])
         x, *rest = given or [keywords["input"]]
         arguments = modules.arguments_for(module, x, rest[0] if rest else keywords.get("output_size"))
         parameters = modules.parameters_of(module)
-        if isinstance(arguments, str) or rules.unsupported(arguments, x, *parameters) or not x.numel():
-            return
+        if isinstance(arguments, str):
+            return reasons.update([arguments])
+        if reason := rules.unsupported(arguments, x, *parameters) or "its input is empty" * (not x.numel()):
+            return reasons.update([reason])
         call = race.Entry.of(arguments, x, *parameters), tuple(t is not None and t.requires_grad for t in parameters)
         found[module, call] = Timed(arguments, tuple(x.shape), is_channels_last(x), call[0].dtype, Choice((), ()))
 
@@ -59,6 +64,9 @@ def _observe(model: nn.Module, layers: Sequence[nn.Module], inputs: Any) -> dict
             model(**inputs)
         else:
             model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+    if not found:
+        cause = f"the usual reason for a layer is that {reasons.most_common(1)[0][0]}" if reasons else "none was called"
+        warnings.warn(f"the example inputs timed no layer, so rules will choose; {cause}", stacklevel=5)
     return found
 
 

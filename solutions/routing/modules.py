@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import types
 from typing import Any
 
 import torch
@@ -16,6 +17,13 @@ from solutions.routing.settings import arguments_of, settings_of
 from solutions.runtime import torch_private
 
 KINDS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose3d, nn.AvgPool3d)
+# A method that was patched before this import was not written in torch.nn, and so is not among them.
+_TORCH_METHODS = tuple(
+    method
+    for kind in KINDS
+    for method in (kind.forward, getattr(kind, torch_private.CONV_FORWARD, None))
+    if getattr(method, "__globals__", {}).get("__name__") == kind.__module__
+)
 
 
 def parameters_of(module: Any) -> tuple[Any, Any]:
@@ -38,13 +46,12 @@ def arguments_for(module: Any, x: torch.Tensor, output_size: Any = None) -> Argu
     return arguments_of(module, torch_private.output_padding(module, x, output_size, *geometry))
 
 
-def _traced(self: Any, arguments: Arguments, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor | None:
+def _traced(router: Router, arguments: Arguments, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor | None:
     """Routes a call that the compiler traces. Returns None if the call stays with PyTorch."""
     if torch_private.is_exporting():
         return None
-    route = self._router.choose(arguments, x, weight, bias).route
-    # A compiler fuses the bias and spares the host, so a pointwise layer must win without either.
-    if not any(route) or (arguments.kind == "pointwise" and any(rules.slower(arguments, x, weight, bias=None))):
+    route = router.choose(arguments, x, weight, bias).route
+    if not any(route) or rules.left_to_compiler(arguments, x, weight):
         return None
     return autograd.run(arguments, route, *forms.form_of(arguments, x, weight).operands(x, weight, bias))
 
@@ -66,17 +73,37 @@ def _eager(
 
 
 def _forward(self: Any, input: torch.Tensor, *rest: Any, **keywords: Any) -> torch.Tensor:
+    """Another tool may keep this method and call it after `restore`, so it must also serve a layer with no router."""
+    router, unrouted = getattr(self, "_router", None), _unrouted(self)
+    if router is None or replaced_method(self, unrouted):
+        return unrouted.forward(self, input, *rest, **keywords)
     (weight, bias), compiling = parameters_of(self), torch.compiler.is_compiling()
     usual = len(rest) + len(keywords) == 0  # The compiler cannot trace `not` of a tuple that holds traced sizes.
     if usual and not compiling:
-        settings, played = self._router.shortcuts.get(native.signature(input, weight, bias), (None, None))
+        settings, played = router.shortcuts.get(native.signature(input, weight, bias), (None, None))
         if settings == self._settings(self):
-            return played(input, weight, bias) if played else self._unrouted.forward(self, input)
+            return played(input, weight, bias) if played else unrouted.forward(self, input)
     arguments, y = arguments_for(self, input, *rest, **keywords), None
     if isinstance(arguments, Arguments):
         operands = input, weight, bias
-        y = _traced(self, arguments, *operands) if compiling else _eager(self, arguments, *operands, usual)
-    return self._unrouted.forward(self, input, *rest, **keywords) if y is None else y
+        y = _traced(router, arguments, *operands) if compiling else _eager(self, arguments, *operands, usual)
+    return unrouted.forward(self, input, *rest, **keywords) if y is None else y
+
+
+def _unrouted(module: Any) -> Any:
+    """Returns the class that the module had before `accelerate`."""
+    return getattr(type(module), "_unrouted", type(module))
+
+
+def replaced_method(module: Any, unrouted: Any) -> str:
+    """Names a method that no longer does what torch.nn's does. It may be replaced at any time, and on any class."""
+    if unrouted.forward not in _TORCH_METHODS:
+        return "forward"
+    # The compiler watches a method that is looked up on the layer, but not the layer's dict.
+    if (inner := getattr(module, torch_private.CONV_FORWARD, None)) is None:
+        return ""
+    stock = isinstance(inner, types.MethodType) and inner.__self__ is module and inner.__func__ in _TORCH_METHODS
+    return "" if stock else torch_private.CONV_FORWARD
 
 
 def _blank(base: type) -> Any:
@@ -84,14 +111,21 @@ def _blank(base: type) -> Any:
 
 
 @functools.cache
-def _routed_class(base: type) -> Any:
+def _routed_class(base: Any) -> Any:
     """Makes a subclass with the names of `base`, so that printing and `torch.fx` treat it alike."""
 
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return _blank, (base,), self.__getstate__()
+    @functools.wraps(base.__init__)
+    def initialize(self: Any, *arguments: Any, **keywords: Any) -> None:
+        base.__init__(self, *arguments, **keywords)
+        self._router = Router()
 
-    members = {"forward": _forward, "_unrouted": base, "__reduce_ex__": reduce, "__module__": base.__module__}
-    members["_settings"] = operator.attrgetter(*settings_of(base))
+    def reduce(self: Any, protocol: int) -> Any:
+        if "_unrouted" not in vars(type(self)):  # Another tool has put a class of its own on top.
+            return base.__reduce_ex__(self, protocol)
+        return _blank if "_router" in vars(self) else object.__new__, (base,), self.__getstate__()
+
+    members = {"__init__": initialize, "__reduce_ex__": reduce, "__module__": base.__module__, "forward": _forward}
+    members |= {"_unrouted": base, "_settings": operator.attrgetter(*settings_of(base))}
     return type(base.__name__, (base,), members)
 
 
@@ -101,12 +135,12 @@ def router_of(module: nn.Module) -> Router | None:
 
 def obstacle(module: nn.Module) -> str:
     """Says why a layer of one of the KINDS cannot be routed, or returns ""."""
-    if router_of(module):
+    if name := replaced_method(module, _unrouted(module)):
+        return f"it has its own {name}"
+    if hasattr(module, "_unrouted"):  # What has wrapped our `forward` since then still calls it.
         return ""
-    kind: Any = next(kind for kind in KINDS if isinstance(module, kind))
-    for name in ("forward", torch_private.CONV_FORWARD):
-        if name in vars(module) or getattr(type(module), name, None) is not getattr(kind, name, None):
-            return f"it has its own {name}"
+    if "forward" in vars(module):
+        return "it has its own forward"
     if parametrize.is_parametrized(module):
         return "it is parametrized"
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
@@ -115,16 +149,14 @@ def obstacle(module: nn.Module) -> str:
 
 
 def attach(module: Any) -> Router:
-    if not router_of(module):
-        module.__class__, module._router = _routed_class(module.__class__), Router()
+    if not hasattr(module, "_unrouted"):
+        module.__class__ = _routed_class(module.__class__)
+    module._router = router_of(module) or Router()
     return module._router
 
 
 def detach(module: Any) -> None:
-    if router_of(module):
-        # A parametrization that came later has put a class of its own on top.
-        if parametrize.is_parametrized(module):
-            type(module).__bases__ = (module._unrouted,)
-        else:
-            module.__class__ = module._unrouted
-        del module._router
+    """A class that another tool has put on top of ours stays, since copies may share it. Ours then routes nothing."""
+    vars(module).pop("_router", None)
+    if "_unrouted" in vars(type(module)):
+        module.__class__ = module._unrouted

@@ -10,6 +10,7 @@ import torch
 from solutions.geometry import Arguments, Layout
 from solutions.routing import forms, routes
 from solutions.routing.passes import ours as ours_of
+from solutions.routing.routes import Route
 from solutions.routing.selection import Cost
 from solutions.runtime import torch_private
 from solutions.runtime.kernel import Kernel, kernels_of, observed
@@ -74,6 +75,16 @@ def tuned_kernels(call: Callable[[bool], object]) -> list[Kernel] | None:
     """Lists the kernels of our route. Returns None if one is a general kernel, which is never worth timing."""
     kernels = kernels_of(lambda: call(True))
     return None if any(kernel.plan.general for kernel in kernels) else kernels
+
+
+def routed_kernels(
+    arguments: Arguments, route: Route, operands: Sequence[Any], wanted: tuple[bool, ...]
+) -> list[list[Kernel] | None]:
+    """Lists the kernels of each pass of a route, with None for a pass that only a general kernel takes."""
+    *calls, together = passes(arguments, operands, wanted)
+    if all(route[1:]) and tuned_kernels(together) is not None:
+        calls[1:] = together, together
+    return [tuned_kernels(call) if ours else [] for ours, call in zip(route, calls, strict=True)]
 
 
 def cost(call: Callable[[], object], device: torch.device) -> Cost:

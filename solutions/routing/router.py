@@ -8,7 +8,7 @@ import torch
 from harness.build import BuildError, ToolchainError
 from solutions.geometry import Arguments, is_channels_last
 from solutions.replay import native
-from solutions.routing import forms, race, rules
+from solutions.routing import compiled, forms, race, rules
 from solutions.routing.played import Played, casts, played
 from solutions.routing.routes import Route
 from solutions.routing.selection import GENERAL
@@ -49,12 +49,14 @@ class Router:
         self.seen: dict[tuple[Any, ...], Seen] = {}  # Calls whose kernels this process has built.
         # By `native.signature`: the module's settings then, and what plays the call, or None if it stays with PyTorch.
         self.shortcuts: dict[bytes, tuple[Any, Played | None]] = {}
+        self.made = next(compiled.clock)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"timed": self.timed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.timed, self.seen, self.shortcuts = state["timed"], {}, {}
+        self.made = next(compiled.clock)
 
     def forget(self) -> None:
         self.seen.clear()
@@ -99,10 +101,7 @@ def _built(
 ) -> Choice:
     """Builds the kernels of both passes side by side, and returns the choice less what has no tuned kernel."""
     try:
-        *calls, together = race.passes(arguments, form.operands(*operands), wanted)
-        if all(choice.route[1:]) and race.tuned_kernels(together) is not None:
-            calls[1:] = together, together
-        found = [race.tuned_kernels(call) if ours else [] for ours, call in zip(choice.route, calls, strict=True)]
+        found = race.routed_kernels(arguments, choice.route, form.operands(*operands), wanted)
         needed = [kernel for kernels in found for kernel in kernels or ()]
         if needed and arguments.kind != "pool":
             native.start()

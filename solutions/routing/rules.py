@@ -71,6 +71,12 @@ def _dense(arguments: Arguments, x: torch.Tensor, weight: Any, bias: Any) -> str
     return "cuDNN is often as fast on such dense layers (example inputs would time it)"
 
 
+def left_to_compiler(arguments: Arguments, x: torch.Tensor, weight: Any) -> str:
+    """A compiler fuses the bias and spares the host, so a pointwise layer must win without either."""
+    stays = arguments.kind == "pointwise" and any(slower(arguments, x, weight, bias=None))
+    return "it is pointwise, and the compiler fuses its bias" if stays else ""
+
+
 def slower(arguments: Arguments, x: torch.Tensor, weight: Any, bias: Any = None) -> tuple[str, ...]:
     """Returns a reason for each pass."""
     if x.numel() * (math.prod(arguments.stride) if arguments.kind == "transposed" else 1) < LEAST_ELEMENTS:

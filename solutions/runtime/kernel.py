@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from harness.build import dry_run, load_inline
+from harness.build import dry_run, toolchain
 from solutions.geometry import Machine
 from solutions.runtime import torch_private
 from solutions.runtime.plan import ROOT, Plan
@@ -54,11 +54,14 @@ def kernels_of(call: Callable[[], object]) -> list["Kernel"]:
 def _launcher(stem: str, source: str, machine: Machine) -> Any:
     if dry_run.current:
         return dry_run.current.launcher(source, FLAGS, ROOT)
+    from harness.build import load_inline  # torch's builder is slow to import, and asks for a GPU as it is.
+
     path = load_inline(
         f"{stem}_{hashlib.sha256(source.encode()).hexdigest()[:8]}",
         cpp_sources="",
         cuda_sources=source,
-        extra_cuda_cflags=FLAGS,
+        # The plan is for this very GPU, whatever TORCH_CUDA_ARCH_LIST says.
+        extra_cuda_cflags=[*FLAGS, toolchain.gencode(machine.capability)],
         extra_include_paths=[str(ROOT)],
         no_implicit_headers=True,
         is_python_module=False,

@@ -22,6 +22,8 @@ in_functorch = torch._C._are_functorch_transforms_active
 # A build of torch without CUDA lacks these two.
 current_device: Any = torch.backends.cuda.is_built() and torch._C._cuda_getDevice
 current_stream: Any = torch.backends.cuda.is_built() and torch._C._cuda_getCurrentRawStream
+# In older releases, the public `is_exporting` is true in any compiled code.
+_EXPORT_FLAG = "_is_exporting_flag" if torch.__version__ < "2.13" else ""
 
 
 def key_set(name: str) -> Any:
@@ -42,8 +44,12 @@ def in_forward_mode() -> bool:
 
 
 def is_exporting() -> bool:
-    """In torch 2.11, the public function of this name is true in any compiled code."""
-    return torch.compiler._is_exporting_flag
+    return getattr(torch.compiler, _EXPORT_FLAG) if _EXPORT_FLAG else torch.compiler.is_exporting()
+
+
+def example_of(size: int | torch.SymInt) -> int:
+    """Returns what a size was in the traced call, and leaves it open. One that depends on values counts as one."""
+    return size if isinstance(size, int) else 1 if size.node.hint is None else int(size.node.hint)
 
 
 def align_in_inductor(operator: Any) -> None:

@@ -32,7 +32,8 @@ def test_pickled_records():
 def test_an_accelerated_model_keeps_its_choices(monkeypatch):
     monkeypatch.setattr(rules, "DEVICES", ("cpu",))
     model, report, x, y = torch.load(HERE / "accelerated.pt", weights_only=False)
-    assert solutions.report(model) == report and report.startswith("5 of 5")
+    eager = [line for line in solutions.report(model).splitlines() if "under torch.compile" not in line]
+    assert eager == report.splitlines() and report.startswith("5 of 5")
     with torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(model(x), y, rtol=0.02, atol=0.02)
     assert solutions.report(model) == report

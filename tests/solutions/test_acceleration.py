@@ -128,7 +128,10 @@ def test_a_model_on_the_meta_device_still_runs():
 def test_on_the_cpu_nothing_moves():
     model, x = network("cpu"), sample("cpu")
     expected = step(model, x)
-    torch.testing.assert_close(step(solutions.accelerate(model, x), x), expected, rtol=0, atol=0)
+    with pytest.warns(UserWarning, match="timed no layer.*on the cpu") as caught:
+        solutions.accelerate(model, x)
+    assert caught[0].filename == __file__
+    torch.testing.assert_close(step(model, x), expected, rtol=0, atol=0)
     assert solutions.report(model).startswith("0 of 6") and "its input is on the cpu" in solutions.report(model)
 
 
@@ -220,6 +223,28 @@ def test_under_the_compiler_a_bias_moves_no_pointwise_layer(kind, size, device, 
     found = step(torch.compile(solutions.accelerate(model), fullgraph=True, backend="aot_eager"), x)
     torch.testing.assert_close(found, expected, rtol=0.02, atol=0.06)
     assert ("pointwise/product.cu" in launches) == (kind is nn.Conv3d)
+    with torch.no_grad():
+        model(x)
+    assert f"under torch.compile: {'ours' if kind is nn.Conv3d else 'PyTorch (it is pointwise'}" in solutions.report(
+        model
+    )
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_under_the_compiler_no_general_kernel_runs(dynamic, launches, monkeypatch):
+    monkeypatch.setattr(rules, "slower", lambda *_: ("",) * 3)
+    model, x = nn.Sequential(nn.Conv3d(2, 3, 2), nn.AvgPool3d((1, 2, 2))).double(), sample("cpu")
+    expected = step(model, x)
+    torch.compiler.reset()
+    compiled = torch.compile(solutions.accelerate(model), fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    step(compiled, x)
+    launches.clear()  # It has also seen the kernels that were only planned.
+    torch.testing.assert_close(step(compiled, x), expected)
+    assert launches and not any("general" in file for file in launches)
+    report = solutions.report(model)
+    assert "0 on 2x2x2x4x4 float64, under torch.compile: PyTorch (only a general kernel takes it)" in report
+    assert "1 on 2x3x1x3x3 float64, under torch.compile: ours" in report
+    assert solutions.report(copy.deepcopy(model)).startswith("0 of 2")
 
 
 def test_second_derivatives_survive_the_eager_backend(launches):

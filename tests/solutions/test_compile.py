@@ -1,6 +1,8 @@
 """Every kernel file builds with nvcc for each architecture that its planner serves, and exports its launcher."""
 
 import ctypes
+import itertools
+import os
 import re
 import subprocess
 from dataclasses import replace
@@ -8,17 +10,28 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.tune.rows import Row
+from benchmarks.tune.rows import LAYERS, Row
 from harness.build import ToolchainError, toolchain
 from solutions.depthwise import norm
 from solutions.geometry import Machine, Pooling
 from solutions.ops.families import FAMILIES
+from solutions.pointwise import product
 from solutions.pool.maximum import MAX_GENERAL, MAX_STENCIL
 from solutions.replay import cast
 from solutions.runtime import RATES, planner
 from solutions.runtime.plan import ROOT
 
 H100 = Machine((9, 0), 132, 227 << 10)
+# A T4, an A100, an A10, an L40S, a B200 and an RTX 5090 stand for their architectures.
+GPUS = [
+    Machine((7, 5), 40, 64 << 10),
+    Machine((8, 0), 108, 163 << 10),
+    Machine((8, 6), 72, 99 << 10),
+    Machine((8, 9), 142, 99 << 10),
+    H100,
+    Machine((10, 0), 148, 227 << 10),
+    Machine((12, 0), 170, 99 << 10),
+]
 CHOOSING = Pooling("maximum", choices="written", indices=True)
 PASSES = {
     "unet_down": ("forward", "input", "weight"),
@@ -56,6 +69,14 @@ def test_the_plans_cover_every_file_and_the_estimates_every_table_of_rates():
     assert {id(part.rates) for part in parts(H100, "float32")} >= set(map(id, RATES.values()))
 
 
+@pytest.mark.parametrize("kilobytes", [99, 163, 227])
+@pytest.mark.parametrize("name", [name for name in LAYERS if re.match("expand|project|head|bottleneck", name)])
+def test_pointwise_tiles_fit_in_shared_memory(name, kilobytes):
+    for last, pass_ in itertools.product((False, True), PASSES["unet_down"]):
+        (offer,) = product.offers(Row(name, "bfloat16", last, pass_).layer(Machine((8, 6), 84, kilobytes << 10)))
+        assert product.shared_bytes(*offer.tile) <= kilobytes << 10
+
+
 @pytest.fixture
 def toolkit():
     try:
@@ -64,18 +85,20 @@ def toolkit():
         pytest.skip("needs nvcc")
 
 
-@pytest.mark.parametrize(
-    ("capability", "kilobytes", "dtype"), [((7, 5), 64, "float16"), ((8, 0), 163, "float32"), ((9, 0), 227, "bfloat16")]
-)
-def test_nvcc_builds(capability, kilobytes, dtype, toolkit, tmp_path):
-    """The host's code is the same for all, and takes as long as the device's, so it is built only for Hopper."""
-    linked = ["-shared", "--no-device-link", "-Xcompiler=-fPIC", f"-L{toolkit.home / 'lib'}"] * (capability == (9, 0))
-    flags = ["-std=c++17", "--expt-relaxed-constexpr", *(linked or ["-cubin"])]
-    for number, plan in enumerate(plans(Machine(capability, 80, kilobytes << 10), dtype).values()):
-        source, library = tmp_path / f"{number}.cu", tmp_path / f"{number}.so"
+@pytest.mark.parametrize("index", range(len(GPUS)), ids=lambda index: "sm_{}{}".format(*GPUS[index].capability))
+def test_nvcc_builds(index, toolkit, tmp_path):
+    """Hopper gets every file, and each other GPU a sample. The host's code is the same for all, and slow to build."""
+    gpu = GPUS[index]
+    found = list(plans(gpu, "float32" if index % 2 else "bfloat16" if gpu.has_mma else "float16").values())
+    step = 1 if gpu == H100 or "KERNELGAUGE_WIDEN" in os.environ else 6 if gpu.has_mma else 3
+    for number, plan in enumerate(found[index % step :: step]):
+        source, library, linked = tmp_path / f"{number}.cu", tmp_path / f"{number}.so", gpu == H100 and number % 4 == 0
         source.write_text(plan.source())
-        command = [toolkit.nvcc, *flags, toolchain.gencode(capability), f"-I{ROOT}", source]
-        subprocess.run([*command, "-o", library], check=True)
+        flags = (
+            ["-shared", "--no-device-link", "-Xcompiler=-fPIC", f"-L{toolkit.home / 'lib'}"] if linked else ["-cubin"]
+        )
+        flags += ["-std=c++17", "--expt-relaxed-constexpr", toolchain.gencode(gpu.capability), f"-I{ROOT}"]
+        subprocess.run([toolkit.nvcc, *flags, source, "-o", library], check=True)
         assert hasattr(ctypes.CDLL(library), "launch") if linked else b".text." in library.read_bytes(), plan.file
 
 

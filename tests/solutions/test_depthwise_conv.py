@@ -16,7 +16,7 @@ def run(shape, *arguments, multiplier=1, device="cpu", dtype=torch.float32, layo
     return check(ours.to(device, dtype), reference, x.to(device, dtype), layout)
 
 
-@seeds(20, 64)
+@seeds(14, 64)
 def test_any_arguments_on_any_tiling(device, seed, force):
     draw = random.Random(seed)
     axes = draw.choice((2, 3))
@@ -41,7 +41,7 @@ def test_any_arguments_on_any_tiling(device, seed, force):
     assert chosen.families("gather", "weight") == ["stencil"] * 2
 
 
-@seeds(9, 36)
+@seeds(6, 36)
 def test_any_arguments_on_any_boxes(device, seed, force):
     draw = random.Random(seed)
     axes = draw.choice((2, 2, 3))

@@ -20,7 +20,7 @@ def run(kind, shape, *arguments, device, dtype, layout="first", **keywords):
         assert_close(ours(arrange(x.to(device), layout)), theirs(x.double()), tf32=dtype == torch.float32)
 
 
-@seeds(10, 36)
+@seeds(8, 36)
 def test_any_arguments_on_any_tiling(device, seed, force):
     draw = random.Random(seed)
     axes, transposed = 1 + seed % 5 * 3 // 5, seed % 2

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import solutions
-from harness.build import BuildError
+from harness.build import BuildError, loader
 from solutions.replay import cast, native, recording
 from solutions.routing import modules, routes
 from solutions.runtime.kernel import Kernel
@@ -162,7 +162,7 @@ def test_without_the_cpp_layers_still_move(launches, monkeypatch):
         raise BuildError("Python.h: No such file")
 
     native.module()
-    monkeypatch.setattr(native.loader, "load", refuse)
+    monkeypatch.setattr(loader, "load", refuse)
     with pytest.warns(UserWarning, match=r"cost the host more.*Python\.h"):
         assert native._load() is None
     monkeypatch.setattr(native, "module", lambda: None)

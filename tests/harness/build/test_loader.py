@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from harness.build import BuildError, ToolchainError, load_inline, toolchain
+from harness.build import BuildError, ToolchainError, compilers, load_inline, loader, toolchain
+from harness.build.sources import Sources
 from harness.problem.locate import ROOT
 
 BUILD = """
@@ -43,10 +44,41 @@ def test_a_precompiled_header_is_used_and_a_damaged_one_costs_no_verdict(cache):
         pytest.skip("needs GCC")
     assert emulated(1) == 1
     (made,) = cache.glob("headers/*/*.gch")
+    text = made.with_suffix("").read_text()
     made.with_suffix("").write_text("#error The text was read.")
     assert emulated(2) == 2 and made.exists()
+    made.with_suffix("").write_text(text)
     made.write_bytes(made.read_bytes()[:100_000])
     assert emulated(3) == 3 and not made.exists()
+
+
+def test_arguments_may_come_in_torchs_order(tmp_path):
+    (file := tmp_path / "one.cpp").write_text(source := 'extern "C" int answer() { return VALUE; }')
+    inline = [None, None, None, ["-DVALUE=4"], *[None] * 5, False, None, None, False, True, True, False, True]
+    assert ctypes.CDLL(load_inline("one", source, *inline)).answer() == 4
+    assert ctypes.CDLL(loader.load("one", [file], ["-DVALUE=5"], is_python_module=False)).answer() == 5
+    with pytest.raises(TypeError, match="extra_cflags"):
+        loader.load("one", [file], [], extra_cflags=[])
+
+
+@pytest.mark.parametrize(
+    ("listed", "capability", "code"),
+    [
+        ("", (9, 0), "sm_90a"),
+        ("7.5 8.0 9.0 12.0+PTX", (9, 0), "sm_90a"),
+        ("8.9", (9, 0), "sm_90a"),
+        ("9.0a;10.0a", (10, 0), "sm_100a"),
+        ("10.0a", (10, 3), "sm_103"),
+        ("8.0;8.6", (8, 9), "sm_86"),
+        ("Ampere", (9, 0), "compute_86"),
+        ("8.0;9.0a", None, "sm_80 sm_90a"),
+    ],
+)
+def test_the_list_of_architectures_is_followed_as_far_as_this_gpu_runs_it(listed, capability, code, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: bool(capability))
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda: capability)
+    assert [flag.rpartition("=")[2] for flag in compilers.targets(Sources("one", {}))] == code.split()
 
 
 NAMED_BY_A_MACRO = "#define HEADER <value.h>\n#include HEADER"
@@ -96,7 +128,7 @@ def test_two_checkouts_share_a_build_unless_a_header_above_their_folders_differs
 
 
 def test_a_build_error_shows_the_compilers_lines():
-    with pytest.raises(BuildError, match=r"main\.cpp:2.*error.*undeclared_name"):
+    with pytest.raises(BuildError, match=r"cpp_sources:2.*error.*undeclared_name.*test_loader.py:"):
         answer("undeclared_name")
 
 
