@@ -19,7 +19,7 @@ from harness.build.dry_run import Gpu, Unit
 from harness.errors import UsageError
 from harness.leaderboard.history import History
 from harness.leaderboard.ledger import Checkout, Source, Work, measurement_of
-from harness.leaderboard.trace import Trace, Unplannable, traces
+from harness.leaderboard.trace import Row, Trace, Unplannable, traces
 from harness.problem.source import hash_without_comments, used_files
 from harness.record import TIMING_METHOD, Record
 from harness.scoring import results
@@ -53,7 +53,7 @@ def _trace(reviews: Iterable[tuple[Review, Checkout]], pool: ThreadPoolExecutor)
         if not gpu or not any(path.is_relative_to(checkout.library) for path in used_files(solution, checkout.library)):
             return []
         try:
-            return list(zip(groups[key], traces(solution.parent, checkout.library, gpu, records), strict=True))
+            return list(zip(groups[key], traces(solution, checkout.library, gpu, [*map(Row.of, records)]), strict=True))
         except Unplannable:
             return []
 

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -33,6 +33,11 @@ class Row(NamedTuple):
     run: Run
     mode: str
     tf32: bool
+
+    @classmethod
+    def of(cls, record: Record) -> "Row":
+        run = Run(record.case, record.dtype, record.layout, record.pass_ == "backward")
+        return cls(run, record.mode or "eval", bool(record.tf32))
 
 
 @dataclass(frozen=True)
@@ -92,10 +97,9 @@ class Trace:
         return self._digest(lambda launch: f"{launch.unit.code_digest()} {launch.unit.launches(launch.arguments)}")
 
 
-def traces(problem: Path, library: Path, gpu: Gpu, records: Sequence[Record]) -> Iterator[Trace]:
-    """Yields the trace of each record, all of which are of one solution in the folder `problem`."""
-    job = Job(problem.name, problem / "reference.py", (problem / records[0].solution,))
-    rows = [Row(Run(r.case, r.dtype, r.layout, r.pass_ == "backward"), r.mode or "eval", bool(r.tf32)) for r in records]
+def traces(solution: Path, library: Path, gpu: Gpu, rows: list[Row]) -> Iterator[Trace]:
+    """Yields the trace of each row of a solution that lies in its problem's folder."""
+    job = Job(solution.parent.name, solution.with_name("reference.py"), (solution,))
     unit = functools.cache(lambda source, flags, include_path: Unit(source, flags, include_path, gpu.capability))
 
     def launch(source: str, flags: list[str], include_path: str, arguments: list[Argument]) -> Launch:

@@ -1,10 +1,11 @@
-"""Every kernel file builds with nvcc for each architecture that its planner serves, and exports its launcher."""
+"""The kernels build with nvcc for each architecture that their planner serves, and keep within its limits."""
 
 import ctypes
 import itertools
 import os
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,10 @@ import torch
 
 from benchmarks.tune.rows import LAYERS, Row
 from harness.build import ToolchainError, toolchain
+from harness.build.dry_run import Gpu, Unit
+from harness.judge.problem import Problem
+from harness.leaderboard import trace
+from harness.options import Options
 from solutions.depthwise import norm
 from solutions.geometry import Machine, Pooling
 from solutions.ops.families import FAMILIES
@@ -32,6 +37,7 @@ GPUS = [
     Machine((10, 0), 148, 227 << 10),
     Machine((12, 0), 170, 99 << 10),
 ]
+NAMES = ["sm_{}{}".format(*gpu.capability) for gpu in GPUS]
 CHOOSING = Pooling("maximum", choices="written", indices=True)
 PASSES = {
     "unet_down": ("forward", "input", "weight"),
@@ -85,7 +91,7 @@ def toolkit():
         pytest.skip("needs nvcc")
 
 
-@pytest.mark.parametrize("index", range(len(GPUS)), ids=lambda index: "sm_{}{}".format(*GPUS[index].capability))
+@pytest.mark.parametrize("index", range(len(GPUS)), ids=NAMES)
 def test_nvcc_builds(index, toolkit, tmp_path):
     """Hopper gets every file, and each other GPU a sample. The host's code is the same for all, and slow to build."""
     gpu = GPUS[index]
@@ -110,3 +116,22 @@ def test_wide_stores_are_not_split_into_words(name, toolkit, tmp_path):
     flags = ["-std=c++17", "--expt-relaxed-constexpr", "-ptx", "-arch=compute_90a", f"-I{ROOT}"]
     subprocess.run([toolkit.nvcc, *flags, source, "-o", tmp_path / "kernel.ptx"], check=True)
     assert set(re.findall(r"st\.global\.(\w+)", (tmp_path / "kernel.ptx").read_text())) == {"v4"}
+
+
+@pytest.mark.skipif("KERNELGAUGE_WIDEN" not in os.environ, reason="builds hundreds of kernels; set KERNELGAUGE_WIDEN")
+@pytest.mark.parametrize("reference", sorted(ROOT.parent.glob("problems/*/reference.py")), ids=lambda p: p.parent.name)
+@pytest.mark.parametrize("gpu", GPUS, ids=NAMES)
+def test_every_scored_case_keeps_within_the_limits_of_a_launch(gpu, reference, toolkit):
+    """The launchers themselves say what they would ask for."""
+    runs = Problem(reference.parent.name, reference, Options()).scored(on_gpu=True)
+    rows = [trace.Row(run, "eval", tf32=True) for run in runs]
+    traces = list(trace.traces(reference.with_name("solution.py"), ROOT, Gpu(*gpu[:3]), rows))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(Unit.build, {unit for each in traces for unit in each.units()}))
+    for run, each in zip(runs, traces, strict=True):
+        launches = [step for step in each.steps if isinstance(step, trace.Launch)]
+        notes = ";".join(step.unit.launches(step.arguments) for step in launches)
+        asked = [tuple(map(int, found)) for found in re.findall(r"(-?\d+),(-?\d+),(-?\d+),[01],", notes)]
+        assert len(asked) >= len(launches) > 0, run
+        for blocks, threads, shared_bytes in asked:
+            assert blocks > 0 and 0 < threads <= 1024 and 0 <= shared_bytes <= gpu.shared_bytes, run
