@@ -12,9 +12,7 @@ from harness.build.sources import BINDINGS, read_source
 
 LONGEST_QUOTE = 200
 NEIGHBOURS = 40  # The lines on each side that decide between two places with the same text.
-_PLACE = re.compile(
-    r"(?P<lead>In file included from |\s+from )?(?:original/)?(?P<unit>[^\s:(]+)[:(](?P<line>\d+)(\)|:\d+)?"
-)
+_PLACE = re.compile(r"(?:original/)?(?P<unit>[^\s:(]+)[:(](?P<line>\d+)(\)|:\d+)?")
 _ARGUMENTS = {"main.cpp": "cpp_sources", "cuda.cu": "cuda_sources"}
 
 Files = Mapping[Path, Sequence[str]]
@@ -101,13 +99,11 @@ def located(message: str, units: Mapping[str, str], paths: Iterable[Path]) -> st
             remark = " (in the bindings that `functions` generates)" * generated
         elif caller:
             remark = f" (in the text that {caller[0]}:{caller[1]} builds)"
-        head = f"{place['lead'] or ''}{name}:{number}{head[place.end() :]}{remark}"
-        return (
-            [head, *rest] if place["lead"] else [head, f"{number:5} | {quote[:LONGEST_QUOTE]}", *_without_quote(rest)]
-        )
+        head = f"{name}:{number}{head[place.end() :]}{remark}"
+        return [head, f"{number:5} | {quote[:LONGEST_QUOTE]}", *_without_quote(rest)]
 
     # A diagnostic is a line that starts at the margin, with the indented lines after it.
-    blocks = (block.split("\n") for block in re.split(r"\n(?=\S|\s+from )", message))
+    blocks = (block.split("\n") for block in re.split(r"\n(?=\S)", message))
     message = "\n".join(line for head, *rest in blocks for line in rewritten(head, rest))
     for folder in folders:
         message = re.sub(rf"(?<!\S){re.escape(folder)}", "", message) if folder not in ("./", "//") else message

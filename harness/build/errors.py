@@ -22,8 +22,9 @@ class MachineError(ToolchainError):
 
 
 def compiler_lines(log: str) -> str:
-    """Returns the diagnostics in a ninja log, from the first error on, without commands and scratch paths."""
-    noise = re.compile(r"Error building extension|\[\d+/\d+\] |FAILED: |ninja: |.* -DTORCH_EXTENSION_NAME=")
+    """Returns the diagnostics in a ninja log, from the first error on, less commands, includes and scratch paths."""
+    commands = r"Error building extension|\[\d+/\d+\] |FAILED: |ninja: |.* -DTORCH_EXTENSION_NAME="
+    noise = re.compile(commands + r"|(In file included| +) from .*:\d+[,:]$")
     lines = [re.sub(r"/.*?/scratch-[^/]*/", "", line)[:400] for line in log.splitlines() if not noise.match(line)]
     lines = [line for line in lines if line.strip()]
     first = next((i for i, line in enumerate(lines) if re.search(r"\b(error|fatal)\b ?:|undefined", line)), 0)

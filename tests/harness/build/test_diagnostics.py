@@ -6,6 +6,7 @@ import pytest
 from harness import evaluate
 from harness.build import BuildError, ToolchainError, toolchain
 from harness.build.diagnostics import located
+from harness.build.errors import compiler_lines
 from harness.build.hints import with_hints
 from harness.build.sources import inline_units
 
@@ -83,3 +84,9 @@ def test_an_error_in_the_bindings_names_the_call_and_gives_the_declaration():
 def test_a_common_cause_gets_one_hint(log, words):
     (hint,) = with_hints(log, {}).splitlines()[1:]
     assert words in hint
+
+
+def test_a_chain_of_includes_crowds_out_no_error():
+    errors = ["main.cpp:3:1: error: one", "main.cpp:4:1: error: two"]
+    chain = ["In file included from /a b/c.h:1,", *["                 from /d.h:5,"] * 40, "     from main.cpp:1:"]
+    assert compiler_lines("\n".join([errors[0], *chain, errors[1]])).splitlines() == errors
