@@ -154,7 +154,8 @@ def _cache_key(sources: Sources, emulated: bool) -> str:
     if emulated:
         target = emulation.fingerprint()
     elif sources.with_cuda:
-        target = [toolchain.find_toolkit(torch.version.cuda), compilers.targets(sources), os.getenv("CC")]
+        gpu = torch.cuda.is_available() and torch.cuda.get_device_capability()  # `-arch=native` depends on it.
+        target = [toolchain.find_toolkit(torch.version.cuda), compilers.targets(sources), gpu, os.getenv("CC")]
     versions = [torch.__version__, sys.version_info[:2], toolchain.host_compiler_version()]
     return digest(sources.content(), target, versions, [os.getenv(name) for name in ("CPATH", "CPLUS_INCLUDE_PATH")])
 

@@ -81,6 +81,18 @@ def test_the_list_of_architectures_is_followed_as_far_as_this_gpu_runs_it(listed
     assert [flag.rpartition("=")[2] for flag in compilers.targets(Sources("one", {}))] == code.split()
 
 
+@pytest.mark.parametrize("flags", [[], ["-arch=native"]])
+def test_unlike_gpus_share_no_build(flags, monkeypatch):
+    def key(capability):
+        monkeypatch.setattr("torch.cuda.get_device_capability", lambda: capability)
+        return loader._cache_key(sources, emulated=False)
+
+    sources = loader._sources("one", {"cuda.cu": ""}, [], {"extra_cuda_cflags": flags})
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr(toolchain, "find_toolkit", lambda version: "a toolkit")
+    assert key((8, 0)) == key((8, 0)) != key((9, 0))
+
+
 NAMED_BY_A_MACRO = "#define HEADER <value.h>\n#include HEADER"
 FOLDERS = {
     "paths": lambda folder: {"extra_include_paths": [folder]},
