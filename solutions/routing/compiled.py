@@ -29,8 +29,7 @@ def _layout(tensor: torch.Tensor) -> Layout:
 def _tuned(entry: race.Entry, route: Route, wanted: tuple[bool, ...]) -> Route:
     @torch.no_grad()
     def plan() -> Route:
-        found = race.routed_kernels(entry.arguments, route, entry.operands(), wanted)
-        return tuple(ours and kernels is not None for ours, kernels in zip(route, found, strict=True))
+        return race.less_general(route, race.routed_kernels(entry.arguments, route, entry.operands(), wanted))
 
     # Planning needs real tensors, and a new thread has none of the modes by which the compiler fakes and traces them.
     with ThreadPoolExecutor(1) as thread:
@@ -40,9 +39,8 @@ def _tuned(entry: race.Entry, route: Route, wanted: tuple[bool, ...]) -> Route:
 def tuned_route(arguments: Arguments, route: Route, x: torch.Tensor, weight: Any, bias: Any) -> Route:
     """Returns the route less the passes that only a general kernel takes."""
     layouts = tuple(None if each is None else _layout(each) for each in (x, weight, bias))
-    wanted = tuple(torch.is_grad_enabled() and each is not None and each.requires_grad for each in (x, weight, bias))
     entry = race.Entry(arguments, layouts, x.dtype, x.device)
-    given = _tuned(entry, tuple(route), wanted)
+    given = _tuned(entry, tuple(route), race.wanted_gradients(x, weight, bias))
     _TRACED[entry] = next(clock), tuple(route), given
     return given
 

@@ -99,9 +99,10 @@ def replaced_method(module: Any, unrouted: Any) -> str:
     """Names a method that no longer does what torch.nn's does. It may be replaced at any time, and on any class."""
     if unrouted.forward not in _TORCH_METHODS:
         return "forward"
-    # The compiler watches a method that is looked up on the layer, but not the layer's dict.
-    if (inner := getattr(module, torch_private.CONV_FORWARD, None)) is None:
+    if isinstance(module, nn.AvgPool3d):
         return ""
+    # The compiler watches a method that is looked up on the layer, but not the layer's dict.
+    inner = getattr(module, torch_private.CONV_FORWARD)
     stock = isinstance(inner, types.MethodType) and inner.__self__ is module and inner.__func__ in _TORCH_METHODS
     return "" if stock else torch_private.CONV_FORWARD
 

@@ -43,6 +43,10 @@ class Entry:
         return [None if layout is None else self._random(layout) for layout in self.layouts]
 
 
+def wanted_gradients(*operands: torch.Tensor | None) -> tuple[bool, ...]:
+    return tuple(torch.is_grad_enabled() and each is not None and each.requires_grad for each in operands)
+
+
 def passes(
     arguments: Arguments, operands: Sequence[Any], wanted: tuple[bool, ...], taped: bool = False
 ) -> list[Callable[[bool], object]]:
@@ -85,6 +89,11 @@ def routed_kernels(
     if all(route[1:]) and tuned_kernels(together) is not None:
         calls[1:] = together, together
     return [tuned_kernels(call) if ours else [] for ours, call in zip(route, calls, strict=True)]
+
+
+def less_general(route: Route, found: Sequence[list[Kernel] | None]) -> Route:
+    """Takes what `routed_kernels` found, and leaves to PyTorch the passes that only a general kernel takes."""
+    return tuple(ours and kernels is not None for ours, kernels in zip(route, found, strict=True))
 
 
 def cost(call: Callable[[], object], device: torch.device) -> Cost:

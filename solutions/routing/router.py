@@ -55,8 +55,8 @@ class Router:
         return {"timed": self.timed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.timed, self.seen, self.shortcuts = state["timed"], {}, {}
-        self.made = next(compiled.clock)
+        Router.__init__(self)
+        self.timed = state["timed"]
 
     def forget(self) -> None:
         self.seen.clear()
@@ -85,7 +85,7 @@ class Router:
             if any(choice.route):
                 if x.is_cuda and torch.cuda.is_current_stream_capturing():
                     return None
-                wanted = tuple(grad and t is not None and t.requires_grad for t in (x, weight, bias))
+                wanted = race.wanted_gradients(x, weight, bias)
                 with torch.no_grad():
                     choice = _built(choice, arguments, [x, weight, bias], form, wanted)
             if len(self.seen) >= MOST_SEEN:
@@ -113,6 +113,6 @@ def _built(
         warnings.warn(f"a layer stays with PyTorch, because its kernels cannot be built: {error}", stacklevel=2)
         return staying("its kernels cannot be built")
     return Choice(
-        tuple(ours and kernels is not None for ours, kernels in zip(choice.route, found, strict=True)),
+        race.less_general(choice.route, found),
         tuple(GENERAL if kernels is None else why for why, kernels in zip(choice.reasons, found, strict=True)),
     )
