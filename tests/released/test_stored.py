@@ -29,17 +29,16 @@ def test_pickled_records():
     assert records[0].to_dict().items() >= stored.items()
 
 
-def eager_lines(model):
-    return [line for line in solutions.report(model).splitlines() if "under torch.compile" not in line]
-
-
 def test_an_accelerated_model_keeps_its_choices(monkeypatch):
     monkeypatch.setattr(rules, "DEVICES", ("cpu",))
     model, report, x, y = torch.load(HERE / "accelerated.pt", weights_only=False)
-    assert eager_lines(model) == report.splitlines() and report.startswith("5 of 5")
+    # The report also says where the compiler would leave a timed layer with PyTorch.
+    compiled = "under torch.compile: PyTorch (it is pointwise, and the compiler fuses its bias)"
+    report = report.replace("\n2 on ", f"\n1 on 1x2x1x4x5 bfloat16, {compiled}\n2 on ")
+    assert solutions.report(model) == report and report.startswith("5 of 5")
     with torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(model(x), y, rtol=0.02, atol=0.02)
-    assert eager_lines(model) == report.splitlines()
+    assert solutions.report(model) == report
     assert {type(layer) for layer in solutions.restore(model)} == {nn.Conv3d, nn.ConvTranspose3d, nn.AvgPool3d}
 
 

@@ -93,17 +93,19 @@ def toolkit():
 
 @pytest.mark.parametrize("index", range(len(GPUS)), ids=NAMES)
 def test_nvcc_builds(index, toolkit, tmp_path):
-    """Hopper gets every file, and each other GPU a sample. The host's code is the same for all, and slow to build."""
+    """Every file is built for sm_75, sm_80 and Hopper, and a sample for the others.
+
+    The host's code is the same for all, and takes as long as the device's, so it is built only for Hopper.
+    """
     gpu = GPUS[index]
     found = list(plans(gpu, "float32" if index % 2 else "bfloat16" if gpu.has_mma else "float16").values())
-    step = 1 if gpu == H100 or "KERNELGAUGE_WIDEN" in os.environ else 6 if gpu.has_mma else 3
+    step = 1 if gpu == H100 or gpu.capability <= (8, 0) or "KERNELGAUGE_WIDEN" in os.environ else 6
+    linked = ["-shared", "--no-device-link", "-Xcompiler=-fPIC", f"-L{toolkit.home / 'lib'}"] * (gpu == H100)
+    flags = ["-std=c++17", "--expt-relaxed-constexpr", toolchain.gencode(gpu.capability), f"-I{ROOT}"]
+    flags += linked or ["-cubin"]
     for number, plan in enumerate(found[index % step :: step]):
-        source, library, linked = tmp_path / f"{number}.cu", tmp_path / f"{number}.so", gpu == H100 and number % 4 == 0
+        source, library = tmp_path / f"{number}.cu", tmp_path / f"{number}.so"
         source.write_text(plan.source())
-        flags = (
-            ["-shared", "--no-device-link", "-Xcompiler=-fPIC", f"-L{toolkit.home / 'lib'}"] if linked else ["-cubin"]
-        )
-        flags += ["-std=c++17", "--expt-relaxed-constexpr", toolchain.gencode(gpu.capability), f"-I{ROOT}"]
         subprocess.run([toolkit.nvcc, *flags, source, "-o", library], check=True)
         assert hasattr(ctypes.CDLL(library), "launch") if linked else b".text." in library.read_bytes(), plan.file
 
