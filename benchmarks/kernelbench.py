@@ -10,7 +10,7 @@ import argparse
 import re
 import sys
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -67,10 +67,15 @@ def reference_of(problem: Path, level: int) -> str:
     return f"{source}\n\ndef get_flops(case=None):\n    return {counter.get_total_flops()}\n"
 
 
+@cache
+def _judged(reference: str) -> list[Record]:
+    """Several problems of level 2 start with the same convolution."""
+    return evaluate(reference, reference + SOLUTION, baselines=("cudnn", "compile"), timing_seconds=0.5)
+
+
 def attempt(problem: Path, level: int) -> sweep.Row:
     try:
-        reference = reference_of(problem, level)
-        (record,) = evaluate(reference, reference + SOLUTION, baselines=("cudnn", "compile"))
+        (record,) = _judged(reference_of(problem, level))
     except UsageError as error:
         return {"right": False, "summary": str(error)}
     summary = f"{record.time_ms:.3f} ms" if record.time_ms else f"{record.status}: {record.message}"

@@ -19,6 +19,7 @@ from solutions.runtime import Family
 from solutions.runtime.planner import Choice, cheapest, forms
 
 PROBLEMS = "avg_pool3d conv_transpose3d depthwise_conv2d depthwise_conv3d dilated_conv2d dilated_conv3d"
+PROBLEMS += " conv1d conv_transpose1d conv_transpose2d"
 # Each layer is the shape of its input, and a module on the meta device.
 LAYERS: dict[str, tuple[tuple[int, ...], nn.Module]] = {}
 with torch.device("meta"):
@@ -66,6 +67,7 @@ with torch.device("meta"):
         "odd_upsampled": ((4, 64, 20, 40, 40), nn.ConvTranspose3d(64, 128, 3, 2, 1)),
         "odd_upsampled_thin": ((32, 4, 16, 30, 30), nn.ConvTranspose3d(4, 16, 3, 2, 1)),
         "odd_upsampled_image": ((32, 64, 1, 70, 70), nn.ConvTranspose3d(64, 128, (1, 4, 4), (1, 2, 2))),
+        "odd_upsampled_wide": ((8, 96, 150, 150), nn.ConvTranspose2d(96, 64, 5, 2, 2)),
     }
 
 

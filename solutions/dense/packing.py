@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from solutions.dense.merging import merged, packed_pitch
-from solutions.geometry import INT32_LIMIT, C, D, Layer, Layout, dense
+from solutions.geometry import INT32_LIMIT, C, D, Layer, Layout, W, dense
 from solutions.runtime import Copy, Family, Offer, Plan
 
 Offers = Callable[[Layer], Iterable[Offer]]
@@ -42,6 +42,15 @@ def _packed_copy(given: Layer, of_source: bool) -> Copy | None:
     }
     plan = Plan.of(replace(layer, source=side, target=packed), "dense/repack.cu", constants, None)
     return Copy(layer, side, packed, plan)
+
+
+def split_sectors(layer: Layer, pitch: int) -> float:
+    """Counts a multiprocessor's sectors of a channels-first target, if runs of `pitch` elements start inside sectors.
+
+    Stores from registers then each fill a part of a sector, and L2 takes several times as long over those.
+    """
+    split = layer.target.stride[W] == 1 and pitch * layer.itemsize % 32 > 0
+    return split * layer.target.elements * layer.itemsize / 32 / layer.machine.multiprocessors
 
 
 def gemm_family(name: str, for_sums: Offers, for_weights: Offers = lambda layer: (), splits: bool = False) -> Family:

@@ -10,6 +10,7 @@ from solutions.depthwise.box import BOX
 from solutions.depthwise.cells import CELLS
 from solutions.depthwise.stencil import DEPTHWISE_GENERAL, STENCIL
 from solutions.pointwise.product import POINTWISE
+from solutions.pool.broadcast import BROADCAST
 from solutions.pool.general import POOL_GENERAL
 from solutions.pool.images import IMAGES
 from solutions.pool.maximum import MAX_GENERAL, MAX_STENCIL
@@ -18,6 +19,6 @@ from solutions.pool.stencil import POOL_STENCIL
 
 GENERAL = DENSE_GENERAL, DEPTHWISE_GENERAL, POOL_GENERAL, MAX_GENERAL
 CONVOLVING = STAGED, FLAT, PHASED, NARROW, GATHER, POINTWISE, STENCIL, BOX, CELLS
-FAMILIES = *CONVOLVING, RUNS, POOL_STENCIL, IMAGES, MAX_STENCIL, *GENERAL
+FAMILIES = *CONVOLVING, RUNS, POOL_STENCIL, IMAGES, BROADCAST, MAX_STENCIL, *GENERAL
 # A network has dozens of pointwise layers, and this family's builds serve many sizes each.
 FEW_BUILDS = POINTWISE, *GENERAL

@@ -1,8 +1,8 @@
 // Average pooling, or with kScatters its input gradient, for windows of any size over dense tensors.
 //
-// An image is one channel of a sample or, in channels last, a whole sample. A thread owns the same element of kImages
-// images, so it works out that element's sources once for all of them. Adjacent threads take adjacent elements, from
-// one image into the next. It is bound by memory while a target has few sources, and otherwise by L1.
+// An image is one channel of a sample or, in channels last, a whole sample. A thread owns the same element (or
+// kVector channels) of kImages images, so it works out the sources once for all of them. Adjacent threads take adjacent
+// elements, from one image into the next. It is bound by memory while a target has few sources, and otherwise by L1.
 #include "epilogue/visitor.cuh"
 #include "pool/ranges.cuh"
 
@@ -23,9 +23,9 @@ struct Params {
 };
 
 __global__ void __launch_bounds__(kGeneralThreads) pool_images(const Params p) {
-  const int index = blockIdx.x * kGeneralThreads + threadIdx.x, lanes = kChannelsLast ? p.lanes.value : 1;
+  const int index = blockIdx.x * kGeneralThreads + threadIdx.x, lanes = kChannelsLast ? p.lanes.value * kVector : 1;
   int first = index;
-  const int c = kChannelsLast ? p.lanes.peel(first) : 0, w = p.width.peel(first), h = p.height.peel(first),
+  const int c = kChannelsLast ? p.lanes.peel(first) * kVector : 0, w = p.width.peel(first), h = p.height.peel(first),
             d = p.depth.peel(first), apart = p.s.apart, left = p.s.images - first;
   if (first >= apart) return;
 
@@ -37,22 +37,26 @@ __global__ void __launch_bounds__(kGeneralThreads) pool_images(const Params p) {
   for (int i = 0; i < kImages; ++i)  // One that lies past the last reads the first again.
     images[i] = p.source + int64_t(i * apart < left ? first + i * apart : 0) * p.source_elements + c;
 
-  Sum<T> sums[kImages] = {};
+  Sum<T> sums[kImages][kVector] = {};
 #pragma unroll 1
   for (int from_d = planes.begin; from_d < planes.end; ++from_d)
 #pragma unroll 1
     for (int from_h = rows.begin; from_h < rows.end; ++from_h) {
       const int row = (from_d * int(p.in.h) + from_h) * int(p.in.w);
       const int outer = kScatters && kVaries ? along_d.count(from_d) * along_h.count(from_h) : 1;
-      Sum<T> of_row[kImages] = {};
+      Sum<T> of_row[kImages][kVector] = {};
 #pragma unroll 2
       for (int from_w = columns.begin; from_w < columns.end; ++from_w) {
         const Sum<T> share = kScatters && kVaries ? Sum<T>(1) / (outer * along_w.count(from_w)) : 1;
 #pragma unroll
-        for (int i = 0; i < kImages; ++i) of_row[i] += widen(images[i][(row + from_w) * lanes]) * share;
+        for (int i = 0; i < kImages; ++i) {
+          const auto vector = Packed<T, kVector>::load(images[i] + (row + from_w) * lanes);
+#pragma unroll
+          for (int e = 0; e < kVector; ++e) of_row[i][e] += element_of<T>(vector.word, e) * share;
+        }
       }
 #pragma unroll
-      for (int i = 0; i < kImages; ++i) sums[i] += of_row[i];
+      for (int i = 0; i < kImages * kVector; ++i) sums[i / kVector][i % kVector] += of_row[i / kVector][i % kVector];
     }
 
   const int counted = !kScatters && kVaries ? along_d.count(d) * along_h.count(h) * along_w.count(w) : 1;
@@ -61,8 +65,12 @@ __global__ void __launch_bounds__(kGeneralThreads) pool_images(const Params p) {
   for (int i = 0; i < kImages; ++i) {
     const int image = first + i * apart;
     const Extent at{kChannelsLast ? image : image / p.out.c, kChannelsLast ? c : image % p.out.c, d, h, w};
-    if (i * apart < left)
-      p.target[int64_t(i * apart) * p.target_elements + index] = narrow<T>(Visitor::finish(sums[i] * scale, at, p.out));
+    if (i * apart >= left) continue;
+#pragma unroll
+    for (Sum<T>& sum : sums[i]) sum *= scale;
+    Visitor::finish_vector<true>(sums[i], at, p.out);
+    Packed<T, kVector>::round(sums[i]).store(p.target + int64_t(i * apart) * p.target_elements +
+                                             int64_t(index) * kVector);
   }
 }
 
@@ -78,10 +86,10 @@ KG_LAUNCHER launch(const Call* call, const Settings* s, const Operands* o, cudaS
                       out,
                       int(elements_of(in) / s->images),
                       elements,
-                      Divisor(out.c),
+                      Divisor(out.c / kVector),
                       Divisor(out.w),
                       Divisor(out.h),
                       Divisor(out.d)};
-  start<pool_images>(ceil_div(s->apart * elements, kGeneralThreads), kGeneralThreads, 0, stream, params);
+  start<pool_images>(ceil_div(s->apart * elements / kVector, kGeneralThreads), kGeneralThreads, 0, stream, params);
   return launch_error();
 }

@@ -141,8 +141,11 @@ __device__ __forceinline__ void spread(const Params& p, const Spot& spot, int ch
 #pragma unroll
       for (int tap = 0; tap < D::kSize * H::kSize * W::kSize; ++tap) {
         const int row = source_of<H>(i, tap / W::kSize % H::kSize), column = source_of<W>(j, tap % W::kSize);
-        if (row >= 0 && column >= 0 && taps[row][column][c] == tap)
-          sums.of[slot_of(tap / W::kSize / H::kSize)][i][j][c] += values[row][column][c];
+        if (row < 0 || column < 0) continue;
+        // With a branch here, nvcc joins the additions into one at a computed index, and the sums leave the registers.
+        Sum<T>& sum = sums.of[slot_of(tap / W::kSize / H::kSize)][i][j][c];
+        const Sum<T> added = sum + values[row][column][c];
+        sum = taps[row][column][c] == tap ? added : sum;
       }
     });
 #pragma unroll

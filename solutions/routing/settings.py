@@ -8,6 +8,8 @@ from torch import nn
 
 from solutions.geometry import Arguments
 
+CONVOLUTIONS = {n: (getattr(nn, f"Conv{n}d"), getattr(nn, f"ConvTranspose{n}d")) for n in (1, 2, 3)}
+
 
 def _integers(value: Any, count: int) -> tuple[int, ...]:
     """PyTorch takes anything with `__index__`, and one number for all axes. A traced size is fixed by this."""
@@ -40,7 +42,7 @@ def _convolution_of(module: Any, output_padding: Any) -> Arguments | str:
     # A list could change in place, and a router's shortcuts would not notice.
     if any(isinstance(value, list) for value in (module.stride, module.padding, module.dilation)):
         return "its stride, padding or dilation is no longer a tuple"
-    axes = 2 if isinstance(module, nn.Conv2d) else 3
+    axes = next(n for n, kinds in CONVOLUTIONS.items() if isinstance(module, kinds))
     kernel, stride, dilation, output_padding = (
         _integers(value, axes) for value in (module.kernel_size, module.stride, module.dilation, output_padding)
     )

@@ -71,6 +71,7 @@ def step_of(t: Tiling) -> Step:
     gradients = layer.role == "weight"
     source_rows, target_rows = d.planes * len(t.h.sources), d.divide * t.h.tile
     moves = t.loaded_words / 2 + (d.planes * t.window_values + d.divide * t.tile_values / 2) * (itemsize == 2)
+    moves += t.loaded_words * (layer.pools == "maximum" and not layer.scatters)  # Each starts as minus infinity.
     moves += (d.slots - 1) * t.tile_values * (gradients or (t.skips and not t.gather))
     shared_reads = d.size * t.h.size * ceil_div(t.w.size * t.filters, 4) * t.shared_weights
     source, target = _touch(t, t.source, t.h.pitch), _touch(t, t.target, t.h.tile)

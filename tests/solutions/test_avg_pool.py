@@ -41,6 +41,14 @@ def test_any_arguments_on_whole_images(device, seed, force):
     assert chosen.families() == ["images"] * 2
 
 
+@seeds(3, 12)
+def test_any_gradient_of_narrow_images_as_a_broadcast(device, seed, force):
+    shape, arguments = random_layer(random.Random(seed))
+    chosen = force("broadcast")
+    run(torch.randn(shape).to(device, DTYPES[seed % 4]), "first", *arguments)
+    assert chosen.families("scatter") == ["broadcast"]
+
+
 @seeds(30, 10)
 def test_general_kernel(device, seed, force):
     shape, arguments = random_layer(random.Random(seed))

@@ -45,7 +45,7 @@ PASSES = {
     "decoder_to_mask": ("forward",),
     "upsample_small": ("forward",),
     "expand_mobilenet": ("weight",),
-    "pool_small_head": ("forward",),
+    "pool_small_head": ("forward", "input"),
 }
 
 

@@ -101,6 +101,25 @@ def test_true_float32_when_tf32_is_off(device, seed, force, monkeypatch):
     )
 
 
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_true_float32_onto_few_channels(device, layout, force, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    chosen, layers = force("narrow"), (home.ConvTranspose3d(256, 2, 4, 2, 1) for home in (solutions, torch.nn))
+    check(next(layers).to(device), next(layers), torch.rand(1, 256, 2, 4, 6, device=device), layout, backward=False)
+    assert chosen.families() == ["narrow"] and chosen[0].offer.layer.splits
+
+
+@seeds(2, 10)
+def test_an_odd_number_of_channels_last_is_staged_without_a_copy(device, seed, force):
+    def in_place(offer):
+        return offer.layer.source.size[1] % 2 and (offer.layer.role == "weight" or offer.relay_words)
+
+    draw, chosen = random.Random(seed), force("staged", seed=seed, where=in_place)
+    shape = 2, draw.choice((9, 21, 35)), draw.randint(5, 12), draw.randint(5, 40)
+    run(shape, draw.choice((5, 21, 45)), 3, 1, "same", device=device, dtype=DTYPES[(seed + 1) % 3], layout="last")
+    assert chosen.families("gather", "weight") == ["staged"] * 2
+
+
 @pytest.mark.gpu
 def test_true_float32_stays_accurate_over_long_sums_of_one_sign(monkeypatch):
     """Tensor cores truncate as they add, which would leave every such sum too small."""

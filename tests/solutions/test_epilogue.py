@@ -32,6 +32,7 @@ CASES = [
     ("staged", lambda o: o.runs_down, "ConvTranspose3d", (8, 24, 2), (2, 8, 2, 9, 4), "last", HALF),
     ("flat", anything, "Conv3d", (6, 20, 2, (1, 2, 1), 1, 1, 2), (2, 6, 3, 5, 9), "first", HALF),
     ("flat", anything, "ConvTranspose2d", (3, 10, 3, 2), (2, 3, 4, 5), "first", FULL),
+    ("staged", lambda o: o.relay_words, "Conv2d", (21, 21, 3, 1, 1), (3, 21, 5, 19), "last", HALF),
     ("gather", anything, "Conv3d", (16, 24, 2, 2, 1, 1, 2), (2, 16, 3, 4, 5), "last", HALF),
     ("phased", lambda o: o.d.fold > 1, "ConvTranspose3d", (8, 4, 3, 2, 1, 1), (2, 8, 2, 3, 4), "first", HALF),
     ("phased", anything, "ConvTranspose3d", (16, 16, 2, 2, 0, 0, 2), (2, 16, 2, 3, 4), "last", FULL),
@@ -57,7 +58,8 @@ CASES = [
 
 
 def test_the_cases_cover_every_family():
-    assert {case[0] for case in CASES} == {family.name for family in FAMILIES}
+    """The family "broadcast" makes only gradients."""
+    assert {case[0] for case in CASES} | {"broadcast"} == {family.name for family in FAMILIES}
 
 
 @torch.no_grad()

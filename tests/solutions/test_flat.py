@@ -44,8 +44,18 @@ def test_any_arguments_on_any_tiling(device, seed, force):
     assert chosen.families() == ["flat"]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_rows_that_are_longer_than_a_tile_leave_in_a_stretch_for_each_phase(device, dtype, force):
-    chosen = force("flat", where=lambda offer: offer.stretches > 1 and offer.held_channels < offer.columns)
-    run("ConvTranspose", (2, 3, 3, 201), 12, 3, 2, 1, device=device, dtype=dtype)
-    assert chosen[0].offer.stretches == 2
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 201), (torch.bfloat16, 13)])
+def test_each_phase_along_h_can_be_an_item_whose_rows_leave_apart(device, dtype, width, force):
+    chosen = force("flat", where=lambda offer: offer.rows_apart and offer.held_channels < offer.columns)
+    run("ConvTranspose", (2, 3, 2600 // width // 4, width), 12, 3, 2, 1, device=device, dtype=dtype)
+    assert chosen[0].offer.stretches > 1
+
+
+@seeds(2, 12)
+def test_channels_last_whose_channels_fill_no_vector(device, seed, force):
+    draw, chosen = random.Random(seed), force("flat", seed=seed, where=lambda offer: offer.rows_apart == seed % 2)
+    shape = 2, draw.choice((3, 8, 21)), draw.randint(4, 20), draw.randint(4, 40)
+    kind = "ConvTranspose" if seed % 4 else "Conv"
+    arguments = draw.choice((3, 6, 21)), draw.randint(2, 4), draw.randint(2, 3), 1
+    run(kind, shape, *arguments, device=device, dtype=DTYPES[seed % 3], layout="last")
+    assert chosen.families() == ["flat"] and chosen[0].offer.target_last

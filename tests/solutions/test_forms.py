@@ -94,6 +94,13 @@ def test_any_adaptive_pool(family, device, seed, force):
     assert chosen.families() == [family] * 2
 
 
+@pytest.mark.parametrize(("extents", "sizes"), [((14, 11), (3, 4)), ((5, 4, 3), (3, 7, 5))])
+def test_the_gradient_of_uneven_windows_as_a_broadcast(device, force, extents, sizes):
+    chosen = force("broadcast")
+    run(f"AdaptiveAvgPool{len(sizes)}d", (3, 7, *extents), sizes, device=device, dtype=torch.bfloat16, layout="first")
+    assert chosen.families("scatter") == ["broadcast"]
+
+
 X, WEIGHT = torch.ones(1, 2, 8), torch.ones(2, 2, 3)
 
 

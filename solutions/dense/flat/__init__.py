@@ -1,6 +1,6 @@
-"""An implicit GEMM for Hopper that treats each plane of a channels-first target as one long row."""
+"""An implicit GEMM for Hopper that treats each plane of its target as one long row."""
 
 from solutions.dense.flat import gemm
 from solutions.runtime import Family
 
-FLAT = Family("flat", gemm.tilings)
+FLAT = Family("flat", gemm.tilings, gemm.copy)

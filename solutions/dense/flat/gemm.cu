@@ -1,9 +1,10 @@
-// Convolution or, with kScatters, a transposed one of any stride, onto channels first, as an implicit GEMM on Hopper.
+// Convolution or, with kScatters, a transposed one of any stride, onto a dense target, as an implicit GEMM on Hopper.
 //
 // A block loops over items: a tile of cells that follow each other in one plane, in kColumns channels. Rows of the
 // product are those cells, and its depth runs over lines (lines.cuh), so that taps fill it where channels are few. The
 // taps along w read the same lines at shifted addresses. A thread owns runs of kRun adjacent cells in every phase along
-// h and w, and loads a fragment once for all the cells and taps that meet at a point.
+// h and w, and loads a fragment once for all the cells and taps that meet at a point. With kRowsApart, each phase along
+// h is an item of its own, which leaves room for more columns.
 //
 // Whatever the width of its rows, an item is a long stretch of the target (stretches.cuh). Layers with few channels
 // are bound by those stores, and wide ones by the tensor cores and L2.
@@ -55,6 +56,7 @@ __device__ __forceinline__ void load(const Params& p, Ring& ring) {
     const Loader loader(p, item);
     const int pass = (item.group * kColumnBlocks + item.column_block) * D::kPhases + item.phase_d;
     each_phase([&](auto phase_h) KG_INLINE {
+      if (kRowsApart && phase_h.value != item.phase_h) return;
       item.each_stage(phase_h.value, [&](int stage) KG_INLINE {
         if (ring.is_own_turn()) {
           loader.load(phase_h.value, stage, reinterpret_cast<uint32_t*>(ring.stage() + kWeightVectors), [&] {
@@ -96,6 +98,16 @@ __device__ __forceinline__ void add(const uint4* stage, int own, CellSums& sums)
       });
 }
 
+template <int kSlotH>
+__device__ __forceinline__ void add_phase(const Item& item, int phase_h, Ring& ring, int own, CellSums& sums) {
+  item.each_stage(phase_h, [&](int) KG_INLINE {
+    ring.await_full();
+    add<kSlotH>(ring.stage(), own, sums);
+    ring.release();
+    ring.advance();
+  });
+}
+
 // The consumers meet at `meeting` before and after they fill the buffer.
 __device__ __forceinline__ void multiply(const Params& p, Ring& ring, Barrier& meeting, T* buffer) {
   const int own = line_start(threadIdx.x % 4) + (threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4) * kRun * W::kStep;
@@ -108,16 +120,13 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring, Barrier& m
       const bool real = kTargetChannels % kColumns == 0 || channel < kTargetChannels;
       const float bias = p.visitor.start<kTargetChannels>(item.group, channel, real);
 #pragma unroll
-      for (int i = 0; i < 2 * kRun * H::kSlots * W::kSlots; ++i) sums.at(i / 2, i % 2, j) = bias;
+      for (int i = 0; i < 2 * kSumSets; ++i) sums.at(i / 2, i % 2, j) = bias;
     }
-    each_phase([&](auto phase_h) KG_INLINE {
-      item.each_stage(phase_h.value, [&](int) KG_INLINE {
-        ring.await_full();
-        add<H::slot(decltype(phase_h)::value)>(ring.stage(), own, sums);
-        ring.release();
-        ring.advance();
-      });
-    });
+    if constexpr (kRowsApart) {
+      add_phase<0>(item, item.phase_h, ring, own, sums);
+    } else {
+      each_phase([&](auto h) KG_INLINE { add_phase<H::slot(decltype(h)::value)>(item, h.value, ring, own, sums); });
+    }
     const Stretches stretches(p, item, buffer);
 #pragma unroll
     for (int round = 0; round < kColumns / kHeldChannels; ++round) {
@@ -167,14 +176,14 @@ KG_LAUNCHER launch(const Call* call, const Settings* s, const Operands* o, cudaS
                       call->target.stride,
                       Image(call->source),
                       Image(call->target),
-                      int(out.n * out.d * s->tiles * passes),
+                      int(out.n * out.d * s->tiles * passes * kItemsH),
                       int(s->tile_cells),
                       Divisor(s->tiles),
                       Divisor(out.d),
                       Divisor(s->groups),
                       Divisor(s->row_cells),
                       Divisor(s->row_cells * W::kStep)};
-  constexpr int kBytes = kSharedBytes + sizeof(Barrier) + kHeldChannels * kChannelPitch * sizeof(T);
+  constexpr int kBytes = kSharedBytes + sizeof(Barrier) + kBufferBytes;
   start<pack_lines>(ceil_div(vectors, 128), 128, 0, stream, o->weight, s->weight_stride, packed, vectors);
   start<flat_gemm, true>(s->blocks, kThreads, kBytes, stream, params);
   return launch_error();

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from solutions.dense.flat.axes import Axis
 from solutions.dense.staged.gemm import MOST_PRODUCTS, MOST_SUMS
 from solutions.dense.staged.ring import RESERVED_REGISTERS, Products, Ring, column_choices
-from solutions.geometry import INT32_LIMIT, H, Layer, W, ceil_div, even_share, round_up, widest_vector
-from solutions.runtime import RATES, Constants, Extent, Offer, Plan, Rates, constants_of, norm
+from solutions.geometry import INT32_LIMIT, H, Layer, W, ceil_div, round_up, widest_vector
+from solutions.runtime import RATES, Constants, Copy, Extent, Offer, Plan, Rates, constants_of, norm
 
 MOST_TAPS = 64  # Along one axis, as is the next. Their tables are compiled in.
 MOST_PHASES = 16
@@ -59,6 +59,7 @@ class Tiling(Offer):
     columns: int
     steps: int  # Products along the depth of a stage.
     held_channels: int
+    rows_apart: bool  # Whether each phase along h is an item of its own.
 
     @property
     def room(self) -> int:
@@ -67,19 +68,23 @@ class Tiling(Offer):
 
     @cached_property
     def _cut(self) -> tuple[int, int]:
-        """Returns the cells of a padded row and of a tile. With phases along h, a tile is whole rows or part of one."""
-        _, h, w = self.axes
+        """Returns the cells of a padded row and of a tile. One that has several phases along h is whole rows."""
+        w = self.axes[2]
         row = round_up(w.cells + w.span // w.step, self.run)
-        if h.phases == 1:
-            return row, self.room
-        if row <= self.room:
-            return row, self.room // row * row
-        piece = round_up(even_share(row, self.room), 4)
-        return round_up(row, piece), piece
+        return row, self.room if self.phases_h == 1 else self.room // row * row
+
+    @property
+    def phases_h(self) -> int:
+        """Counts an item's phases along h."""
+        return 1 if self.rows_apart else self.axes[1].phases
 
     @property
     def stretches(self) -> int:
-        return self.axes[1].phases if self._cut[0] > self._cut[1] else 1
+        return ceil_div(self.room - 1, self._cut[0]) + 1 if self.rows_apart else 1
+
+    @property
+    def target_last(self) -> bool:
+        return not self.layer.target.is_dense(False)
 
     @cached_property
     def tiles(self) -> int:
@@ -89,7 +94,7 @@ class Tiling(Offer):
     @cached_property
     def items(self) -> int:
         n, _, planes, *_ = self.layer.target.size
-        return n * planes * self.tiles * self.passes
+        return n * planes * self.tiles * self.passes * self.axes[1].phases // self.phases_h
 
     @property
     def passes(self) -> int:
@@ -113,8 +118,12 @@ class Tiling(Offer):
         return self._stages(max(self.axes[0].count) * max(self.axes[1].count))
 
     @property
+    def slots_h(self) -> int:
+        return 1 if self.rows_apart else len(self.axes[1].slots)
+
+    @property
     def sums(self) -> int:
-        return self.run * len(self.axes[1].slots) * len(self.axes[2].slots) * self.columns // 2
+        return self.run * self.slots_h * len(self.axes[2].slots) * self.columns // 2
 
     @cached_property
     def products(self) -> Products:
@@ -132,25 +141,29 @@ class Tiling(Offer):
     @cached_property
     def store(self) -> int:
         target, itemsize = self.layer.target, self.layer.itemsize
-        return widest_vector(itemsize, self.run * self.axes[2].phases, target.size[W], target.alignment // itemsize)
+        multiples = self.run * self.axes[2].phases, target.size[W], target.alignment // itemsize
+        return 1 if self.target_last else widest_vector(itemsize, *multiples)
 
-    @cached_property
-    def stretch_pitch(self) -> int:
-        chunk = 16 // self.layer.itemsize
-        return round_up(self.room * self.axes[1].phases * self.axes[2].phases // self.stretches, chunk) + chunk
+    def _held_bytes(self, channels: int) -> int:
+        """Counts the bytes that an item's stretches take in the buffer, if they have that many channels."""
+        values = self.room * self.phases_h * self.axes[2].phases * channels
+        return round_up(values * self.layer.itemsize, 16) + 32 * self.stretches - 16
 
     @cached_property
     def channel_pitch(self) -> int:
         """Channels lie 16 bytes past a multiple of 64 apart, so that a warp's lanes store into different banks."""
-        itemsize = self.layer.itemsize
-        return (round_up(self.stretches * self.stretch_pitch * itemsize - 16, 64) + 16) // itemsize
+        return 0 if self.target_last else (round_up(self._held_bytes(1) - 16, 64) + 16) // self.layer.itemsize
+
+    @cached_property
+    def buffer_bytes(self) -> int:
+        apart = self.held_channels * self.channel_pitch * self.layer.itemsize
+        return apart or self._held_bytes(self.layer.target_channels)
 
     @cached_property
     def ring(self) -> Ring[Lines]:
         machine = self.layer.machine._replace(shared_bytes=min(self.layer.machine.shared_bytes, MOST_SHARED_BYTES))
         registers = self.sums + 8 * self.products.batch + RESERVED_REGISTERS
-        buffer = 16 + self.held_channels * self.channel_pitch * self.layer.itemsize
-        return Ring(machine, (self.lines,), self.weight_vectors, self.consumers, registers, buffer)
+        return Ring(machine, (self.lines,), self.weight_vectors, self.consumers, registers, 16 + self.buffer_bytes)
 
     @cached_property
     def line_threads(self) -> int:
@@ -170,15 +183,15 @@ class Tiling(Offer):
         return ceil_div(self.lines.points, self.line_threads)
 
     def fits(self) -> bool:
-        unrolled = self.products.total * self.products.pieces * len(self.axes[1].slots)
+        unrolled = self.products.total * self.products.pieces * self.slots_h
         if self.sums > MOST_SUMS[self.consumers] or unrolled > MOST_PRODUCTS or not self.ring.fits:
             return False
-        return self.line_threads > 0 and max(2 * self.items, self.packed_vectors) < INT32_LIMIT
+        return min(self.line_threads, *self._cut) > 0 and max(2 * self.items, self.packed_vectors) < INT32_LIMIT
 
     def clocks(self, r: Rates) -> float:
         (d, h, w), layer, products, lines = self.axes, self.layer, self.products, self.lines
         stages = sum(self._stages(taps * count) for taps in d.count for count in h.count) / d.phases
-        stages *= d.reaching * d.phases / d.window.size
+        stages *= d.reaching * d.phases / d.window.size * self.phases_h / h.phases
         loads = lines.number * ceil_div(lines.points, 32) * 4 / layer.itemsize  # By whole warps.
         spread = min(layer.source.stride[W], 128 // layer.itemsize) if layer.source.size[W] > 1 else 1
         reads = products.fragments * 16 * max(math.gcd(lines.gap, 32) / 4, 1) + products.total * self.columns / 4
@@ -192,11 +205,12 @@ class Tiling(Offer):
         loading = norm(sectors, issue + trips * r.latency / self.ring.teams)
         stage = norm(multiplying, loading, r.ring * (multiplying + loading + r.latency) / self.ring.stages)
 
-        rounds, values = self.columns // self.held_channels, self.room * h.phases * w.phases * self.columns
+        rounds, values = self.columns // self.held_channels, self.room * self.phases_h * w.phases * self.columns
         conflicts = min(max(self.run * w.phases / self.store * layer.itemsize / 4, 1), 8)
         depositing = values / 32 / self.store * (r.deposit + r.conflict * conflicts) + rounds * r.round
         sending = values * layer.itemsize / 32 / rounds * r.sector_written
-        working = stages * stage + r.item + self.columns * self.stretches * r.stretch
+        stretches = (1 + self.rows_apart * self.room / self._cut[0]) * (1 if self.target_last else self.columns)
+        working = stages * stage + r.item + stretches * r.stretch
         item = norm(working, sending) + depositing + (rounds - 1) * sending
         busy = ceil_div(self.items, layer.machine.multiprocessors) * item
         return norm(busy, self.ring.dram_clocks(layer.nbytes, r)) + r.block
@@ -209,11 +223,15 @@ class Tiling(Offer):
             **self.ring.constants(self.products),
             "Rows": {**constants_of(lines, "points pitch asynchronous"), **rows},
             **constants_of(layer, "source_channels target_channels"),
-            **constants_of(self, "run steps most_stages store stretches held_channels stretch_pitch channel_pitch"),
+            **constants_of(self, "run steps most_stages rows_apart target_last"),
+            **constants_of(self, "store stretches held_channels channel_pitch buffer_bytes"),
             "kUsedPoints": len(self.used_points),
             "used_point": self.used_points,
         }
         blocks = min(self.items, layer.machine.multiprocessors)
+        # A block steps through the items by the size of the grid, and must meet the phases of every length.
+        while self.rows_apart and len(set(self.axes[1].count)) > 1 and math.gcd(blocks, self.axes[1].phases) > 1:
+            blocks -= 1
         settings = Settings(Extent(*layer.weight.stride), layer.groups, *self._cut, self.tiles, blocks)
         return Plan.of(layer, "dense/flat/gemm.cu", constants, settings, 16 * self.packed_vectors)
 
@@ -227,19 +245,32 @@ def _fits_int32(layer: Layer) -> bool:
     return max(4 * depth, 4 * rows, 2 * rows * points, 2 * offsets, layer.weight.elements) < INT32_LIMIT
 
 
-def tilings(layer: Layer) -> Iterator[Tiling]:
+def _takes(layer: Layer) -> bool:
     dense = layer.role != "weight" and layer.tensor_cores and not layer.depthwise
-    if not (dense and layer.machine.has_wgmma and layer.target.is_dense(False) and _fits_int32(layer)):
+    # Other families store channels last as quickly, where its channels fill whole vectors.
+    ragged = layer.target.is_dense(True) and layer.groups == 1 and layer.target_channels * layer.itemsize % 16 > 0
+    return dense and layer.machine.has_wgmma and (ragged or layer.target.is_dense(False))
+
+
+def copy(layer: Layer, of_source: bool) -> Copy | None:
+    """Adjacent loaders take adjacent points, which is slow in channels last."""
+    return Copy.dense(layer, layer.source, False) if _takes(layer) and layer.source.stride[W] > 1 else None
+
+
+def tilings(layer: Layer) -> Iterator[Tiling]:
+    if not (_takes(layer) and _fits_int32(layer)):
         return
+    last = not layer.target.is_dense(False)
     # Along an axis with one output, any stride does, and more than 1 would only add empty phases.
     axes = tuple(Axis(w._replace(stride=1) if w.out_extent == 1 else w, layer.scatters) for w in layer.windows)
     if any(axis.window.size > MOST_TAPS or axis.phases > MOST_PHASES for axis in axes):
         return
     widths = sorted({n for widest in column_choices(layer.target_channels) for n in (8, 16, 32, widest) if n <= widest})
-    for consumers, run in itertools.product(MOST_SUMS, (1, 2, 4)):
-        slots = run * len(axes[1].slots) * len(axes[2].slots)
+    widths = [n for n in widths if n >= layer.target_channels] if last else widths
+    for consumers, run, apart in itertools.product(MOST_SUMS, (1, 2, 4), (False, True)[: axes[1].phases]):
+        slots = run * (1 if apart else len(axes[1].slots)) * len(axes[2].slots)
         for columns in [n for n in widths if slots * n // 2 <= MOST_SUMS[consumers]][-2:]:
-            held = [n for n in (columns, columns // 2, columns // 4, 8) if n and n % 8 == 0]
+            held = [columns] if last else [n for n in (columns, columns // 2, columns // 4, 8) if n and n % 8 == 0]
             for steps, channels in itertools.product((1, 2, 3, 4, 6), dict.fromkeys(held)):
-                if (tiling := Tiling(layer, axes, consumers, run, columns, steps, channels)).fits():
+                if (tiling := Tiling(layer, axes, consumers, run, columns, steps, channels, apart)).fits():
                     yield tiling

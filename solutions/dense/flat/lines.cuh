@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kPerWord = 4 / sizeof(T);  // Lines that lie side by side in a word.
 constexpr int kStageLines = 8 * kSteps * kPerWord, kWeightVectors = kSteps * W::kSize * 2 * kColumns;
-constexpr int kColumnBlocks = ceil_div(kTargetChannels, kColumns);
+constexpr int kColumnBlocks = ceil_div(kTargetChannels, kColumns), kItemsH = kRowsApart ? H::kPhases : 1;
 
 struct Params {
   const T* source;
@@ -38,10 +38,11 @@ struct Line {
 
 struct Item {
   int n, column_block, first_cell, plane, group, phase_d, first_plane;
+  int phase_h;                        // Without kRowsApart, it is 0 and the item has all phases.
   int begin_d = D::kTaps, end_d = 0;  // The taps along d that reach inside.
 
-  __device__ __forceinline__ Item(const Params& p, int index)
-      : n(unsigned(index) / kColumnBlocks), column_block(unsigned(index) % kColumnBlocks) {
+  __device__ __forceinline__ Item(const Params& p, unsigned index)
+      : n(index / kItemsH / kColumnBlocks), column_block(index / kItemsH % kColumnBlocks), phase_h(index % kItemsH) {
     first_cell = p.tiles.peel(n) * p.tile_cells;
     plane = p.planes.peel(n);
     group = p.groups.peel(n);

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from solutions.dense.merging import Filters, channel_constants
-from solutions.dense.packing import is_packed
+from solutions.dense.packing import is_packed, split_sectors
 from solutions.geometry import INT32_LIMIT, Layer, Window, ceil_div, even_share, round_up
 from solutions.runtime import RATES, Offer, Plan, Rates, constants_of, norm
 
@@ -126,7 +126,8 @@ class Tiling(Offer):
         target, sms = self.layer.target, self.layer.machine.multiprocessors
         interleaved = self.layer.scatters and self.layer.windows[2].stride > 1 and target.stride[4] == 1
         writing = interleaved * target.elements * r.interleaved_store / sms
-        return blocks * (stages * busy + exposed / min(blocks, self.blocks_per_sm)) + writing
+        multiplying = blocks * (stages * busy + exposed / min(blocks, self.blocks_per_sm)) + writing
+        return max(multiplying, split_sectors(self.layer, math.prod(target.size[2:])) * r.split_sector)
 
     def plan(self) -> Plan:
         layer = self.layer

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from solutions.dense.merging import channel_constants
-from solutions.dense.packing import gemm_family, is_near
+from solutions.dense.packing import gemm_family, is_near, split_sectors
 from solutions.geometry import INT32_LIMIT, C, D, Layer, Phases, W, ceil_div, widest_vector
 from solutions.runtime import RATES, Constants, Extent, Offer, Plan, Rates, constants_of
 
@@ -199,7 +199,9 @@ class Tiling(Offer):
         exposed = self.slabs * (r.stage + max(r.load - multiply / self.slabs, 0)) + write / 2 + r.item
         together = min(self.blocks_per_sm, ceil_div(self.items, self.layer.machine.multiprocessors))
         busy = math.hypot(multiply, read + write)
-        return ceil_div(self.items, self.layer.machine.multiprocessors) * (busy + exposed / together)
+        multiplying = ceil_div(self.items, self.layer.machine.multiprocessors) * (busy + exposed / together)
+        lone = (self.target_last and self.store == 1) * self.layer.target.elements / self.layer.machine.multiprocessors
+        return max(multiplying, split_sectors(self.layer, w.window.extent) * r.split_sector, lone * r.lone_store)
 
     def plan(self) -> Plan:
         d, h, w = self.axes

@@ -7,6 +7,8 @@
 // positions, which it loads straight into fragments, refilling each as soon as it is used. The sum along depth
 // stays in the accumulators, which move down by the stride at each plane; only finished planes pass through shared
 // memory. It is bound by reading the input.
+//
+// With kSplits, a float32 product is three TF32 ones, of each operand's rounded value and its remainder.
 #include "dense/taps.cuh"
 #include "epilogue/visitor.cuh"
 #include "primitives/mma.cuh"
@@ -20,7 +22,7 @@ constexpr int kLaps = ceil_div(kSourceChannels, kDepth* kRing);
 static_assert(kRing % kSlotSteps == 0);
 constexpr int kTaps = H::kSize * W::kSize, kTapTiles = ceil_div(kTaps, 16);
 constexpr int kSlots = D::kSize > D::kStride ? D::kSize : D::kStride;
-constexpr int kWeightVectors = kLaps * kRing * D::kSize * kTapTiles * 32;
+constexpr int kPartVectors = kLaps * kRing * D::kSize * kTapTiles * 32, kWeightVectors = (1 + kSplits) * kPartVectors;
 // How many earlier planes and rows reach into a cell. Along d and h a cell starts at index * stride - padding.
 constexpr int kHaloD = (D::kSize - 1) / D::kStride, kHaloH = (H::kSize - 1) * H::kDilation / H::kStride;
 
@@ -43,11 +45,11 @@ __device__ int lane_channel(int step, int t, int i) {
   return step * kDepth + (t + i / (kLaneChannels / 2) * 4) * (kLaneChannels / 2) + i % (kLaneChannels / 2);
 }
 
-// Writes the weights as fragments: [step][kd][tap tile][lane].
+// Writes the weights as fragments: [part][step][kd][tap tile][lane].
 __device__ void stage_weights(const Params& p, int channel, uint4* fragments) {
   for (int index = threadIdx.x; index < kWeightVectors; index += blockDim.x) {
     const int lane = index % 32, tile = index / 32 % kTapTiles, kd = index / (32 * kTapTiles) % D::kSize;
-    const int step = index / (32 * kTapTiles * D::kSize);
+    const int step = (kSplits ? index % kPartVectors : index) / (32 * kTapTiles * D::kSize);
     Packed<T, 16 / sizeof(T)> fragment;
 #pragma unroll
     for (int r = 0; r < 4; ++r)
@@ -55,7 +57,9 @@ __device__ void stage_weights(const Params& p, int channel, uint4* fragments) {
         const int tap = tile * 16 + r % 2 * 8 + lane / 4;
         const int c = lane_channel(step, lane % 4, r / 2 * kLaneChannels / 2 + i);
         const T* from = p.weight + ((c * p.channels.value + channel) * D::kSize + kd) * kTaps + tap;
-        return tap < kTaps && c < kSourceChannels ? Packed<T, 1>::load(from) : Packed<T, 1>{};
+        Packed<T, 1> value = tap < kTaps && c < kSourceChannels ? Packed<T, 1>::load(from) : Packed<T, 1>{};
+        if (kSplits && index >= kPartVectors) value.word[0] = remainder_of(value.word[0]);
+        return value;
       });
     fragment.store(reinterpret_cast<T*>(fragments + index));
   }
@@ -88,6 +92,9 @@ struct SlotOfFirst {
     }
   }
   __device__ __forceinline__ uint32_t word(int j, int index) const { return transposed_word(channels, index, j); }
+  __device__ __forceinline__ uint32_t remainder(int j, int index) const {
+    return remainder_of(channels[index].word[j]);
+  }
 };
 
 // The same of two steps, from channels last.
@@ -104,6 +111,9 @@ struct SlotOfLast {
   }
   __device__ __forceinline__ uint32_t word(int j, int index) const {
     return sizeof(T) == 4 ? round_to_tf32(positions[j].word[index]) : positions[j].word[index];
+  }
+  __device__ __forceinline__ uint32_t remainder(int j, int index) const {
+    return remainder_of(positions[j].word[index]);
   }
 };
 
@@ -176,16 +186,22 @@ __global__ void __launch_bounds__(kMostThreads, 1) transpose_narrow(const Params
 #pragma unroll
       for (int step = 0; step < kRing; ++step) {
         const int part = step % kSlotSteps;
-        uint32_t b[4][2];
+        uint32_t b[4][2], remainders[4][2];
 #pragma unroll
-        for (int i = 0; i < 8; ++i) b[i / 2][i % 2] = ring[step / kSlotSteps].word(i / 2, 2 * part + i % 2);
+        for (int i = 0; i < 8; ++i) {
+          b[i / 2][i % 2] = ring[step / kSlotSteps].word(i / 2, 2 * part + i % 2);
+          if constexpr (kSplits) remainders[i / 2][i % 2] = ring[step / kSlotSteps].remainder(i / 2, 2 * part + i % 2);
+        }
         if (part + 1 == kSlotSteps) refill(step - part, plane + (lap + 1 == kLaps), lap + 1 == kLaps ? 0 : lap + 1);
 #pragma unroll
-        for (int i = 0; i < D::kSize * kTapTiles; ++i) {
-          const uint4 fragment = fragments[((lap * kRing + step) * D::kSize * kTapTiles + i) * 32 + lane];
+        for (int k = 0; k < (1 + 2 * kSplits) * D::kSize * kTapTiles; ++k) {
+          const int i = k / (1 + 2 * kSplits), product = k % (1 + 2 * kSplits);
+          const uint4 fragment =
+              fragments[(product == 2) * kPartVectors + ((lap * kRing + step) * D::kSize * kTapTiles + i) * 32 + lane];
           const uint32_t a[4] = {fragment.x, fragment.y, fragment.z, fragment.w};
 #pragma unroll
-          for (int j = 0; j < 4; ++j) mma<T>(sums[i / kTapTiles][i % kTapTiles][j], a, b[j]);
+          for (int j = 0; j < 4; ++j)
+            mma<T>(sums[i / kTapTiles][i % kTapTiles][j], a, product == 1 ? remainders[j] : b[j]);
         }
       }
     }

@@ -10,6 +10,7 @@ from solutions.runtime import RATES, Constants, Copy, Family, Offer, Plan, Rates
 MOST_OUT_CHANNELS = 3  # Each one reads the input again; from 4 up the implicit GEMM's columns fill well enough.
 MOST_TILES = 6  # A tile of taps takes 16 registers a thread.
 MOST_STEPS_IN_FLIGHT = 8  # A step takes 8.
+MOST_SPLIT_DEPTH = 1024  # Channels by taps along d. Tensor cores truncate as they add, which a longer sum would show.
 MOST_THREADS = 320  # Leaves each thread 200 registers.
 
 
@@ -30,7 +31,7 @@ class Tiling(Offer):
     def clocks(self, r: Rates) -> float:
         layer, (d, h, w), warps = self.layer, self.layer.windows, self.settings.threads // 32
         steps = ceil_div(layer.source_channels * layer.itemsize, 32)
-        products = 4 * steps * d.size * ceil_div(h.size * w.size, 16)
+        products = 4 * steps * d.size * ceil_div(h.size * w.size, 16) * (3 if layer.splits else 1)
         plane = warps * (norm(32 * steps * r.sector_read, products * r.product) + d.stride * h.size * w.size * r.term)
         marching = self.turns * (MOST_THREADS // self.settings.threads * plane + r.plane)
         return norm(marching, r.dram * layer.nbytes / 32 / layer.machine.multiprocessors) + r.block
@@ -45,6 +46,7 @@ class Tiling(Offer):
             **{name: Phases(window).constants() for name, window in zip("DHW", layer.windows, strict=True)},
             "kSourceChannels": layer.source_channels,
             "kSourceLast": not layer.source.is_dense(False),
+            "kSplits": layer.splits,
             "kRing": self.ring,
             "kMostThreads": MOST_THREADS,
             "kAligned": aligned >= 4,
@@ -60,7 +62,8 @@ def _takes(layer: Layer) -> bool:
         and max(d.size, d.stride) * ceil_div(h.size * w.size, 16) <= MOST_TILES
     )
     plain = layer.groups == d.dilation == 1 and max(h.stride, w.stride) <= 8 and Phases.fit_int32(layer.windows)
-    return layer.scatters and layer.tensor_cores and few and plain
+    multiplies = layer.tensor_cores or (layer.splits and layer.source_channels * d.size <= MOST_SPLIT_DEPTH)
+    return layer.scatters and multiplies and few and plain
 
 
 def _reads(layer: Layer) -> bool:
@@ -82,7 +85,8 @@ def offers(layer: Layer) -> Iterator[Tiling]:
     steps, slot_steps = ceil_div(layer.source_channels * layer.itemsize, 32), 1 if layer.source.is_dense(False) else 2
     laps = ceil_div(steps, MOST_STEPS_IN_FLIGHT)
     ring = ceil_div(steps, laps * slot_steps) * slot_steps
-    shared_bytes = laps * ring * d.size * tap_tiles * 512 + 2 * d.stride * tap_tiles * 16 * (threads + 4) * 4
+    weight_bytes = laps * ring * d.size * tap_tiles * 512 * (1 + layer.splits)
+    shared_bytes = weight_bytes + 2 * d.stride * tap_tiles * 16 * (threads + 4) * 4
     blocks = layer.source.size[0] * bands * layer.target_channels
     if shared_bytes > layer.machine.shared_bytes or blocks * d.extent > INT32_LIMIT:
         return

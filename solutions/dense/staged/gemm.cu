@@ -283,6 +283,41 @@ __device__ __forceinline__ void relay(const Params& p, const Item& item, Sums<kR
   }
 }
 
+// The same for channels last with an odd number of channels. A warp turns over eight runs at a time, and its lanes
+// store adjacent elements.
+__device__ __forceinline__ void relay_last(const Params& p, const Item& item, Sums<kRun>& sums, float* buffer) {
+  constexpr int kCells = 8 * kRun, kValues = kCells * kTargetChannels;
+  const int lane = threadIdx.x % 32, first = item.group * kTargetChannels;
+  int* offsets = reinterpret_cast<int*>(buffer);
+  T *values = reinterpret_cast<T*>(offsets + kCells), *image = p.target + item.n * p.out.stride_n + first;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int run = threadIdx.x / 32 * 16 + half * 8 + lane / 4;
+    const Place own = place_of(run);
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const Reach at =
+          p.out.reach(item.cell.d + own.d * D::kLattice, item.cell.h + (own.h + kRunsDown * i) * H::kLattice,
+                      item.cell.w + (own.w + !kRunsDown * i) * W::kLattice);
+      const int cell = kRunsDown ? i * 8 + lane / 4 : lane / 4 * kRun + i;
+      if (lane % 4 == 0) offsets[cell] = run < kRuns && p.out.holds(at, {}) ? at.offset : -1;
+#pragma unroll
+      for (int j = 0; j < kColumns / 4; ++j)
+        if (const int c = sums.column(j); c < kTargetChannels)
+          values[cell * kTargetChannels + c] = narrow<T>(
+              Visitor::finish(sums.at(i, half, j), {item.n, first + c, at.d, at.h, at.w}, p.out, run < kRuns));
+    }
+    __syncwarp();
+#pragma unroll 8
+    for (unsigned index = lane; index < kValues; index += 32) {
+      const unsigned cell = quotient<kTargetChannels>(index);
+      if (const int offset = offsets[cell]; offset >= 0)
+        image[offset + int(index - cell * kTargetChannels)] = values[index];
+    }
+  }
+}
+
 __device__ __forceinline__ void multiply(const Params& p, Ring& ring, float* buffer) {
   const Place own = place_of(min(int(threadIdx.x / 32 * 16 + threadIdx.x % 16), kRuns - 1));
   const int own_row =
@@ -304,7 +339,13 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring, float* buf
       ring.release();
       ring.advance();
     });
-    kRelayWords ? relay(p, item, sums, buffer) : store(p, item, sums);
+    if constexpr (!kRelayWords) {
+      store(p, item, sums);
+    } else if constexpr (kTargetLast) {
+      relay_last(p, item, sums, buffer);
+    } else {
+      relay(p, item, sums, buffer);
+    }
   }
 }
 

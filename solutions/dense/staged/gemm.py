@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from solutions.dense.merging import channel_constants, mergings
+from solutions.dense.packing import split_sectors
 from solutions.dense.staged.cuts import Cuts, cuts_of
 from solutions.dense.staged.ring import RESERVED_REGISTERS, Products, Ring, chunk_choices, column_choices, promising
 from solutions.dense.staged.tile import Tile, row_overhead, staged_view
@@ -85,7 +86,11 @@ class Tiling(Offer):
     @cached_property
     def relay_words(self) -> int:
         """Counts the words of a warp's buffer, if its sums pass through one."""
-        relays = not (self.target_last or self.runs_down) and self.store == 1 and self.layer.target.size[4] % 2
+        if self.target_last:
+            channels, adjacent = self.layer.target_channels, self.layer.target.stride[1] == 1
+            relays = adjacent and self.store == 1 and 1 < channels <= self.columns and channels % 2 == 1
+            return 2 * self.run * (4 + channels * self.layer.itemsize) if relays else 0
+        relays = not self.runs_down and self.store == 1 and self.layer.target.size[4] % 2 == 1
         return 8 * (16 * self.run + 4) if relays else 0
 
     @property
@@ -140,8 +145,10 @@ class Tiling(Offer):
         itemsize, w = self.layer.itemsize, self.cuts[2]
         stores = self.consumers * 4 * self.run * self.columns / 2 / self.store
         sectors: float
-        if self.target_last:
+        if self.target_last and not self.relay_words:
             sectors, ragged = 8 * ceil_div(4 * self.store * itemsize, 32), self.store * itemsize < 8
+        elif self.target_last:
+            return stores * (r.relayed + itemsize * r.sector_written + 2 * r.ragged_written)
         elif self.relay_words:
             cells = min(16 * self.run, 32)
             pieces = 32 / cells * (1 + cells / w.cells)
@@ -156,7 +163,10 @@ class Tiling(Offer):
     def clocks(self, r: Rates) -> float:
         stage = self.ring.stage_clocks(self.products, r)
         item = self.stages * self.reaching_share * stage + r.item + self._store_clocks(r)
-        return norm(self._turns() * item + stage, self.ring.dram_clocks(self.layer.nbytes, r)) + r.block
+        w, layer = self.cuts[2], self.layer
+        splitting = split_sectors(layer, layer.target.size[4]) * (w.tiles > 1)
+        splitting *= r.split_sector + r.split_row * 32 / (w.cells * layer.itemsize)
+        return max(norm(self._turns() * item + stage, self.ring.dram_clocks(layer.nbytes, r)), splitting) + r.block
 
     def plan(self) -> Plan:
         layer = self.layer

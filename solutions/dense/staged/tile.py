@@ -107,7 +107,9 @@ class Tile:
     @cached_property
     def adjacent(self) -> bool:
         """Says whether adjacent threads take adjacent channels."""
-        return self.side.stride[1] == 1 and self.side.size[1] > 1 and self.vector * self.itemsize >= 4
+        return (
+            self.side.stride[1] == 1 and self.side.size[1] > 1 and (self.vector * self.itemsize >= 4 or self.chunks > 1)
+        )
 
     @property
     def by_position(self) -> bool:
@@ -143,7 +145,7 @@ class Tile:
 
     @cached_property
     def own_chunks(self) -> int:
-        most = 8 if self.asynchronous else 2 if self.itemsize == 2 and not self.adjacent else 4
+        most = 8 if self.asynchronous else 2 if self.itemsize == 2 and (self.vector == 1 or not self.adjacent) else 4
         return next(n for n in range(most, 0, -1) if self.chunks // self.across % n == 0)
 
     @cached_property
