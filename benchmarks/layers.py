@@ -32,6 +32,7 @@ LAYERS: dict[str, dict[str, Any]] = {
     "pool_planes": dict(input=(8, 64, 16, 57, 57), kernel_size=(1, 3, 3), stride=(1, 2, 2), padding=(0, 1, 1)),
     "pool_by_4": dict(input=(4, 32, 64, 96, 96), kernel_size=4),
     "pool_5": dict(input=(8, 96, 14, 28, 28), kernel_size=5, stride=1, padding=2),
+    "pool_most": dict(input=(128, 512, 1, 14, 14), kernel_size=(1, 12, 12), stride=1),
     "inception_1x7": dict(input=(64, 160, 17, 17), out_channels=192, kernel_size=(1, 7), padding=(0, 3)),
     "resnet_down": dict(input=(64, 128, 56, 56), out_channels=128, kernel_size=3, stride=2, padding=1),
     "resnet_stem": dict(input=(64, 3, 224, 224), out_channels=64, kernel_size=7, stride=2, padding=3),

@@ -71,11 +71,12 @@ def step_of(t: Tiling) -> Step:
     gradients = layer.role == "weight"
     source_rows, target_rows = d.planes * len(t.h.sources), d.divide * t.h.tile
     moves = t.loaded_words / 2 + (d.planes * t.window_values + d.divide * t.tile_values / 2) * (itemsize == 2)
-    moves += t.loaded_words * (layer.pools == "maximum" and not layer.scatters)  # Each starts as minus infinity.
     moves += (d.slots - 1) * t.tile_values * (gradients or (t.skips and not t.gather))
     shared_reads = d.size * t.h.size * ceil_div(t.w.size * t.filters, 4) * t.shared_weights
     source, target = _touch(t, t.source, t.h.pitch), _touch(t, t.target, t.h.tile)
     loads, stores = source_rows * t.source.count * t.tensors[0], target_rows * t.target.count * t.tensors[1]
+    # Along w each load has a mask of its own, and under it a maximum reads minus infinity.
+    moves += 2 * loads * (layer.pools == "maximum" and not (layer.scatters or layer.channels_last))
     lines = loads * source.lines + stores * target.lines * gradients
 
     # A block's threads share their halos through L1, as far as it reaches along w and then along h.
