@@ -1,6 +1,7 @@
 """CUDA operators for the suite's problems. Kernels are built on first use, and emulated for CPU tensors."""
 
 from solutions import aliases
+from solutions.graph.model import fuse
 from solutions.ops.functions import (
     conv1d,
     conv2d,
@@ -76,6 +77,7 @@ __all__ = [
     "conv_transpose3d",
     "depthwise_conv2d",
     "depthwise_conv3d",
+    "fuse",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",

@@ -41,6 +41,7 @@ class Journal:
     # Gets the files that a build depends on, whether it was made now, was found in the cache or failed.
     note_inputs: Callable[[Iterable[Path]], None] = lambda paths: None
     own_files: Callable[[], Iterable[Path]] = tuple  # Lists the files in which a failed build's text may stand.
+    supervised: bool = False  # Whether the harness runs this process, and so wants kernels emulated if there is no GPU.
 
     def first_text(self, name: Literal["fault", "refusal"]) -> str:
         return next(filter(None, (extension.text(name) for extension in self.loaded)), "")

@@ -74,6 +74,7 @@ def load(name: str, sources: str | list[str], *further: Any, **options: Any) -> 
 
 def install() -> None:
     """Puts these functions behind torch's, so that a solution needs no change."""
+    JOURNAL.supervised = True
     cpp_extension.load_inline = load_inline  # type: ignore[assignment]
     cpp_extension.load = load  # type: ignore[assignment]
 

@@ -26,6 +26,11 @@ def channel_constants(layer: Layer) -> dict[str, int]:
     return constants_of(layer, "merge source_channels target_channels") | {"kSourcePitch": layer.pitch(layer.source)}
 
 
+def holds_enough(layer: Layer, columns: int) -> bool:
+    """Says whether a tile of that many columns holds all the channels that a fused chain reduces across."""
+    return not layer.fusion.across_channels or (layer.merged_groups == 1 and columns >= layer.target_channels)
+
+
 def _merge(layer: Layer, least_bytes: int) -> int:
     own = layer.weight.size[0] // layer.groups, layer.weight.size[1]
     fitting = [n for n in range(2, MOST_MERGED_CHANNELS // max(own) + 1) if layer.groups % n == 0]

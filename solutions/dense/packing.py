@@ -49,7 +49,7 @@ def split_sectors(layer: Layer, pitch: int) -> float:
 
     Stores from registers then each fill a part of a sector, and L2 takes several times as long over those.
     """
-    split = layer.target.stride[W] == 1 and pitch * layer.itemsize % 32 > 0
+    split = layer.fusion.stores and layer.target.stride[W] == 1 and pitch * layer.itemsize % 32 > 0
     return split * layer.target.elements * layer.itemsize / 32 / layer.machine.multiprocessors
 
 

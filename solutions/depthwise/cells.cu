@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kThreads) transpose_stencil(const Params p) {
                 cell * W::kStride;
         const Extent at{n, channel, (first_plane + c) * D::kStride + i / H::kStride,
                         (first_row + row) * H::kStride + i % H::kStride, cell * W::kStride};
-        Visitor::finish_vector<false>(sums[i], at, Extent{0, 0, p.out_d, p.out_h, p.out_w});
+        p.visitor.finish_vector<false>(sums[i], at, Extent{0, 0, p.out_d, p.out_h, p.out_w});
 #pragma unroll
         for (int phase = 0; phase < W::kStride; ++phase)
           if (phase == 0 || cell * W::kStride + phase < p.out_w) to[phase] = narrow<T>(sums[i][phase]);
@@ -113,7 +113,7 @@ KG_LAUNCHER launch(const Call* call, const Band* band, const Operands* o, cudaSt
   const int bands = ceil_div(out.h, band->rows * H::kStride), slices = ceil_div(out.d, kStretches);
   const Params params{o->source,
                       o->weight,
-                      {o->bias},
+                      Visitor::of(o),
                       o->target,
                       int(in.d),
                       int(in.h),

@@ -28,7 +28,7 @@ struct MeasuredTarget : Target {
   int count = 0;
   Sum<T> shift[Out::kChannels] = {}, sum[Out::kChannels] = {}, squares[Out::kChannels] = {};
 
-  __device__ __forceinline__ void store(int d, bool wanted, const Values& values) {
+  __device__ __forceinline__ void store(int d, bool wanted, Values& values) {
     Target::store(d, wanted, values);
 #pragma unroll
     for (int c = 0; c < Out::kChannels; ++c) shift[c] = count ? shift[c] : values[0][0][c];

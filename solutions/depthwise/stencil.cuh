@@ -130,6 +130,7 @@ __device__ __forceinline__ void convolve(const Params& p, Finish finish) {
   const Spot spot(p.grid, index);
   const Source source(p.source, p.grid.in, spot.n, first_channel<In>(group), spot.h.in, spot.w.in);
   Sink target(p.target, p.grid.out, spot.n, first_channel<Out>(group), spot.h.out, spot.w.out);
+  target.serve(p.visitor, index, p.grid.tiles_h.value * p.grid.tiles_w.value);
   const auto start = [&](int, int, int c) { return bias[c]; };
   const auto fetch = [&](int step, Planes& planes) { planes.load(source, spot, step); };
   const auto add = [&](int kd, const Source::Values& window, Target::Values& tile) {

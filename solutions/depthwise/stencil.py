@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from solutions.geometry import Gradients, Layer
+from solutions.geometry import D, Gradients, Layer
 from solutions.runtime import Family, General, Plan, Windows
 from solutions.stencil.views import views
 from solutions.stencil.walk import March, Walk, part_bytes
@@ -23,6 +23,20 @@ class Stencil(Walk):
     @property
     def made(self) -> Gradients:
         return _made(self.layer)
+
+    @property
+    def fuses(self) -> bool:
+        fusion = self.layer.fusion
+        return not (fusion.pool or fusion.prologue or fusion.across_channels)
+
+    @property
+    def partials(self) -> int:
+        planes = 1 if self.layer.view.batch_as_depth else self.layer.target.size[D]
+        return planes * self.tiling.h.tiles * self.tiling.w.tiles
+
+    @property
+    def partials_last(self) -> bool:
+        return self.layer.channels_last
 
     def plan(self) -> Plan:
         layer, constants = self.layer, self.tiling.constants()

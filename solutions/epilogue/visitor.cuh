@@ -1,29 +1,21 @@
-// The one way in and out for the sums of a forward kernel. They start from `Visitor::start`, and each finished sum
-// passes through `Visitor::finish` before it is rounded and stored.
+// The one way in and out for the sums of a forward kernel. They start from `Visitor::start`, and pass through
+// `Visitor::visit` before they are rounded and stored: a thread's whole tile at once, or with `finish` one at a time.
 //
-// A source that defines KG_EPILOGUE(sum, site) gets that expression stored in place of each sum. Without it, the
-// compiler drops all the arithmetic that finds the site.
+// A fused build starts with the code of source.py, which defines KG_FUSED and the chains. In any other build, the
+// compiler drops all the arithmetic that describes a tile.
 #pragma once
 
-#include "primitives/launch.cuh"
+#include "epilogue/tile.cuh"
 
 namespace {
 
-// Where a value lies in the layer's output. The position counts through the depth, the rows and the columns.
-struct Site {
-  int64_t n, c, position;
-};
+#ifndef KG_FUSED
+struct Fused {
+  static constexpr bool kExists = false, kStores = true, kPrologue = false;
 
-// A thread's sample and first channel, for a kernel that needs them only to name its sites.
-struct Owner {
-#ifdef KG_EPILOGUE
-  int n, channel;
-  __device__ Owner(int n, int channel) : n(n), channel(channel) {}
-#else
-  static constexpr int n = 0, channel = 0;
-  __device__ Owner(int, int) {}
-#endif
+  static __device__ float prologue(float value) { return value; }
 };
+#endif
 
 // Undoes the planner's View. `at` and `size` are along the axes that the kernel sees.
 template <class Size>
@@ -33,37 +25,67 @@ __device__ __forceinline__ Site site_of(const Extent& at, const Size& size) {
   return {n / View::kFoldedChannels, at.c + n % View::kFoldedChannels, row * size.w + at.w};
 }
 
+// A cell that is not `real`, or that lies in a tile's overhang, stands for one that is, and leaves no trace.
+template <class Size>
+__device__ __forceinline__ Cell cell_of(const Extent& at, const Size& size, bool real = true) {
+  const Site site = site_of(at, size);
+  real = real && within(at.d, size.d) && within(at.h, size.h) && within(at.w, size.w);
+  return {View::kBatchAsDepth ? min(int(site.n), int(size.d) - 1) : int(site.n), real ? int(site.position) : 0, real};
+}
+
 struct Visitor {
   const T* bias;
+#ifdef KG_FUSED
+  Further<Fused::kTensors> further;
+#endif
 
-  template <class Channel>
-  __device__ __forceinline__ Sum<T> start(Channel channel) const {
+  // What the chains need follows the operands in the caller's memory.
+  static Visitor of(const Operands* o) {
+#ifdef KG_FUSED
+    return {o->bias, *reinterpret_cast<const Further<Fused::kTensors>*>(o + 1)};
+#else
+    return {o->bias};
+#endif
+  }
+
+  template <class Index>
+  __device__ __forceinline__ Sum<T> start(Index channel) const {
     return bias ? widen(bias[channel]) : Sum<T>(0);
   }
 
   // The same for a channel within a group of kChannels. One that is not `real` lies in a tile's overhang.
-  template <int kChannels, class Channel>
-  __device__ __forceinline__ Sum<T> start(int group, Channel channel, bool real = true) const {
+  template <int kChannels, class Index>
+  __device__ __forceinline__ Sum<T> start(int group, Index channel, bool real = true) const {
     return bias && real ? widen(bias[group * kChannels + channel]) : Sum<T>(0);
+  }
+
+  // Runs the chain that follows the sums, or with kPooled the one that follows the pool. See tile.cuh for the rest.
+  template <class Shape, bool kPooled = false, class Cells, class Channels, class Values>
+  __device__ __forceinline__ void visit(Cells cell, Channels channel, Values at, Part part = {}) const {
+#ifdef KG_FUSED
+    Fused::template run<kPooled>(SumTile<Shape, Channels, Values>(cell, channel, at, part), further.tensors);
+#endif
   }
 
   // A value that is not `real`, or whose position lies in a tile's overhang, is passed over.
   template <class Size>
-  static __device__ __forceinline__ Sum<T> finish(Sum<T> sum, const Extent& at, const Size& size, bool real = true) {
-#ifdef KG_EPILOGUE
-    if (real && at.d < size.d && at.h < size.h && at.w < size.w) return KG_EPILOGUE(sum, site_of(at, size));
-#endif
+  __device__ __forceinline__ Sum<T> finish(Sum<T> sum, const Extent& at, const Size& size, bool real = true) const {
+    if constexpr (Fused::kExists) {
+      const Cell cell = cell_of(at, size, real);
+      const Channel channel{int(site_of(at, size).c), true};
+      if (cell.real)
+        visit<TileShape<1, 1>>([&](int) { return cell; }, [&](int) { return channel; },
+                               [&](int, int) -> Sum<T>& { return sum; });
+    }
     return sum;
   }
 
   // Finishes a vector that starts at `at`, and lies along the channels or else along w.
   template <bool kAlongChannels, int kCount, class Size>
-  static __device__ __forceinline__ void finish_vector(Sum<T> (&sums)[kCount], const Extent& at, const Size& size) {
-#ifdef KG_EPILOGUE
+  __device__ __forceinline__ void finish_vector(Sum<T> (&sums)[kCount], const Extent& at, const Size& size) const {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
+    for (int i = 0; i < (Fused::kExists ? kCount : 0); ++i)
       sums[i] = finish(sums[i], {at.n, at.c + i * kAlongChannels, at.d, at.h, at.w + i * !kAlongChannels}, size);
-#endif
   }
 };
 

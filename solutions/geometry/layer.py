@@ -15,6 +15,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from solutions.geometry.fusion import Fusion
 from solutions.geometry.layout import C, Layout
 from solutions.geometry.machine import Machine
 from solutions.geometry.windows import Window
@@ -65,6 +66,7 @@ class Layer:
     splits: bool = False  # Whether they may sum float32 without TF32's error, by splitting each value in two.
     pooling: Pooling | None = None
     wanted: Gradients = Gradients()  # noqa: RUF009
+    fusion: Fusion = Fusion()  # noqa: RUF009
     # A family may plan a copy of the layer with other windows and layouts, and with these set.
     view: View = View()  # noqa: RUF009
     merge: int = 1  # This many groups count as one.
@@ -104,7 +106,8 @@ class Layer:
 
     @cached_property
     def nbytes(self) -> int:
-        return (self.source.elements + self.target.elements) * self.itemsize
+        stored = self.fusion.stores * (self.fusion.pooled or self.target).elements
+        return (self.source.elements + stored) * self.itemsize + self.fusion.other_bytes
 
     @property
     def merged_groups(self) -> int:

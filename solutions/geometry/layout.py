@@ -29,10 +29,14 @@ class Layout(NamedTuple):
     def channels_last(self) -> bool:
         return _channels_are_closest(self.size, self.stride)
 
-    def is_dense(self, channels_last: bool, first_axis: int = 0) -> bool:
-        """Says whether the axes from `first_axis` on leave no gap. An axis of one element may have any stride."""
-        axes = list(zip(self.size, self.stride, dense(self.size, channels_last).stride, strict=True))
+    def has_strides_of(self, other: "Layout", first_axis: int = 0) -> bool:
+        """Compares the axes from `first_axis` on. An axis of one element may have any stride."""
+        axes = list(zip(self.size, self.stride, other.stride, strict=True))
         return all(size == 1 or stride == wanted for size, stride, wanted in axes[first_axis:])
+
+    def is_dense(self, channels_last: bool, first_axis: int = 0) -> bool:
+        """Says whether the axes from `first_axis` on leave no gap."""
+        return self.has_strides_of(dense(self.size, channels_last), first_axis)
 
     def vector(self, itemsize: int, *multiples: int, axis: int = C) -> int:
         """Returns the elements in the widest aligned access along `axis` that divides `multiples`."""

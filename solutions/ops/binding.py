@@ -54,11 +54,13 @@ class Pass:
         weight = weight if self._last else weight.contiguous()
         return weight.clone() if self._plain and weight.data_ptr() & 15 else weight
 
-    def convolve(self, target: torch.Tensor, source: torch.Tensor, weight: Any = None, bias: Any = None) -> None:
+    def convolve(
+        self, target: torch.Tensor, source: torch.Tensor, weight: Any = None, bias: Any = None, further: bytes = b""
+    ) -> None:
         """Runs a gather or a scatter. Pooling has no weights."""
         source = self._copy_source(source) if self._copy_source else source
         weight = None if weight is None else self._weight(weight)
-        self.kernel.launch(Operands(source, target, weight, None if bias is None else bias.contiguous()))
+        self.kernel.launch(Operands(source, target, weight, None if bias is None else bias.contiguous()), further)
 
     def correlate(self, big: torch.Tensor, small: torch.Tensor, weight: Any, dweight: Any, dbias: Any, dx: Any) -> None:
         """Runs the role "weight", and fills those of the gradients that it makes."""

@@ -46,8 +46,9 @@ constexpr int kStageSize = A::Staged::kSize + B::Staged::kSize;
 struct Params {
   Settings s;
   const T *left, *right;
-  T *product, *bias;  // The bias is added, or with kSums its gradient is written.
-  float* parts;       // [slice][C, then the sums of rows], if there are several slices of one sum.
+  T* product;
+  Visitor visitor;  // With kSums, its bias is where that gradient is written.
+  float* parts;     // [slice][C, then the sums of rows], if there are several slices of one sum.
   Divisor row_tiles, column_tiles, depth_tiles;
 };
 
@@ -126,14 +127,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) pointwise_product(cons
   }
 
   Sums sums;
-  const Visitor visitor{p.bias};
-  if (!kSums && p.bias)
+  if (!kSums && p.visitor.bias)
     sums.each_pair([&](int i, int j, float* pair) {
 #pragma unroll
       for (int next = 0; next < 2; ++next)
-        pair[next] = visitor.start(Left::kWeights ? min(row + i, rows - 1) : min(column + j + next, columns - 1));
+        pair[next] = p.visitor.start(Left::kWeights ? min(row + i, rows - 1) : min(column + j + next, columns - 1));
     });
-  const bool rows_too = kSums && p.bias && column + sums.first_column == 0;
+  const bool rows_too = kSums && p.visitor.bias && column + sums.first_column == 0;
   for (int step = 0; step < steps; ++step) {
     // Everyone has left the stage that this overwrites.
     if (step) __syncthreads();
@@ -164,14 +164,14 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) pointwise_product(cons
     return;
   }
   sums.each_row([&](int i, float sum) {
-    if (rows_too && row + i < rows) p.bias[row + i] = narrow<T>(sum);
+    if (rows_too && row + i < rows) const_cast<T*>(p.visitor.bias)[row + i] = narrow<T>(sum);
   });
   // The tile of C takes the stages' place.
   __syncthreads();
   const auto finish = [&](float sum, int i, int j) {
     if (kSums || i >= rows || j >= columns) return sum;
     const Extent at = Left::kWeights ? Extent{slice, i, 0, 0, j} : Extent{i / s.positions, j, 0, 0, i % s.positions};
-    return Visitor::finish(sum, at, Extent{0, 0, 1, 1, s.positions});
+    return p.visitor.finish(sum, at, Extent{0, 0, 1, 1, s.positions});
   };
   sums.each_pair([&](int i, int j, const float* pair) {
     reinterpret_cast<uint32_t*>(stages + i * Output::kPitch)[j / 2] =
@@ -205,8 +205,15 @@ KG_LAUNCHER launch(const Call*, const Settings* s, const Operands* o, cudaStream
   T *const product = kSums ? o->weight_gradient : o->target, *const bias = kSums ? o->bias_gradient : o->bias;
   const int rows = s->product.rows, columns = s->product.length;
   const Divisor row_tiles(ceil_div(rows, Left::kExtent)), column_tiles(ceil_div(columns, Right::kExtent));
-  const Params params{
-      *s, left, right, product, bias, parts, row_tiles, column_tiles, Divisor(ceil_div(s->depth, kDepth))};
+  const Params params{*s,
+                      left,
+                      right,
+                      product,
+                      kSums ? Visitor{bias} : Visitor::of(o),
+                      parts,
+                      row_tiles,
+                      column_tiles,
+                      Divisor(ceil_div(s->depth, kDepth))};
   const int shared_bytes = 16 * std::max<int>(std::min<int64_t>(s->slice_steps, kStages) * kStageSize, Output::kSize);
   start<pointwise_product>(row_tiles.value * column_tiles.value * s->slices, kThreads, shared_bytes, stream, params);
   if (kSums && parts) {

@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kGeneralThreads)
           row += widen(source[offset_of(from, in.stride)]) / (kScatters ? divisor(from) : 1);
         sum += row;
       }
-    target[offset_of(at, out.stride)] = narrow<T>(Visitor::finish(sum / (kScatters ? 1 : divisor(at)), at, out.size));
+    target[offset_of(at, out.stride)] = narrow<T>(Visitor{}.finish(sum / (kScatters ? 1 : divisor(at)), at, out.size));
   });
 }
 

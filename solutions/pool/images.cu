@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kGeneralThreads) pool_images(const Params p) {
     if (i * apart >= left) continue;
 #pragma unroll
     for (Sum<T>& sum : sums[i]) sum *= scale;
-    Visitor::finish_vector<true>(sums[i], at, p.out);
+    Visitor{}.finish_vector<true>(sums[i], at, p.out);
     Packed<T, kVector>::round(sums[i]).store(p.target + int64_t(i * apart) * p.target_elements +
                                              int64_t(index) * kVector);
   }

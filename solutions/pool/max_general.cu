@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kGeneralThreads) max_general(const Params p) {
       if (kWritesChoices) p.choices[own] = choice;
       if (kIndices) p.indices[own] = site_of(p.chosen(at, choice), p.in.size).position;
     }
-    p.target[own] = narrow<T>(Visitor::finish(result, at, p.out.size));
+    p.target[own] = narrow<T>(Visitor{}.finish(result, at, p.out.size));
   });
 }
 

@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kThreads)
       const int64_t image = run / kPooledPositions, folded = kAlongRun ? kPooledChannels : 1;
       const Extent at{image / folded, image % folded + channel + c, 0, 0, run % kPooledPositions};
       target[pooled + c] =
-          narrow<T>(Visitor::finish(sum / Sum<T>(s.divisor), at, Extent{0, 0, 1, 1, kPooledPositions}));
+          narrow<T>(Visitor{}.finish(sum / Sum<T>(s.divisor), at, Extent{0, 0, 1, 1, kPooledPositions}));
     }
   }
 }

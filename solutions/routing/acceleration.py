@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from solutions.geometry import dense
+from solutions.graph import model as fused
 from solutions.routing import compiled, examples, modules, rules
 from solutions.routing.router import Choice, staying
 from solutions.routing.routes import PASSES
@@ -18,8 +19,7 @@ COMPILED = "under torch.compile"
 
 
 def _layers(model: nn.Module) -> dict[str, nn.Module]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, but is {type(model).__name__}")
+    fused.check_model(model)
     return {name or "(the model)": each for name, each in model.named_modules() if isinstance(each, modules.KINDS)}
 
 
@@ -43,9 +43,10 @@ def accelerate(model: Model, example_inputs: Any = None) -> Model:
 
 
 def restore(model: Model) -> Model:
-    """Undoes `accelerate`, and returns the model."""
+    """Undoes `accelerate` and `fuse`, and returns the model."""
     for module in _layers(model).values():
         modules.detach(module)
+    fused.unfuse(model)
     return model
 
 
@@ -77,8 +78,13 @@ def _choices(module: nn.Module) -> Iterator[tuple[str, Choice | None]]:
 
 
 def report(model: nn.Module) -> str:
-    """Says which passes of which layers run our kernels, and why the others do not."""
-    layers, lines, moved = _layers(model), [], set()
+    """Says which passes of which layers run our kernels, and why the others do not.
+
+    For a fused model, it lists each chain, the kernels that it became, and what was left to PyTorch.
+    """
+    layers, lines, moved, chains = _layers(model), [], set(), fused.describe(model)
+    if chains and not any(map(modules.router_of, layers.values())):
+        return "\n".join(chains)
     for name, module in layers.items():
         for label, choice in _choices(module):
             if choice is None:
@@ -94,4 +100,4 @@ def report(model: nn.Module) -> str:
                 text if len(verdicts) == 1 else f"{' and '.join(names)}: {text}" for text, names in verdicts.items()
             ]
             lines.append(f"{name}{label}: {'; '.join(parts)}")
-    return "\n".join([f"{len(moved)} of {len(layers)} layers run our kernels in at least one pass.", *lines])
+    return "\n".join([f"{len(moved)} of {len(layers)} layers run our kernels in at least one pass.", *lines, *chains])

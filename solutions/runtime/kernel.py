@@ -89,19 +89,19 @@ class Kernel:
     def scratch(self, like: torch.Tensor) -> torch.Tensor | None:
         return like.new_empty(size, dtype=torch.uint8) if (size := self.plan.scratch_bytes) else None
 
-    def launch(self, operands: Operands) -> None:
-        """Launches on the current stream of the tensors' device."""
+    def launch(self, operands: Operands, further: bytes = b"") -> None:
+        """Launches on the current stream of the tensors' device. `further` is the struct of epilogue/tile.cuh."""
         if (observer := _observer.get()) is not None:
             return observer(self, operands)
         stream = None
         if (index := operands.source.get_device()) >= 0:
             if index != torch_private.current_device():
                 with torch.cuda.device(index):
-                    return self.launch(operands)
+                    return self.launch(operands, further)
             stream = ctypes.c_void_p(torch_private.current_stream(index))
         scratch = self.scratch(operands.source) if self.plan.scratch_bytes else None
         addresses = _ADDRESSES.pack(*[0 if t is None else t.data_ptr() for t in (*operands, scratch)])
-        if error := (self.launcher or self.build())(self._call, self._settings, addresses, stream):
+        if error := (self.launcher or self.build())(self._call, self._settings, addresses + further, stream):
             raise RuntimeError(f"{self.plan.file} failed to launch: {error.decode()}")
 
 

@@ -44,6 +44,21 @@ class Offer:
     def made(self) -> Gradients:
         return Gradients()
 
+    @property
+    def fuses(self) -> bool:
+        """Says whether the kernel can do what is fused with its layer."""
+        return self.layer.fusion.is_elementwise
+
+    @property
+    def partials(self) -> int:
+        """Counts the partial results that the kernel leaves of a total, for each sample and channel."""
+        return 0
+
+    @property
+    def partials_last(self) -> bool:
+        """Says whether the kernel writes those best with their channels side by side."""
+        return True
+
 
 @dataclass(frozen=True)
 class General(Offer):

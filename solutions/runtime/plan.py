@@ -48,17 +48,20 @@ class Plan:
     scratch_bytes: int = 0
     call: Call | None = None
     general: bool = False  # Whether it is the plain kernel that takes what no tuned one does.
+    fused: str = ""  # The device code of the chains.
 
     @classmethod
     def of(cls, layer: Layer, file: str, constants: Constants, settings: Struct | None, scratch: int = 0) -> "Plan":
-        call = Call(Tensor.of(layer.source), Tensor.of(layer.target), layer.machine.multiprocessors)
+        call = Call(
+            Tensor.of(layer.source), Tensor.of(layer.fusion.pooled or layer.target), layer.machine.multiprocessors
+        )
         constants = {**constants, **constants_of(layer.machine, "has_wgmma overlaps_launches")}
         constants |= {"kScatters": layer.scatters, "View": constants_of(layer.view)}
-        return cls(file, layer.dtype, layer.machine, constants, settings, scratch, call)
+        return cls(file, layer.dtype, layer.machine, constants, settings, scratch, call, fused=layer.fusion.source)
 
     def source(self) -> str:
         head = ['#include "primitives/numeric.cuh"', f"using T = {C_TYPES[self.dtype]};"]
-        head += ["namespace {", *_declare(self.constants), "}", f'#line 1 "{self.file}"']
+        head += ["namespace {", *_declare(self.constants), "}", *filter(None, [self.fused]), f'#line 1 "{self.file}"']
         checks = layout_checks("Operands", [*Operands._fields, "scratch"])
         for struct in filter(None, (self.call, self.settings)):
             checks += layout_checks(type(struct).__name__, [path for path, _ in fields_of(struct)])

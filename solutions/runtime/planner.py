@@ -21,11 +21,14 @@ class Choice(NamedTuple):
 
 
 def charged_clocks(layer: Layer, offer: Offer) -> float:
-    """Adjusts an estimate for the gradients that the offer makes in passing, or leaves to another kernel."""
+    """Adjusts an estimate for the gradients that the offer makes in passing, or what it leaves to another kernel."""
     clocks = offer.clocks(offer.rates)
     if layer.wanted.bias and not offer.made.bias:
         summed, r = layer.source if layer.wanted.bias == "big" else layer.target, Copy.rates
         clocks += summed.elements * layer.itemsize / r.bytes_per_clock / layer.machine.multiprocessors + 2 * r.launch
+    if words := layer.fusion.partial_words:
+        moved = 8 * words * offer.partials * layer.target.size[0] * layer.target.size[1]  # They are written and read.
+        clocks += moved / Copy.rates.bytes_per_clock / layer.machine.multiprocessors
     # The source's gradient takes about as long as the weights'.
     return clocks / 2 if offer.made.source else clocks
 
@@ -53,15 +56,19 @@ def forms(layer: Layer, family: Family) -> Iterator[tuple[Layer, Copies, float]]
 
 @functools.lru_cache(maxsize=4096)
 def _best_offer(layer: Layer, family: Family) -> tuple[float, Offer] | None:
-    return cheapest(layer, family.offers(layer))
+    return cheapest(layer, (offer for offer in family.offers(layer) if offer.fuses))
 
 
-def choose(layer: Layer, families: Sequence[Family]) -> Choice:
-    """Returns the choice with the least estimate. One of the families must have a general kernel for the layer."""
-    found = (
+def choices(layer: Layer, families: Sequence[Family]) -> Iterator[Choice]:
+    """Yields each family's best offer on each form of the layer."""
+    return (
         Choice(best[0] + copying, family, best[1], copies)
         for family in families
         for form, copies, copying in forms(layer, family)
         if (best := _best_offer(form, family))
     )
-    return min(found, key=lambda choice: choice.clocks)
+
+
+def choose(layer: Layer, families: Sequence[Family]) -> Choice:
+    """Returns the choice with the least estimate. One of the families must have an offer for the layer."""
+    return min(choices(layer, families), key=lambda choice: choice.clocks)

@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 ConvNd = torch.nn.modules.conv._ConvNd
 output_padding: Any = torch.nn.modules.conv._ConvTransposeNd._output_padding
 CONV_FORWARD = torch.nn.Conv2d._conv_forward.__name__
 disable_dynamo = torch._disable_dynamo
+leaves = tree_leaves
+without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
 sleep = torch.cuda._sleep
 
 AFTER_AUTOGRAD = torch._C._after_autograd_keyset
@@ -66,3 +69,48 @@ def align_in_inductor(operator: Any) -> None:
         return (torch._inductor.ir.ExternKernel.require_stride_order(dy, ranks), x, *rest), {}
 
     torch._inductor.lowering.make_fallback(operator, layout_constraint=constraint, warn=False)
+
+
+def is_transformed() -> bool:
+    """Says whether a tracer or a transform is at work, which should see PyTorch's own operators."""
+    return in_functorch() or in_forward_mode() or torch.jit.is_tracing()
+
+
+def is_plain_fake(tensor: Any) -> bool:
+    """Says whether Dynamo's example stands for a dense tensor of no subclass, whose sizes depend on no value."""
+    plain = type(tensor) is torch._subclasses.FakeTensor and tensor.layout == torch.strided
+    return plain and all(isinstance(size, int) or size.node.hint is not None for size in tensor.shape)
+
+
+def decompositions(operators: list[Any]) -> dict[Any, Any]:
+    return torch._decomp.get_decompositions(operators)
+
+
+def traced_to_aten(function: Any, compiler: Any, table: dict[Any, Any]) -> Any:
+    """On its first call, the result hands `compiler` a graph of ATen operators whose only writes come last."""
+    from torch._functorch.aot_autograd import aot_function
+
+    return aot_function(function, compiler, decompositions=table, keep_inference_input_mutations=True)
+
+
+def boxed(function: Any) -> Any:
+    """Marks a function as one that takes a list of its arguments."""
+    function._boxed_call = True
+    return function
+
+
+def compile_with_inductor(module: Any, examples: list[Any]) -> Any:
+    from torch._inductor import compile
+
+    return compile(module, examples)
+
+
+def watching_hooks(compiled: Any) -> Any:
+    """By default Dynamo misses a hook that is added later, and gives a function up after eight graphs."""
+    settings = {"skip_nnmodule_hook_guards": False, "recompile_limit": torch._dynamo.config.accumulated_recompile_limit}
+
+    def call(*arguments: Any) -> Any:
+        with torch._dynamo.config.patch(settings):
+            return compiled(*arguments)
+
+    return call

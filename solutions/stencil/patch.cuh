@@ -18,6 +18,21 @@ __device__ __forceinline__ void load_words(uint32_t (&words)[4], const void* fro
   }
 }
 
+// What a patch needs only to show its values to a visitor.
+struct Owner {
+#ifdef KG_FUSED
+  int n, channel, tile = 0, tiles = 0;
+  Visitor visitor{};
+
+  __device__ Owner(int n, int channel) : n(n), channel(channel) {}
+  // The patch is one of `tiles` in each plane, and `spot` counts through those first.
+  __device__ void serve(const Visitor& own, int spot, int count) { visitor = own, tile = spot % count, tiles = count; }
+#else
+  __device__ Owner(int, int) {}
+  __device__ void serve(const Visitor&, int, int) {}
+#endif
+};
+
 // What lies outside reads as zero, or with kLowest as minus infinity.
 template <class T, class Side, bool kLowest = false>
 struct Patch : Owner {
@@ -97,20 +112,32 @@ struct Patch : Owner {
   }
 
   // Choices and other integers pass the visitor by.
-  __device__ __forceinline__ void store(int d, bool wanted, const Values& values) const {
+  __device__ __forceinline__ void store(int d, bool wanted, Values& values) const {
+#ifdef KG_FUSED
+    if constexpr (!std::is_integral_v<T>)
+      if (wanted && within(d, volume.d)) show(d, values);
+#endif
     constexpr int kCount = Side::kWidest * Side::kChannelVector;
-    visit(d, wanted, [&](int row, int chunk, int j, const T* to) {
+    visit(d, Fused::kStores && wanted, [&](int row, int chunk, int j, const T* to) {
       Sum<T> run[kCount];
 #pragma unroll
       for (int i = 0; i < kCount; ++i)
         run[i] = values[row][Side::at(j) + i % Side::kWidest][chunk * Side::kChannelVector + i / Side::kWidest];
-      if constexpr (!std::is_integral_v<T>)
-        Visitor::finish_vector<(Side::kChannelVector > 1)>(
-            run,
-            {n, channel + chunk * Side::kChannelVector, d, h + row * Side::kRowLattice,
-             w + Side::at(j) * Side::kColumnLattice},
-            volume);
       store_whole(Packed<T, kCount>::round(run), const_cast<T*>(to));
     });
   }
+
+#ifdef KG_FUSED
+  __device__ __forceinline__ void show(int d, Values& values) const {
+    const auto at = [&](int i, int c) {
+      return Extent{n, channel + c, d, h + i / Side::kColumns * Side::kRowLattice,
+                    w + i % Side::kColumns * Side::kColumnLattice};
+    };
+    visitor.visit<TileShape<Side::kRows * Side::kColumns, Side::kChannels, false, Side::kWidest, Side::kChannelVector>>(
+        [&](int i) { return cell_of(at(i, 0), volume); },
+        [&](int c) { return Channel{int(site_of(at(0, c), volume).c), true}; },
+        [&](int i, int c) -> Sum<T>& { return values[i / Side::kColumns][i % Side::kColumns][c]; },
+        View::kBatchAsDepth ? Part{d, tile} : Part{n, d * tiles + tile});
+  }
+#endif
 };

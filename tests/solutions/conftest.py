@@ -1,10 +1,12 @@
 import ctypes
+import functools
 import random
 from dataclasses import replace
 
 import pytest
 import torch
 
+from harness.build.journal import JOURNAL
 from solutions.ops import binding
 from solutions.ops.families import FAMILIES
 from solutions.replay import recording
@@ -64,6 +66,26 @@ def force(monkeypatch, chosen):
 
 
 @pytest.fixture
+def fusing(monkeypatch):
+    """Fuses CPU tensors too. Called with names, it gives each block a random offer of those families, or none."""
+
+    def force(*names, seed=0):
+        @functools.cache
+        def best_offer(layer, family):
+            draw = random.Random(seed)
+            if offers := [offer for offer in family.offers(layer) if offer.fuses] if family.name in names else []:
+                return 0, draw.choice(list(draw.choice(offers).variants()))
+            return usual(layer, family) if layer.pooling else None
+
+        monkeypatch.setattr(planner, "_best_offer", best_offer)
+
+    usual = planner._best_offer
+    monkeypatch.setattr(JOURNAL, "supervised", True)
+    with torch.no_grad():
+        yield force
+
+
+@pytest.fixture
 def launches(monkeypatch):
     """Lets small inputs and the CPU take our route, and lists the files of the kernels asked for or played."""
     files, launch = [], Kernel.launch
@@ -80,7 +102,7 @@ def launches(monkeypatch):
 
     monkeypatch.setattr(rules, "DEVICES", ("cuda", "cpu"))
     monkeypatch.setattr(rules, "LEAST_ELEMENTS", 1)
-    monkeypatch.setattr(Kernel, "launch", lambda self, o: files.append(self.plan.file) or launch(self, o))
+    monkeypatch.setattr(Kernel, "launch", lambda self, *given: files.append(self.plan.file) or launch(self, *given))
     monkeypatch.setattr(recording, "address_of", address_of)
     autograd._passes.cache_clear()
     return files

@@ -18,7 +18,8 @@ from harness.judge.problem import Problem
 from harness.leaderboard import trace
 from harness.options import Options
 from solutions.depthwise import norm
-from solutions.geometry import Machine, Pooling
+from solutions.epilogue import totals
+from solutions.geometry import Machine, Pooling, dense
 from solutions.ops.families import FAMILIES
 from solutions.pointwise import product
 from solutions.pool.maximum import MAX_GENERAL, MAX_STENCIL
@@ -67,6 +68,7 @@ def plans(machine, dtype):
     maximum = replace(Row("pool_planes", dtype, False, "forward").layer(machine), pooling=CHOOSING)
     found += [planner.choose(maximum, [family]).offer.plan() for family in (MAX_STENCIL, MAX_GENERAL)]
     found += [cast.plan(torch.float32, torch.bfloat16, machine, cast.Counts(1))]
+    found += [totals.plans("moments", dense((2, 24, 3000), True), machine)[0][0]]
     return {plan.file: plan for plan in reversed(found) if plan}
 
 

@@ -1,5 +1,8 @@
 """Every forward kernel shows each finished sum to the visitor once, with its true sample, channel and position."""
 
+import struct
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -7,9 +10,25 @@ from torch import nn
 import solutions
 from solutions.ops.families import FAMILIES
 from solutions.runtime import Plan
+from solutions.runtime.kernel import Kernel
 from tests.solutions.oracle import arrange, assert_close
 
-EPILOGUE = "#define KG_EPILOGUE(sum, site) (2 * (sum) + ((site).n * 11 + (site).c * 5 + (site).position) % 31)\n"
+FUSED = """#define KG_FUSED
+#include "epilogue/reductions.cuh"
+struct Fused {
+  static constexpr bool kExists = true, kStores = true, kPrologue = false;
+  static constexpr int kTensors = 0;
+  using Pool = OfSum;
+  static __device__ float prologue(float value) { return value; }
+  template <bool, class Tile>
+  static __device__ __forceinline__ void run(const Tile& t, const Strided*) {
+#pragma unroll
+    for (int k = 0; k < Tile::kCells * Tile::kChannels; ++k) {
+      const int i = k % Tile::kCells, j = k / Tile::kCells;
+      t.at(i, j) = 2 * t.at(i, j) + (t.cells[i].n * 11 + t.channel(j).index * 5 + t.cells[i].position) % 31;
+    }
+  }
+};"""
 HALF, FULL = torch.bfloat16, torch.float32
 
 
@@ -19,6 +38,10 @@ def rows_march(offer):
 
 def images_march(offer):
     return offer.layer.view.batch_as_depth
+
+
+def unfolded(offer):
+    return offer.d.fold == offer.h.fold == 1
 
 
 def anything(offer):
@@ -34,8 +57,8 @@ CASES = [
     ("flat", anything, "ConvTranspose2d", (3, 10, 3, 2), (2, 3, 4, 5), "first", FULL),
     ("staged", lambda o: o.relay_words, "Conv2d", (21, 21, 3, 1, 1), (3, 21, 5, 19), "last", HALF),
     ("gather", anything, "Conv3d", (16, 24, 2, 2, 1, 1, 2), (2, 16, 3, 4, 5), "last", HALF),
-    ("phased", lambda o: o.d.fold > 1, "ConvTranspose3d", (8, 4, 3, 2, 1, 1), (2, 8, 2, 3, 4), "first", HALF),
-    ("phased", anything, "ConvTranspose3d", (16, 16, 2, 2, 0, 0, 2), (2, 16, 2, 3, 4), "last", FULL),
+    ("phased", unfolded, "ConvTranspose3d", (8, 4, 3, 2, 1, 1), (2, 8, 2, 3, 4), "first", HALF),
+    ("phased", unfolded, "ConvTranspose3d", (16, 16, 2, 2, 0, 0, 2), (2, 16, 2, 3, 4), "last", FULL),
     ("narrow", anything, "ConvTranspose3d", (8, 2, 4, 2, 1), (2, 8, 3, 5, 6), "first", HALF),
     ("pointwise", anything, "Conv2d", (5, 35, 1), (3, 5, 6, 7), "first", HALF),
     ("pointwise", anything, "Conv2d", (5, 35, 1), (3, 5, 6, 7), "last", HALF),
@@ -66,8 +89,13 @@ def test_the_cases_cover_every_family():
 @pytest.mark.parametrize("case", CASES, ids=[case[0] for case in CASES])
 def test_the_visitor_knows_each_site(case, device, force, monkeypatch):
     family, where, kind, arguments, shape, layout, dtype = case
-    source, chosen = Plan.source, force(family, where=where)
-    monkeypatch.setattr(Plan, "source", lambda plan: EPILOGUE + source(plan))
+    source, launch, chosen = Plan.source, Kernel.launch, force(family, where=where)
+
+    def launch_fused(kernel, operands, further=b""):
+        launch(kernel, operands, struct.pack("7q", *kernel.plan.call.target.size[2:], 0, 0, 0, 0))
+
+    monkeypatch.setattr(Plan, "source", lambda plan: source(replace(plan, fused=FUSED)))
+    monkeypatch.setattr(Kernel, "launch", launch_fused)
     ours, theirs = getattr(solutions, kind)(*arguments).to(device, dtype), getattr(nn, kind)(*arguments).double()
     theirs.load_state_dict(ours.state_dict())
     x = torch.randn(shape).to(dtype)

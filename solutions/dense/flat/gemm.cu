@@ -50,28 +50,31 @@ __device__ __forceinline__ void each_phase(Visit visit) {
   if constexpr (kPhase + 1 < H::kPhases) each_phase<kPhase + 1>(visit);
 }
 
-__device__ __forceinline__ void load(const Params& p, Ring& ring) {
-  for (int index = blockIdx.x; index < p.items; index += gridDim.x) {
-    const Item item(p, index);
-    const Loader loader(p, item);
-    const int pass = (item.group * kColumnBlocks + item.column_block) * D::kPhases + item.phase_d;
-    each_phase([&](auto phase_h) KG_INLINE {
-      if (kRowsApart && phase_h.value != item.phase_h) return;
-      item.each_stage(phase_h.value, [&](int stage) KG_INLINE {
-        if (ring.is_own_turn()) {
-          loader.load(phase_h.value, stage, reinterpret_cast<uint32_t*>(ring.stage() + kWeightVectors), [&] {
-            ring.await_empty();
-            if (Ring::team_thread() > 0) return;
-            const int packed = (pass * H::kPhases + phase_h.value) * kMostStages + stage;
-            await_predecessor();
-            ring.full().arrive_after_copy(ring.stage(), p.packed + packed * kWeightVectors, kWeightVectors);
-          });
-          Rows::kAsynchronous ? ring.full().arrive_after_copies() : ring.publish();
-        }
-        ring.advance();
-      });
+__device__ __forceinline__ void load_sweep(const Params& p, Ring& ring, const Item& item) {
+  const Loader loader(p, item);
+  const int pass = (item.group * kColumnBlocks + item.column_block) * D::kPhases + item.phase_d;
+  each_phase([&](auto phase_h) KG_INLINE {
+    if (kRowsApart && phase_h.value != item.phase_h) return;
+    item.each_stage(phase_h.value, [&](int stage) KG_INLINE {
+      if (ring.is_own_turn()) {
+        loader.load(phase_h.value, stage, reinterpret_cast<uint32_t*>(ring.stage() + kWeightVectors), [&] {
+          ring.await_empty();
+          if (Ring::team_thread() > 0) return;
+          const int packed = (pass * H::kPhases + phase_h.value) * kMostStages + stage;
+          await_predecessor();
+          ring.full().arrive_after_copy(ring.stage(), p.packed + packed * kWeightVectors, kWeightVectors);
+        });
+        Rows::kAsynchronous ? ring.full().arrive_after_copies() : ring.publish();
+      }
+      ring.advance();
     });
-  }
+  });
+}
+
+__device__ __forceinline__ void load(const Params& p, Ring& ring) {
+  for (int index = blockIdx.x; index < p.items; index += gridDim.x)
+#pragma unroll 1
+    for (int sweep = 0; sweep < kSweeps; ++sweep) load_sweep(p, ring, Item(p, index, sweep));
   await_copies();
   await_predecessor();
 }
@@ -84,7 +87,7 @@ __device__ __forceinline__ void add(const uint4* stage, int own, CellSums& sums)
       [&](int f, uint32_t (&rows)[4]) KG_INLINE {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          rows[i] = words[(f / kUsedPoints * 8 + i / 2 * 4) * Rows::kPitch + i % 2 * 8 * kRun * W::kStep +
+          rows[i] = words[(f / kUsedPoints * 8 + i / 2 * 4) * Rows::kPitch + i % 2 * 8 * kAdvance * W::kStep +
                           used_point(f % kUsedPoints)];
       },
       [&](int f, const uint32_t (&rows)[4]) KG_INLINE {
@@ -108,32 +111,49 @@ __device__ __forceinline__ void add_phase(const Item& item, int phase_h, Ring& r
   });
 }
 
+__device__ __forceinline__ void add_sweep(const Params& p, const Item& item, Ring& ring, int own, CellSums& sums) {
+#pragma unroll
+  for (int j = 0; j < kColumns / 4; ++j) {
+    const int channel = item.column_block * kColumns + sums.column(j);
+    const bool real = kTargetChannels % kColumns == 0 || channel < kTargetChannels;
+    const float bias = p.visitor.start<kTargetChannels>(item.group, channel, real);
+#pragma unroll
+    for (int i = 0; i < 2 * kSumSets; ++i) sums.at(i / 2, i % 2, j) = bias;
+  }
+  if constexpr (kRowsApart) {
+    add_phase<0>(item, item.phase_h, ring, own, sums);
+  } else {
+    each_phase([&](auto h) KG_INLINE { add_phase<H::slot(decltype(h)::value)>(item, h.value, ring, own, sums); });
+  }
+}
+
 // The consumers meet at `meeting` before and after they fill the buffer.
 __device__ __forceinline__ void multiply(const Params& p, Ring& ring, Barrier& meeting, T* buffer) {
-  const int own = line_start(threadIdx.x % 4) + (threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4) * kRun * W::kStep;
+  const int own = line_start(threadIdx.x % 4) + (threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4) * kAdvance * W::kStep;
   for (int index = blockIdx.x; index < p.items; index += gridDim.x) {
     const Item item(p, index);
     CellSums sums;
-#pragma unroll
-    for (int j = 0; j < kColumns / 4; ++j) {
-      const int channel = item.column_block * kColumns + sums.column(j);
-      const bool real = kTargetChannels % kColumns == 0 || channel < kTargetChannels;
-      const float bias = p.visitor.start<kTargetChannels>(item.group, channel, real);
-#pragma unroll
-      for (int i = 0; i < 2 * kSumSets; ++i) sums.at(i / 2, i % 2, j) = bias;
+    Visits visits;
+#pragma unroll 1
+    for (int sweep = 0; sweep < kSweeps; ++sweep) {
+      const Item swept = kSweeps > 1 ? Item(p, index, sweep) : item;
+      add_sweep(p, swept, ring, own, sums);
+      visits.after_sweep(p, swept, sums);
     }
-    if constexpr (kRowsApart) {
-      add_phase<0>(item, item.phase_h, ring, own, sums);
-    } else {
-      each_phase([&](auto h) KG_INLINE { add_phase<H::slot(decltype(h)::value)>(item, h.value, ring, own, sums); });
-    }
+    if constexpr (kPools) visits.after_pool(p, item);
+    const auto value = [&](int half, int phase_h, int i, int j, int channel, bool real) KG_INLINE -> float {
+      const int slot_h = kRowsApart ? 0 : H::slot(phase_h), slot_w = W::slot(i % W::kPhases);
+      if constexpr (kPools) return visits.at(half, i, j);
+      return slot_h < 0 || slot_w < 0 ? p.visitor.start<0>(0, channel, real)
+                                      : sums.at(sum_of(i / W::kPhases, slot_h, slot_w), half, j);
+    };
     const Stretches stretches(p, item, buffer);
 #pragma unroll
-    for (int round = 0; round < kColumns / kHeldChannels; ++round) {
+    for (int round = 0; round < Fused::kStores * kColumns / kHeldChannels; ++round) {
       await_stores();
       meeting.arrive();
       meeting.await(0);
-      stretches.deposit(sums, round);
+      stretches.deposit(round, value);
       CellSums::Product::publish();
       meeting.arrive();
       meeting.await(1);
@@ -170,7 +190,7 @@ KG_LAUNCHER launch(const Call* call, const Settings* s, const Operands* o, cudaS
   const int passes = s->groups * kColumnBlocks, vectors = passes * kPassStages * kWeightVectors;
   const Params params{o->source,
                       packed,
-                      {o->bias},
+                      Visitor::of(o),
                       o->target,
                       call->source.stride,
                       call->target.stride,

@@ -3,18 +3,19 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from solutions.dense.flat.axes import Axis
+from solutions.dense.flat.axes import Axis, SweptAxis, axes_of
+from solutions.dense.merging import holds_enough
 from solutions.dense.staged.gemm import MOST_PRODUCTS, MOST_SUMS
 from solutions.dense.staged.ring import RESERVED_REGISTERS, Products, Ring, column_choices
-from solutions.geometry import INT32_LIMIT, H, Layer, W, ceil_div, round_up, widest_vector
+from solutions.geometry import INT32_LIMIT, D, H, Layer, Layout, W, Window, ceil_div, round_up, widest_vector
 from solutions.runtime import RATES, Constants, Copy, Extent, Offer, Plan, Rates, constants_of, norm
 
 MOST_TAPS = 64  # Along one axis, as is the next. Their tables are compiled in.
-MOST_PHASES = 16
+MOST_PHASES = 32
 MOST_TURNS = 9  # Points of a line that a loader keeps the addresses of.
 MOST_SHARED_BYTES = 195 << 10  # The next size of shared memory leaves L1 too little room for the loads under way.
 
@@ -55,22 +56,48 @@ class Tiling(Offer):
     rates = RATES["flat"]
     axes: tuple[Axis, ...]
     consumers: int
-    run: int
+    advance: int  # From one thread's run of cells to the next.
     columns: int
     steps: int  # Products along the depth of a stage.
     held_channels: int
     rows_apart: bool  # Whether each phase along h is an item of its own.
 
     @property
+    def pool(self) -> Window:
+        return self.layer.fusion.pool[2] if self.layer.fusion.pool else Window()
+
+    @property
+    def outputs(self) -> int:
+        """Counts the targets along w that a run leads to."""
+        return self.advance * self.axes[2].phases // self.pool.stride
+
+    @property
+    def run(self) -> int:
+        return ceil_div((self.outputs - 1) * self.pool.stride + self.pool.size, self.axes[2].phases)
+
+    @property
+    def stored(self) -> Layout:
+        return self.layer.fusion.pooled or self.layer.target
+
+    @property
+    def sweeps(self) -> int:
+        return math.prod(axis.phases for axis in self.axes if isinstance(axis, SweptAxis))
+
+    @property
+    def items_h(self) -> int:
+        """Counts the items that share a tile, and differ in their phase along h."""
+        return self.axes[1].phases if self.rows_apart and not isinstance(self.axes[1], SweptAxis) else 1
+
+    @property
     def room(self) -> int:
         """Counts the cells that a tile has rows for."""
-        return 64 * self.consumers * self.run
+        return 64 * self.consumers * self.advance
 
     @cached_property
     def _cut(self) -> tuple[int, int]:
         """Returns the cells of a padded row and of a tile. One that has several phases along h is whole rows."""
         w = self.axes[2]
-        row = round_up(w.cells + w.span // w.step, self.run)
+        row = round_up(w.cells + w.span // w.step, self.advance)
         return row, self.room if self.phases_h == 1 else self.room // row * row
 
     @property
@@ -80,11 +107,11 @@ class Tiling(Offer):
 
     @property
     def stretches(self) -> int:
-        return ceil_div(self.room - 1, self._cut[0]) + 1 if self.rows_apart else 1
+        return ceil_div(self.room - 1, self._cut[0]) + 1 if self.items_h > 1 else 1
 
     @property
     def target_last(self) -> bool:
-        return not self.layer.target.is_dense(False)
+        return not self.stored.is_dense(False)
 
     @cached_property
     def tiles(self) -> int:
@@ -93,8 +120,8 @@ class Tiling(Offer):
 
     @cached_property
     def items(self) -> int:
-        n, _, planes, *_ = self.layer.target.size
-        return n * planes * self.tiles * self.passes * self.axes[1].phases // self.phases_h
+        n, _, planes, *_ = self.stored.size
+        return n * planes * self.tiles * self.passes * self.items_h
 
     @property
     def passes(self) -> int:
@@ -108,7 +135,8 @@ class Tiling(Offer):
     @cached_property
     def lines(self) -> Lines:
         w = self.axes[2]
-        return Lines(8 * self.steps, (self.room - 1) * w.step + w.span + 1, self.run * w.step, self.layer.itemsize == 4)
+        points = (self.room - self.advance + self.run - 1) * w.step + w.span + 1
+        return Lines(8 * self.steps, points, self.advance * w.step, self.layer.itemsize == 4)
 
     def _stages(self, taps: float) -> int:
         return math.ceil(taps * self.layer.source_channels * self.layer.itemsize / (32 * self.steps))
@@ -123,7 +151,8 @@ class Tiling(Offer):
 
     @property
     def sums(self) -> int:
-        return self.run * self.slots_h * len(self.axes[2].slots) * self.columns // 2
+        pooled = self.outputs * bool(self.layer.fusion.pool)
+        return (self.run * self.slots_h * len(self.axes[2].slots) + pooled) * self.columns // 2
 
     @cached_property
     def products(self) -> Products:
@@ -140,13 +169,13 @@ class Tiling(Offer):
 
     @cached_property
     def store(self) -> int:
-        target, itemsize = self.layer.target, self.layer.itemsize
-        multiples = self.run * self.axes[2].phases, target.size[W], target.alignment // itemsize
+        target, itemsize = self.stored, self.layer.itemsize
+        multiples = self.outputs, target.size[W], target.alignment // itemsize
         return 1 if self.target_last else widest_vector(itemsize, *multiples)
 
     def _held_bytes(self, channels: int) -> int:
         """Counts the bytes that an item's stretches take in the buffer, if they have that many channels."""
-        values = self.room * self.phases_h * self.axes[2].phases * channels
+        values = 64 * self.consumers * self.outputs * self.phases_h * channels
         return round_up(values * self.layer.itemsize, 16) + 32 * self.stretches - 16
 
     @cached_property
@@ -157,7 +186,7 @@ class Tiling(Offer):
     @cached_property
     def buffer_bytes(self) -> int:
         apart = self.held_channels * self.channel_pitch * self.layer.itemsize
-        return apart or self._held_bytes(self.layer.target_channels)
+        return (apart or self._held_bytes(self.layer.target_channels)) * self.layer.fusion.stores
 
     @cached_property
     def ring(self) -> Ring[Lines]:
@@ -182,16 +211,24 @@ class Tiling(Offer):
     def _turns(self) -> int:
         return ceil_div(self.lines.points, self.line_threads)
 
+    @property
+    def fuses(self) -> bool:
+        return holds_enough(self.layer, self.columns) and not self.layer.fusion.prologue
+
+    @property
+    def partials(self) -> int:
+        return self.stored.size[D] * self.tiles * self.items_h * 4 * self.consumers
+
     def fits(self) -> bool:
         unrolled = self.products.total * self.products.pieces * self.slots_h
-        if self.sums > MOST_SUMS[self.consumers] or unrolled > MOST_PRODUCTS or not self.ring.fits:
+        if unrolled > MOST_PRODUCTS or not self.ring.fits:
             return False
         return min(self.line_threads, *self._cut) > 0 and max(2 * self.items, self.packed_vectors) < INT32_LIMIT
 
     def clocks(self, r: Rates) -> float:
-        (d, h, w), layer, products, lines = self.axes, self.layer, self.products, self.lines
+        (d, h, _), layer, products, lines = self.axes, self.layer, self.products, self.lines
         stages = sum(self._stages(taps * count) for taps in d.count for count in h.count) / d.phases
-        stages *= d.reaching * d.phases / d.window.size * self.phases_h / h.phases
+        stages *= d.reaching_share * self.phases_h / h.phases
         loads = lines.number * ceil_div(lines.points, 32) * 4 / layer.itemsize  # By whole warps.
         spread = min(layer.source.stride[W], 128 // layer.itemsize) if layer.source.size[W] > 1 else 1
         reads = products.fragments * 16 * max(math.gcd(lines.gap, 32) / 4, 1) + products.total * self.columns / 4
@@ -205,13 +242,17 @@ class Tiling(Offer):
         loading = norm(sectors, issue + trips * r.latency / self.ring.teams)
         stage = norm(multiplying, loading, r.ring * (multiplying + loading + r.latency) / self.ring.stages)
 
-        rounds, values = self.columns // self.held_channels, self.room * self.phases_h * w.phases * self.columns
-        conflicts = min(max(self.run * w.phases / self.store * layer.itemsize / 4, 1), 8)
+        rounds, values = (
+            self.columns // self.held_channels,
+            64 * self.consumers * self.outputs * self.phases_h * self.columns,
+        )
+        conflicts = min(max(self.outputs / self.store * layer.itemsize / 4, 1), 8)
         depositing = values / 32 / self.store * (r.deposit + r.conflict * conflicts) + rounds * r.round
         sending = values * layer.itemsize / 32 / rounds * r.sector_written
-        stretches = (1 + self.rows_apart * self.room / self._cut[0]) * (1 if self.target_last else self.columns)
-        working = stages * stage + r.item + stretches * r.stretch
-        item = norm(working, sending) + depositing + (rounds - 1) * sending
+        stretches = (1 + (self.items_h > 1) * self.room / self._cut[0]) * (1 if self.target_last else self.columns)
+        item = self.sweeps * (stages * stage + r.item)
+        if layer.fusion.stores:
+            item = norm(item + stretches * r.stretch, sending) + depositing + (rounds - 1) * sending
         busy = ceil_div(self.items, layer.machine.multiprocessors) * item
         return norm(busy, self.ring.dram_clocks(layer.nbytes, r)) + r.block
 
@@ -223,14 +264,15 @@ class Tiling(Offer):
             **self.ring.constants(self.products),
             "Rows": {**constants_of(lines, "points pitch asynchronous"), **rows},
             **constants_of(layer, "source_channels target_channels"),
-            **constants_of(self, "run steps most_stages rows_apart target_last"),
+            **constants_of(self, "run advance outputs steps most_stages rows_apart target_last"),
+            "kPools": bool(layer.fusion.pool),
             **constants_of(self, "store stretches held_channels channel_pitch buffer_bytes"),
             "kUsedPoints": len(self.used_points),
             "used_point": self.used_points,
         }
         blocks = min(self.items, layer.machine.multiprocessors)
         # A block steps through the items by the size of the grid, and must meet the phases of every length.
-        while self.rows_apart and len(set(self.axes[1].count)) > 1 and math.gcd(blocks, self.axes[1].phases) > 1:
+        while len(set(self.axes[1].count)) > 1 and math.gcd(blocks, self.items_h) > 1:
             blocks -= 1
         settings = Settings(Extent(*layer.weight.stride), layer.groups, *self._cut, self.tiles, blocks)
         return Plan.of(layer, "dense/flat/gemm.cu", constants, settings, 16 * self.packed_vectors)
@@ -241,15 +283,20 @@ def _fits_int32(layer: Layer) -> bool:
     depth, rows, points = (w.extent + 2 * (w.before + w.span + 2 * w.stride) for w in layer.windows)
     overhang = 1024 * layer.windows[2].stride
     rows += overhang // layer.windows[2].out_extent * layer.windows[1].stride
+    rows += sum(pool.stride * (rows + 1024) for pool in layer.fusion.pool[1:2])
     offsets = rows * layer.source.stride[H] + 2 * points * layer.source.stride[W]
     return max(4 * depth, 4 * rows, 2 * rows * points, 2 * offsets, layer.weight.elements) < INT32_LIMIT
 
 
 def _takes(layer: Layer) -> bool:
     dense = layer.role != "weight" and layer.tensor_cores and not layer.depthwise
-    # Other families store channels last as quickly, where its channels fill whole vectors.
-    ragged = layer.target.is_dense(True) and layer.groups == 1 and layer.target_channels * layer.itemsize % 16 > 0
-    return dense and layer.machine.has_wgmma and (ragged or layer.target.is_dense(False))
+    # Other families store channels last as quickly, where its channels fill whole vectors, but none of them pools.
+    stored, wanted = (
+        layer.fusion.pooled or layer.target,
+        layer.fusion.pool or layer.target_channels * layer.itemsize % 16,
+    )
+    last = stored.is_dense(True) and layer.groups == 1 and bool(wanted)
+    return dense and layer.machine.has_wgmma and (last or stored.is_dense(False))
 
 
 def copy(layer: Layer, of_source: bool) -> Copy | None:
@@ -257,20 +304,27 @@ def copy(layer: Layer, of_source: bool) -> Copy | None:
     return Copy.dense(layer, layer.source, False) if _takes(layer) and layer.source.stride[W] > 1 else None
 
 
+def _advances(w: Axis, pool: Window) -> list[int]:
+    """A run starts where a window of the pool does, and at the first phase."""
+    least = math.lcm(pool.stride, w.phases) // w.phases
+    return [least * n for n in (1, 2, 4) if n == 1 or least * n <= 4]
+
+
 def tilings(layer: Layer) -> Iterator[Tiling]:
-    if not (_takes(layer) and _fits_int32(layer)):
+    if not (_takes(layer) and _fits_int32(layer) and (axes := axes_of(layer))):
         return
-    last = not layer.target.is_dense(False)
-    # Along an axis with one output, any stride does, and more than 1 would only add empty phases.
-    axes = tuple(Axis(w._replace(stride=1) if w.out_extent == 1 else w, layer.scatters) for w in layer.windows)
     if any(axis.window.size > MOST_TAPS or axis.phases > MOST_PHASES for axis in axes):
         return
     widths = sorted({n for widest in column_choices(layer.target_channels) for n in (8, 16, 32, widest) if n <= widest})
-    widths = [n for n in widths if n >= layer.target_channels] if last else widths
-    for consumers, run, apart in itertools.product(MOST_SUMS, (1, 2, 4), (False, True)[: axes[1].phases]):
-        slots = run * (1 if apart else len(axes[1].slots)) * len(axes[2].slots)
-        for columns in [n for n in widths if slots * n // 2 <= MOST_SUMS[consumers]][-2:]:
-            held = [columns] if last else [n for n in (columns, columns // 2, columns // 4, 8) if n and n % 8 == 0]
-            for steps, channels in itertools.product((1, 2, 3, 4, 6), dict.fromkeys(held)):
-                if (tiling := Tiling(layer, axes, consumers, run, columns, steps, channels, apart)).fits():
-                    yield tiling
+    pool, h = layer.fusion.pool, axes[1]
+    aparts = [True] if isinstance(h, SweptAxis) or (pool and h.phases > 1) else [False, True][: h.phases]
+    for consumers, advance, apart in itertools.product(
+        MOST_SUMS, _advances(axes[2], pool[2] if pool else Window()), aparts
+    ):
+        kinds = (Tiling(layer, axes, consumers, advance, columns, 1, columns, apart) for columns in widths)
+        usable = (kind for kind in kinds if kind.columns >= layer.target_channels or not kind.target_last)
+        for kind in [kind for kind in usable if kind.sums <= MOST_SUMS[consumers]][-2:]:
+            parts = (1,) if kind.target_last or not layer.fusion.stores else (1, 2, 4, kind.columns // 8)
+            held = [n for n in dict.fromkeys(kind.columns // part for part in parts) if n and n % 8 == 0]
+            found = (replace(kind, steps=steps, held_channels=n) for steps in (1, 2, 3, 4, 6) for n in held)
+            yield from filter(Tiling.fits, found)

@@ -15,7 +15,10 @@ namespace {
 
 constexpr int kPerWord = 4 / sizeof(T);  // Lines that lie side by side in a word.
 constexpr int kStageLines = 8 * kSteps * kPerWord, kWeightVectors = kSteps * W::kSize * 2 * kColumns;
-constexpr int kColumnBlocks = ceil_div(kTargetChannels, kColumns), kItemsH = kRowsApart ? H::kPhases : 1;
+constexpr int kColumnBlocks = ceil_div(kTargetChannels, kColumns);
+// Under a pool, the phases of an axis are the places in a window. An item sweeps through them (visits.cuh).
+constexpr int kSweepsH = H::kPools ? H::kPhases : 1, kSweeps = kSweepsH * (D::kPools ? D::kPhases : 1);
+constexpr int kTargetPhasesH = H::kPools ? 1 : H::kPhases, kItemsH = kRowsApart ? kTargetPhasesH : 1;
 
 struct Params {
   const T* source;
@@ -41,17 +44,21 @@ struct Item {
   int phase_h;                        // Without kRowsApart, it is 0 and the item has all phases.
   int begin_d = D::kTaps, end_d = 0;  // The taps along d that reach inside.
 
-  __device__ __forceinline__ Item(const Params& p, unsigned index)
-      : n(index / kItemsH / kColumnBlocks), column_block(index / kItemsH % kColumnBlocks), phase_h(index % kItemsH) {
+  __device__ __forceinline__ Item(const Params& p, unsigned index, unsigned sweep = 0)
+      : n(index / kItemsH / kColumnBlocks),
+        column_block(index / kItemsH % kColumnBlocks),
+        phase_h(H::kPools ? sweep % kSweepsH : index % kItemsH) {
     first_cell = p.tiles.peel(n) * p.tile_cells;
     plane = p.planes.peel(n);
     group = p.groups.peel(n);
-    phase_d = unsigned(plane) % D::kPhases;
-    first_plane = unsigned(plane) / D::kPhases * D::kStep + D::first_offset(phase_d);
+    phase_d = D::kPools ? sweep / kSweepsH : unsigned(plane) % D::kPhases;
+    first_plane = unsigned(plane) / (D::kPools ? 1 : D::kPhases) * D::kStep + D::first_offset(phase_d);
     for (int j = 0; j < D::kTaps; ++j)
       if (j < D::count(phase_d) && within(first_plane + j * D::kOffsetStep, p.in.d))
         begin_d = min(begin_d, j), end_d = j + 1;
   }
+
+  __device__ int target_phase() const { return H::kPools ? 0 : phase_h; }
 
   // Calls `visit(stage)` for the stages of one phase along h.
   template <class Visit>

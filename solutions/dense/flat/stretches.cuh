@@ -4,18 +4,12 @@
 // copy each.
 #pragma once
 
-#include "dense/flat/lines.cuh"
+#include "dense/flat/visits.cuh"
 
 namespace {
 
 constexpr int kChunk = 16 / sizeof(T), kPerPosition = kTargetLast ? kTargetChannels : 1;
 static_assert(!kTargetLast || (kHeldChannels == kColumns && kColumnBlocks == 1 && kChannelPitch == 0));
-
-// A thread has the sums of kRun adjacent cells, in each of the item's phases that has taps.
-constexpr int kSumSets = kRun * (kRowsApart ? 1 : H::kSlots) * W::kSlots;
-using CellSums = Sums<kSumSets>;
-
-__device__ constexpr int sum_of(int i, int slot_h, int slot_w) { return (slot_h * kRun + i) * W::kSlots + slot_w; }
 
 class Stretches {
   // Its positions in the plane, and where it starts in a channel's part of the buffer.
@@ -29,13 +23,14 @@ class Stretches {
   int first_channel, channels, row, column;
 
   __device__ int position(int h, int w) const {
-    return min((h * H::kPhases + item.phase_h) * p.out.w + min(w * W::kPhases, p.out.w), p.out.h * p.out.w);
+    return min((h * kTargetPhasesH + item.target_phase()) * p.out.w + min(outputs_before(w), p.out.w),
+               p.out.h * p.out.w);
   }
   __device__ __forceinline__ Stretch stretch(int index) const {
-    if constexpr (kRowsApart) {
+    if constexpr (kItemsH > 1) {
       const int start = index * p.row_cells.value - column;  // The tile's cell at the start of this row.
       return {position(row + index, max(-start, 0)), position(row + index, max(p.tile_cells - start, 0)),
-              (max(start, 0) * W::kPhases * kPerPosition & -kChunk) + 2 * kChunk * index};
+              (outputs_before(max(start, 0)) * kPerPosition & -kChunk) + 2 * kChunk * index};
     } else {
       int next_row = item.first_cell + p.tile_cells;
       const int next_column = p.row_cells.peel(next_row);
@@ -64,35 +59,29 @@ class Stretches {
     plane = p.target + item.n * p.out_stride.n + first_channel * p.out_stride.c + item.plane * p.out_stride.d;
   }
 
-  __device__ __forceinline__ void deposit(CellSums& sums, int round) const {
+  // `value(half, phase along h, target along w, column, channel, real)` gives the thread's values.
+  template <class Value>
+  __device__ __forceinline__ void deposit(int round, Value value) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int cell = (threadIdx.x / 32 * 16 + half * 8 + threadIdx.x % 32 / 4) * kRun;
-      int cell_h = item.first_cell + cell;
-      const int w = p.row_cells.peel(cell_h) * W::kPhases;
-      const Stretch s = stretch(cell_h - row);
+      const Run run(p, item, half);
+      const int w = outputs_before(run.w);
+      const Stretch s = stretch(run.h - row);
       // Channels that are 8 apart have the same skew.
-      T* const own[] = {held(sums.column(0), s), held(sums.column(1), s)};
+      T* const own[] = {held(CellSums::column(0), s), held(CellSums::column(1), s)};
 #pragma unroll
       for (int phase_h = 0; phase_h < (kRowsApart ? 1 : H::kPhases); ++phase_h) {
-        const int h = cell_h * H::kPhases + item.phase_h + phase_h, at = h * p.out.w + w - s.begin;
+        const int h = run.h * kTargetPhasesH + item.target_phase() + phase_h, at = h * p.out.w + w - s.begin;
 #pragma unroll
-        for (int i = 0; i < kRun * W::kPhases; i += kStore) {
-          if (cell >= p.tile_cells || h >= p.out.h || w + i >= p.out.w) continue;
+        for (int i = 0; i < kOutputs; i += kStore) {
+          if (run.cell >= p.tile_cells || h >= p.out.h || w + i >= p.out.w) continue;
 #pragma unroll
           for (int k = 0; k < kHeldChannels / 4; ++k) {
-            const int j = round * kHeldChannels / 4 + k, channel = sums.column(j);
+            const int j = round * kHeldChannels / 4 + k, channel = CellSums::column(j);
             const bool real = kTargetChannels % kColumns == 0 || channel < channels;
             float values[kStore];
 #pragma unroll
-            for (int e = 0; e < kStore; ++e) {
-              const int slot_h = kRowsApart ? 0 : H::slot(phase_h), slot_w = W::slot((i + e) % W::kPhases);
-              const float sum = slot_h < 0 || slot_w < 0
-                                    ? p.visitor.start<0>(0, first_channel + channel, real)
-                                    : sums.at(sum_of((i + e) / W::kPhases, slot_h, slot_w), half, j);
-              values[e] =
-                  Visitor::finish(sum, {item.n, first_channel + channel, item.plane, h, w + i + e}, p.out, real);
-            }
+            for (int e = 0; e < kStore; ++e) values[e] = value(half, phase_h, i + e, j, first_channel + channel, real);
             T* to = own[j % 2] + (kTargetLast ? (at + i) * kPerPosition + channel : k / 2 * 8 * kChannelPitch + at + i);
             if (real || !kTargetLast) Packed<T, kStore>::round(values).store(to);
           }

@@ -107,11 +107,11 @@ struct Params {
 };
 
 // One of a thread's rows. To skip taps along w as well, a block takes a few cells from each of several images.
-struct Cell {
+struct Row {
   int n, d, h, w;
   bool exists;
 
-  __device__ Cell(const Params& p, int block, int i) {
+  __device__ Row(const Params& p, int block, int i) {
     d = n = block * kBlockRows + (threadIdx.x / 32 * kTiles + i / 2) * 16 + i % 2 * 8 + threadIdx.x % 32 / 4;
     if (kSkips) {
       const int along = d % 16;
@@ -216,10 +216,24 @@ struct Sums {
                                Operand<8, kColumns>{weights + 2 * step * kColumns + i / kTiles * kPiece});
   }
 
+  __device__ __forceinline__ void visit(const Params& p, const Phase& phase, int block, int group, int first_column) {
+    const auto cell = [&](int i) {
+      const Row row(p, block, i);
+      const Extent at{row.exists ? row.n : 0, 0, phase.d.target(row.d), phase.h.target(row.h), phase.w.target(row.w)};
+      return cell_of(at, p.out.size, row.exists);
+    };
+    const auto own_channel = [&](int j) {
+      const int own = first_column + channel(j);
+      return Channel::of(group * kTargetChannels + own, kTargetChannels % kColumns == 0 || own < kTargetChannels);
+    };
+    p.visitor.visit<TileShape<2 * kTiles, kColumns / 4, true, 1, kStore>>(
+        cell, own_channel, [&](int i, int j) -> float& { return at(i, j); });
+  }
+
   __device__ __forceinline__ void store(const Params& p, const Phase& phase, int block, int group, int first_column) {
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
-      const Cell cell(p, block, i);
+      const Row cell(p, block, i);
       const Extent place{cell.n, group * kTargetChannels + first_column, phase.d.target(cell.d), phase.h.target(cell.h),
                          phase.w.target(cell.w)};
       if (!cell.exists || place.d >= p.out.size.d || place.h >= p.out.size.h || place.w >= p.out.size.w) continue;
@@ -229,10 +243,8 @@ struct Sums {
         float run[kStore];
 #pragma unroll
         for (int e = 0; e < kStore; ++e) run[e] = at(i, j + e);
-        if (kTargetChannels % kColumns == 0 || first_column + channel(j) < kTargetChannels) {
-          Visitor::finish_vector<true>(run, {place.n, place.c + channel(j), place.d, place.h, place.w}, p.out.size);
+        if (kTargetChannels % kColumns == 0 || first_column + channel(j) < kTargetChannels)
           store_whole(Packed<T, kStore>::round(run), row + channel(j) * (kStore > 1 ? 1 : p.out.stride.c));
-        }
       }
     }
   }
@@ -255,7 +267,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) implicit_gemm(const Pa
   const T* starts[2 * kTiles];
 #pragma unroll
   for (int i = 0; i < 2 * kTiles; ++i) {
-    const Cell cell(p, block, i);
+    const Row cell(p, block, i);
     corners[i] = p.image.reach(phase.d.source(cell.d), phase.h.source(cell.h), phase.w.source(cell.w));
     starts[i] = p.source + cell.n * p.image.stride_n + group * kSourcePitch + corners[i].offset;
     if (!cell.exists) corners[i].w = Reach::nowhere().d;
@@ -323,7 +335,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) implicit_gemm(const Pa
       }
     }
   }
-  sums.store(p, phase, block, group, column_block * kColumns);
+  if constexpr (Fused::kExists) sums.visit(p, phase, block, group, column_block * kColumns);
+  if constexpr (Fused::kStores) sums.store(p, phase, block, group, column_block * kColumns);
 }
 
 }  // namespace
@@ -334,7 +347,7 @@ KG_LAUNCHER launch(const Call* call, const Settings* s, const Operands* o, cudaS
   const int volume = s->cells_d * s->cells_h * s->cells_w;
   const Params params{o->source,
                       packed,
-                      {o->bias},
+                      Visitor::of(o),
                       o->target,
                       Image(call->source),
                       call->target,

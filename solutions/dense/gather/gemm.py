@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from solutions.dense.merging import Filters, channel_constants
+from solutions.dense.merging import Filters, channel_constants, holds_enough
 from solutions.dense.packing import is_packed, split_sectors
 from solutions.geometry import INT32_LIMIT, Layer, Window, ceil_div, even_share, round_up
 from solutions.runtime import RATES, Offer, Plan, Rates, constants_of, norm
@@ -110,6 +110,11 @@ class Tiling(Offer):
         shared_bytes = 2 * self.stage_bytes + 16 * (self.most_taps + 1)
         return min(256 // registers, self.layer.machine.blocks_fitting(shared_bytes)) if sums <= MOST_SUMS else 0
 
+    @property
+    def fuses(self) -> bool:
+        fusion = self.layer.fusion
+        return holds_enough(self.layer, self.columns) and not (fusion.pool or fusion.prologue or fusion.partial_words)
+
     def clocks(self, r: Rates) -> float:
         products = self.words // 2 * self.tiles * THREADS // 128
         columns = self.columns * (3 if self.layer.splits else 1)
@@ -127,6 +132,8 @@ class Tiling(Offer):
         interleaved = self.layer.scatters and self.layer.windows[2].stride > 1 and target.stride[4] == 1
         writing = interleaved * target.elements * r.interleaved_store / sms
         multiplying = blocks * (stages * busy + exposed / min(blocks, self.blocks_per_sm)) + writing
+        # A chain's loads wait for memory with nothing to hide behind.
+        multiplying += self.layer.fusion.other_bytes / r.chain_bytes_per_clock / sms
         return max(multiplying, split_sectors(self.layer, math.prod(target.size[2:])) * r.split_sector)
 
     def plan(self) -> Plan:

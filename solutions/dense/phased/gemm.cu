@@ -61,6 +61,22 @@ __global__ void __launch_bounds__(128) pack_weights(const T* weight, Extent stri
   vector.store(reinterpret_cast<T*>(packed + index));
 }
 
+// The first cell of a thread's upper or lower row.
+struct Corner {
+  int d, h, w;
+
+  __device__ __forceinline__ Corner(const Params& p, const Item& item, int lane, int warp, int half)
+      : d(item.d + warp / (4 * kGroupsH) * D::kLattice),
+        h(item.h + (warp % (4 * kGroupsH) * 2 + half) * H::kLattice),
+        w(item.w + lane / 4 * kRun * W::kLattice) {
+    if (kFlat) {
+      d = h * kTileW + w;
+      w = p.width.peel(d);
+      h = p.height.peel(d);
+    }
+  }
+};
+
 struct Sums {
   float of[kRun][W::kStride][kColumns / 2];
 
@@ -96,20 +112,37 @@ struct Sums {
     Product::commit();
   }
 
+  // No phase is folded into the columns of a fused layer.
+  __device__ __forceinline__ void visit(const Params& p, int index, const Item& item) {
+    constexpr int kRow = kRun * W::kStride;
+    const Pass pass(item.pass);
+    const auto cell = [&](int i) {
+      const Corner at(p, item, threadIdx.x % 32, threadIdx.x / 32, i / kRow);
+      return cell_of({item.n, 0, at.d * D::kStride + pass.phase_d, at.h * H::kStride + pass.phase_h,
+                      at.w * W::kStride + i % kRow * W::kLattice},
+                     Extent{0, 0, p.out_d, p.out_h, p.out_w});
+    };
+    const auto channel = [&](int j) {
+      const Column column(pass.first_column + j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2);
+      return Channel::of(item.group * kTargetChannels + column.channel, column.exists());
+    };
+    const auto at = [&](int i, int j) -> float& {
+      return of[i % kRow / W::kStride][i % W::kStride][j / 2 * 4 + i / kRow * 2 + j % 2];
+    };
+    const int tiles = p.tiles_d.value * p.tiles_h.value * p.tiles_w.value;
+    const int part = index / kColumnBlocks % (tiles * D::kPhases * H::kPhases) * (kThreads / 32) + threadIdx.x / 32;
+    p.visitor.visit<TileShape<2 * kRow, kColumns / 4, true, kTargetLast ? 1 : kStore, kTargetLast ? kStore : 1>>(
+        cell, channel, at, {item.n, part});
+  }
+
   __device__ __forceinline__ void store(const Params& p, const Item& item) const {
     const Pass pass(item.pass);
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     T* image = p.y + item.n * p.out_stride.n + item.group * kTargetChannels * p.out_stride.c;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      int d = item.d + warp / (4 * kGroupsH) * D::kLattice,
-          h = item.h + (warp % (4 * kGroupsH) * 2 + half) * H::kLattice, w = item.w + lane / 4 * kRun * W::kLattice;
-      if (kFlat) {
-        d = h * kTileW + w;
-        w = p.width.peel(d);
-        h = p.height.peel(d);
-      }
-      const int od = d * D::kStride + pass.phase_d, oh = h * H::kStride + pass.phase_h, ow = w * W::kStride;
+      const Corner at(p, item, lane, warp, half);
+      const int od = at.d * D::kStride + pass.phase_d, oh = at.h * H::kStride + pass.phase_h, ow = at.w * W::kStride;
       T* cell = image + od * p.out_stride.d + oh * p.out_stride.h + ow * p.out_stride.w;
 #pragma unroll
       for (int j = 0; j < kColumns / 4; j += kTargetLast ? kStore : 1) {
@@ -126,12 +159,8 @@ struct Sums {
             const int along = i + e * !kTargetLast, across = j + e * kTargetLast;
             run[e] = of[along / W::kStride][along % W::kStride][across / 2 * 4 + half * 2 + across % 2];
           }
-          if (inside && ow + i * W::kLattice < p.out_w) {
-            const Extent at{item.n, item.group * kTargetChannels + column.channel, od + column.fold_d,
-                            oh + column.fold_h, ow + i * W::kLattice};
-            Visitor::finish_vector<kTargetLast>(run, at, Extent{0, 0, p.out_d, p.out_h, p.out_w});
+          if (inside && ow + i * W::kLattice < p.out_w)
             store_whole(Packed<T, kStore>::round(run), to + i * W::kLattice * (kTargetLast ? p.out_stride.w : 1));
-          }
         }
       }
     }
@@ -205,7 +234,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) transpose_gemm(const P
       Product::await();
       sums.pin();
     }
-    sums.store(p, item);
+    if constexpr (Fused::kExists) sums.visit(p, index, item);
+    if constexpr (Fused::kStores) sums.store(p, item);
     if (index + gridDim.x < p.items) slab.deposit(stages + parity * kStageVectors);
     item = next;
   }
@@ -225,7 +255,7 @@ KG_LAUNCHER launch(const Call* call, const Tiles* tiles, const Operands* o, cuda
   const int items = in.n * groups * tiles->d * tiles->h * tiles->w * kPasses;
   const Params params{o->source,
                       packed,
-                      {o->bias},
+                      Visitor::of(o),
                       o->target,
                       call->target.stride,
                       Image(call->source),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from solutions.dense.merging import channel_constants
+from solutions.dense.merging import channel_constants, holds_enough
 from solutions.dense.packing import gemm_family, is_near, split_sectors
 from solutions.geometry import INT32_LIMIT, C, D, Layer, Phases, W, ceil_div, widest_vector
 from solutions.runtime import RATES, Constants, Extent, Offer, Plan, Rates, constants_of
@@ -178,6 +178,17 @@ class Tiling(Offer):
             blocks -= 1
         return blocks
 
+    @property
+    def fuses(self) -> bool:
+        fusion, folds = self.layer.fusion, self.d.fold * self.h.fold > 1
+        return holds_enough(self.layer, self.columns) and not (
+            fusion.pool or fusion.prologue or (fusion.source and folds)
+        )
+
+    @property
+    def partials(self) -> int:
+        return math.prod(self.tiles) * len(self.d.count) * len(self.h.count) * self.threads // 32
+
     def clocks(self, r: Rates) -> float:
         w, itemsize = self.axes[2], self.layer.itemsize
         taps = sum(self.d.count) / len(self.d.count) * sum(self.h.count) / len(self.h.count) * w.window.size
@@ -193,7 +204,7 @@ class Tiling(Offer):
             read = max(read, self.slabs * self.chunks * (16 // itemsize) * self.rows * self.row_loads // 8)
         resident = self.slabs <= 2 and self.blocks % (self.passes * self.layer.merged_groups) == 0
         read += 0 if resident else self.slabs * self.weight_vectors // 2
-        stores = self.threads * self.sums / self.store
+        stores = self.threads * self.sums / self.store * self.layer.fusion.stores
         write = stores * (16 if self.target_last else max(self.run * w.window.stride * itemsize, 16)) / 32
         # What one block cannot hide behind its own products, another block on the multiprocessor does.
         exposed = self.slabs * (r.stage + max(r.load - multiply / self.slabs, 0)) + write / 2 + r.item

@@ -139,8 +139,8 @@ __device__ __forceinline__ void gather(const Params& p, const float* terms, int 
       }
       const int oh = row * H::kStride + phase - H::kPadding, ow = cell * W::kStride;
       if (oh >= 0)
-        Visitor::finish_vector<false>(sums, {corner.n, corner.c, corner.d, oh, ow},
-                                      Extent{0, 0, p.out_d, p.out_h, p.out_w});
+        p.visitor.finish_vector<false>(sums, {corner.n, corner.c, corner.d, oh, ow},
+                                       Extent{0, 0, p.out_d, p.out_h, p.out_w});
 #pragma unroll
       for (int i = 0; i < W::kStride; i += kStore)
         if (within(oh, p.out_h) && ow + i < p.out_w)
@@ -239,7 +239,7 @@ KG_LAUNCHER launch(const Call* call, const Settings* s, const Operands* o, cudaS
   const int pieces = ceil_div((out.d - 1 + D::kPadding) / D::kStride + 1, s->planes);
   const Params params{o->source,
                       o->weight,
-                      {o->bias},
+                      Visitor::of(o),
                       o->target,
                       call->target.stride,
                       int(in.d),

@@ -209,6 +209,26 @@ __device__ __forceinline__ void add(const uint4* stage, int own_row, Sums<kRun>&
   }
 }
 
+__device__ __forceinline__ void visit(const Params& p, int index, const Item& item, Sums<kRun>& sums) {
+  const auto cell = [&](int i) KG_INLINE {
+    const int run = threadIdx.x / 32 * 16 + i / kRun * 8 + threadIdx.x % 32 / 4;
+    const Place own = place_of(run);
+    const int d = item.cell.d + (D::kCells > 1 ? own.d * D::kLattice : 0);
+    return cell_of({item.n, 0, d, item.cell.h + (own.h + kRunsDown * i % kRun) * H::kLattice,
+                    item.cell.w + (own.w + !kRunsDown * i % kRun) * W::kLattice},
+                   p.out, run < kRuns);
+  };
+  const auto channel = [&](int j) KG_INLINE {
+    const int own = item.column_block * kColumns + channel_of<kTargetLast ? kStore : 1>(sums.column(j));
+    return Channel::of(item.group * kTargetChannels + own, kTargetChannels % kColumns == 0 || own < kTargetChannels);
+  };
+  const unsigned tiles = p.tiles_d.value * p.tiles_h.value * p.tiles_w.value;
+  const unsigned tile = index / (kColumnBlocks * p.groups.value);
+  p.visitor.visit<TileShape<2 * kRun, kColumns / 4, true, kTargetLast ? 1 : kStore, kTargetLast ? kStore : 1>>(
+      cell, channel, [&](int i, int j) KG_INLINE -> float& { return sums.at(i % kRun, i / kRun, j); },
+      {item.n, int(tile % tiles * 4 * kConsumers + threadIdx.x / 32)});
+}
+
 __device__ __forceinline__ void store(const Params& p, const Item& item, Sums<kRun>& sums) {
   const int first = item.column_block * kColumns;
   T* image = p.target + item.n * p.out.stride_n + (item.group * kTargetChannels + first) * p.out_stride_c;
@@ -231,11 +251,8 @@ __device__ __forceinline__ void store(const Params& p, const Item& item, Sums<kR
 #pragma unroll
         for (int e = 0; e < kStore; ++e) values[e] = sums.at(i + e * !kTargetLast, half, j + e * kTargetLast);
         const int channel = channel_of<kTargetLast ? kStore : 1>(sums.column(j));
-        if (kTargetChannels % kColumns == 0 || first + channel < kTargetChannels) {
-          Visitor::finish_vector<kTargetLast>(
-              values, {item.n, item.group * kTargetChannels + first + channel, at.d, at.h + down, at.w + right}, p.out);
+        if (kTargetChannels % kColumns == 0 || first + channel < kTargetChannels)
           store_whole(Packed<T, kStore>::round(values), to + channel * (kTargetLast ? 1 : p.out_stride_c));
-        }
       }
     }
   }
@@ -249,7 +266,6 @@ __device__ __forceinline__ void relay(const Params& p, const Item& item, Sums<kR
   const int lane = threadIdx.x % 32, own_channel = lane / kCells, first = item.column_block * kColumns + own_channel;
   T* image = p.target + item.n * p.out.stride_n + (item.group * kTargetChannels + first) * p.out_stride_c;
   int offsets[kTurns];
-  Place cells[kTurns];
 #pragma unroll
   for (int turn = 0; turn < kTurns; ++turn) {
     const int cell = turn * 32 + lane % kCells, run = threadIdx.x / 32 * 16 + cell / kRun;
@@ -257,7 +273,6 @@ __device__ __forceinline__ void relay(const Params& p, const Item& item, Sums<kR
     const Reach at = p.out.reach(item.cell.d + own.d * D::kLattice, item.cell.h + own.h * H::kLattice,
                                  item.cell.w + (own.w + cell % kRun) * W::kLattice);
     offsets[turn] = run < kRuns && p.out.holds(at, {}) ? at.offset : -1;
-    cells[turn] = {at.d, at.h, at.w};
   }
 #pragma unroll
   for (int block = 0; block < kColumns / 8; ++block) {
@@ -274,10 +289,7 @@ __device__ __forceinline__ void relay(const Params& p, const Item& item, Sums<kR
       for (int turn = 0; turn < kTurns; ++turn) {
         const bool real =
             offsets[turn] >= 0 && (kTargetChannels % kColumns == 0 || first + 8 * block + c < kTargetChannels);
-        const Extent at{item.n, item.group * kTargetChannels + first + 8 * block + c, cells[turn].d, cells[turn].h,
-                        cells[turn].w};
-        const T value =
-            narrow<T>(Visitor::finish(buffer[(c + own_channel) * kPitch + turn * 32 + lane % kCells], at, p.out, real));
+        const T value = narrow<T>(buffer[(c + own_channel) * kPitch + turn * 32 + lane % kCells]);
         if (real) (image + (8 * block + c) * p.out_stride_c)[offsets[turn]] = value;
       }
   }
@@ -305,8 +317,7 @@ __device__ __forceinline__ void relay_last(const Params& p, const Item& item, Su
 #pragma unroll
       for (int j = 0; j < kColumns / 4; ++j)
         if (const int c = sums.column(j); c < kTargetChannels)
-          values[cell * kTargetChannels + c] = narrow<T>(
-              Visitor::finish(sums.at(i, half, j), {item.n, first + c, at.d, at.h, at.w}, p.out, run < kRuns));
+          values[cell * kTargetChannels + c] = narrow<T>(sums.at(i, half, j));
     }
     __syncwarp();
 #pragma unroll 8
@@ -339,7 +350,10 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring, float* buf
       ring.release();
       ring.advance();
     });
-    if constexpr (!kRelayWords) {
+    if constexpr (Fused::kExists) visit(p, index, item, sums);
+    if constexpr (!Fused::kStores) {
+      continue;
+    } else if constexpr (!kRelayWords) {
       store(p, item, sums);
     } else if constexpr (kTargetLast) {
       relay_last(p, item, sums, buffer);
@@ -373,7 +387,7 @@ KG_LAUNCHER launch(const Call* call, const Settings* s, const Operands* o, cudaS
   const int passes = s->groups * kColumnBlocks, vectors = passes * kTapGroups * kSlabs * kWeightVectors;
   const Params params{Source(o->source, call->source),
                       packed,
-                      {o->bias},
+                      Visitor::of(o),
                       o->target,
                       Image(call->target),
                       call->target.stride.c,

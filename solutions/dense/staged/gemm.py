@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from solutions.dense.merging import channel_constants, mergings
+from solutions.dense.merging import channel_constants, holds_enough, mergings
 from solutions.dense.packing import split_sectors
 from solutions.dense.staged.cuts import Cuts, cuts_of
 from solutions.dense.staged.ring import RESERVED_REGISTERS, Products, Ring, chunk_choices, column_choices, promising
@@ -119,10 +119,27 @@ class Tiling(Offer):
     def weight_vectors(self) -> int:
         return self.products.total // self.run * 2 * self.columns
 
+    @property
+    def _streams(self) -> float:
+        """Counts the tensors that a consumer reads or writes a value of, for each of its sums."""
+        fusion, target_bytes = self.layer.fusion, self.layer.target.elements * self.layer.itemsize
+        spans_samples = self.layer.view.batch_as_depth and self.cuts[0].cells > 1
+        return fusion.stores + fusion.other_bytes / target_bytes + fusion.sample_operands * spans_samples
+
+    @property
+    def fuses(self) -> bool:
+        """A prologue runs on what passes through the loaders' registers."""
+        fusion = self.layer.fusion
+        return holds_enough(self.layer, self.columns) and not (fusion.pool or (fusion.prologue and self.direct))
+
+    @property
+    def partials(self) -> int:
+        return math.prod(cut.tiles for cut in self.cuts) * 4 * self.consumers
+
     def fits(self) -> bool:
         products = self.products
         unrolled = products.total * products.pieces * (not products.narrow)
-        if unrolled > MOST_PRODUCTS or math.prod(cut.groups for cut in self.cuts) > MOST_TAP_GROUPS:
+        if not self.fuses or unrolled > MOST_PRODUCTS or math.prod(cut.groups for cut in self.cuts) > MOST_TAP_GROUPS:
             return False
         if 32 * (self.points * self.chunks + self.weight_vectors) > self.layer.machine.shared_bytes:
             return False
@@ -162,7 +179,7 @@ class Tiling(Offer):
 
     def clocks(self, r: Rates) -> float:
         stage = self.ring.stage_clocks(self.products, r)
-        item = self.stages * self.reaching_share * stage + r.item + self._store_clocks(r)
+        item = self.stages * self.reaching_share * stage + r.item + self._store_clocks(r) * self._streams
         w, layer = self.cuts[2], self.layer
         splitting = split_sectors(layer, layer.target.size[4]) * (w.tiles > 1)
         splitting *= r.split_sector + r.split_row * 32 / (w.cells * layer.itemsize)

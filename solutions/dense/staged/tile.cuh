@@ -7,6 +7,7 @@
 
 #include "dense/staged/ring.cuh"
 #include "dense/taps.cuh"
+#include "epilogue/visitor.cuh"
 
 namespace {
 
@@ -156,8 +157,13 @@ struct Tile {
           words[e] = __byte_perm(pieces[2 * e].word[0], pieces[2 * e + 1].word[0], half ? 0x7632 : 0x5410);
         } else {
           words[e] = pieces[e / Piece::kWords].word[e % Piece::kWords];
-          if (sizeof(T) == 4) words[e] = round_to_tf32(words[e]);
         }
+        if constexpr (Fused::kPrologue) {
+          const float values[] = {Fused::prologue(element_of<T>(words + e, 0)),
+                                  sizeof(T) == 2 ? Fused::prologue(element_of<T>(words + e, sizeof(T) == 2)) : 0};
+          words[e] = Packed<T, 4 / sizeof(T)>::round(values).word[0];
+        }
+        if (sizeof(T) == 4) words[e] = round_to_tf32(words[e]);
       }
       if (!task.exists || (Shape::kPairs && !within(point, Shape::kPoints))) continue;
       if constexpr (Shape::kByPosition) {

@@ -41,7 +41,8 @@ def _as_planes(side: Layout) -> Layout:
 def staged_view(layer: Layer) -> Layer | None:
     """Returns the layer as the kernels see it, if they can. Images become one volume, so a tile can span several."""
     views, batch = [layer], layer.source.size[0]
-    if layer.windows[0].is_identity and layer.windows[0].extent == 1:
+    # A partial result of a total must lie in one sample.
+    if layer.windows[0].is_identity and layer.windows[0].extent == 1 and not layer.fusion.partial_words:
         windows = Window(extent=batch, out_extent=batch), *layer.windows[1:]
         source, target = _as_planes(layer.source), _as_planes(layer.target)
         views.insert(0, replace(layer, windows=windows, source=source, target=target, view=View(batch_as_depth=True)))

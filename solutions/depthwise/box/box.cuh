@@ -53,8 +53,9 @@ struct Params {
 // Convolves the block's boxes. `enter(corner)` may start loads into the own tile, and `visit()` may read both tiles
 // before the results take the own tile's place.
 template <class Enter, class Visit>
-__device__ __forceinline__ void each_box(const Params& p, uint4* halo, int channel, int part, float bias, Enter enter,
-                                         Visit visit) {
+__device__ __forceinline__ void each_box(const Params& p, uint4* halo, int channel, int part, const Visitor& visitor,
+                                         Enter enter, Visit visit) {
+  const float bias = visitor.start(channel);
   uint4* own = halo + Halo::kSize;
   uint32_t* table = reinterpret_cast<uint32_t*>(own + Own::kSize);
   const auto load_halo = [&](Corner at) {
@@ -81,7 +82,7 @@ __device__ __forceinline__ void each_box(const Params& p, uint4* halo, int chann
     Arithmetic::convolve(halo, table, bias, own, [&](float sum, int strip, int row, int column) {
       const Corner at = p.corner(box + p.parts);
       const int d = at.d + strip / kPlaneStrips, h = at.h + strip % kPlaneStrips * kRun + row;
-      return Visitor::finish(sum, {at.n, channel, d, h, at.w + column}, p.out);
+      return visitor.finish(sum, {at.n, channel, d, h, at.w + column}, p.out);
     });
     __syncthreads();
   }

@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const uint4* first_tap = tiles + share / kRowShares * D::kDilation * Halo::kPlanePitch +
                            Tile<Halo>::row(share % kRowShares * kOwnRows * H::kDilation);
   const auto load_x = [&](Corner at) { Tile<Own>::load(own, x + channel * p.out.stride_c, p.out, at); };
-  each_box(p, tiles, channel, part, 0.f, load_x, [&] {
+  each_box(p, tiles, channel, part, Visitor{}, load_x, [&] {
     sums.correlate(first_tap, own, warp / kShares);
     if (kBias) bias_sum += box_sum(tiles);
     __syncthreads();

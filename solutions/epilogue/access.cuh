@@ -1,0 +1,54 @@
+// How a chain reads and writes its further tensors. An Access says what is known of one when the kernel is built.
+#pragma once
+
+#include "epilogue/tile.cuh"
+
+enum Pitch { kNone, kUnit, kAny };
+
+// The compiler may share and move these loads, because nothing writes to an operand while the kernel runs.
+template <class Element, int kCount>
+__device__ __forceinline__ Packed<Element, kCount> load_unchanging(const Element* from) {
+#ifdef KG_EMULATED
+  return Packed<Element, kCount>::load(from);
+#else
+  Packed<Element, kCount> vector;
+  uint32_t* w = vector.word;
+  if constexpr (vector.kBytes == 16) {
+    asm("ld.global.nc.v4.b32 {%0,%1,%2,%3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from));
+  } else if constexpr (vector.kBytes == 8) {
+    asm("ld.global.nc.v2.b32 {%0,%1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
+  } else if constexpr (vector.kBytes == 4) {
+    asm("ld.global.nc.b32 %0, [%1];" : "=r"(w[0]) : "l"(from));
+  } else {
+    asm("ld.global.nc.u16 %0, [%1];" : "=r"(w[0]) : "l"(from));
+  }
+  return vector;
+#endif
+}
+
+// With kLikeTarget, the tensor has the target's strides, width and alignment, and so the same vectors.
+template <class Element, Pitch kSample, Pitch kChannel, Pitch kPosition, bool kLikeTarget>
+struct Access {
+  template <class Tile>
+  static __device__ __forceinline__ Element* address(const Strided& tensor, const Tile& t, int i, int j) {
+    const auto times = [](Pitch pitch, int index, int64_t stride) -> int64_t {
+      return pitch == kNone ? 0 : pitch == kUnit ? index : index * stride;
+    };
+    const int64_t cell =
+        times(kSample, t.cells[i].n, tensor.n) + times(kPosition, t.cells[i].position, tensor.position);
+    return static_cast<Element*>(tensor.data) + cell + times(kChannel, t.channel(j).index, tensor.c);
+  }
+
+  template <class Tile>
+  static __device__ __forceinline__ float load(const Strided& tensor, const Tile& t, int i, int j) {
+    constexpr int kCells = kLikeTarget ? Tile::kCellVector : 1, kChannels = kLikeTarget ? Tile::kChannelVector : 1;
+    const Element* first = address(tensor, t, i - i % kCells, j - j % kChannels);
+    return element_of<Element>(load_unchanging<Element, kCells * kChannels>(first).word, i % kCells + j % kChannels);
+  }
+
+  template <class Tile>
+  static __device__ __forceinline__ void store(const Strided& tensor, const Tile& t, int i, int j, float value) {
+    const bool owned = kChannel == kNone && Tile::kFragments ? threadIdx.x % 4 == 0 : true;
+    if (owned && t.cells[i].real && t.channel(j).real) *address(tensor, t, i, j) = narrow<Element>(value);
+  }
+};

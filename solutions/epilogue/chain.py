@@ -1,0 +1,85 @@
+"""A chain as data: a small graph over the values of one convolution, each with its sample, channel and position."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+from solutions.epilogue.operations import OPERATIONS
+from solutions.geometry import C, Layout
+
+TOTAL_WORDS = {"sum": 1, "max": 1, "min": 1, "moments": 3}  # The kinds of total, in the order of totals.cu.
+ACROSS = {f"{kind} across channels": kind for kind in ("sum", "max", "min")}
+
+
+class Step(NamedTuple):
+    """Its operation is one of OPERATIONS or ACROSS, or "value", "constant" or "operand". Inputs are earlier steps."""
+
+    operation: str
+    inputs: tuple[int, ...] = ()
+    number: float = 0  # A constant's value, or an operand's index.
+
+
+class Strided(NamedTuple):
+    """A tensor as samples by channels by positions. An axis along which it does not vary has one element."""
+
+    layout: Layout
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.layout.elements * self.dtype.itemsize
+
+
+class Chain(NamedTuple):
+    """Step 0 is the value that it starts from."""
+
+    steps: tuple[Step, ...] = (Step("value"),)
+    operands: tuple[Strided, ...] = ()
+    kept: int | None = 0  # The step that takes the value's place in the kernel.
+    outputs: tuple[tuple[int, Strided], ...] = ()  # Further steps that are stored.
+    totals: tuple[tuple[int, str], ...] = ()  # Steps that are reduced over the positions, and the kind of each.
+
+    @property
+    def is_empty(self) -> bool:
+        return self == Chain()
+
+    @property
+    def results(self) -> list[int]:
+        return [*[self.kept] * (self.kept is not None), *(step for step, _ in (*self.outputs, *self.totals))]  # type: ignore[list-item]
+
+    @property
+    def instructions(self) -> int:
+        return sum(OPERATIONS[step.operation].instructions for step in self.steps if step.operation in OPERATIONS)
+
+    def variation(self) -> list[tuple[bool, bool]]:
+        """Says of each step whether it varies from cell to cell, and from channel to channel."""
+        found: list[tuple[bool, bool]] = []
+        for step in self.steps:
+            if step.operation == "operand":
+                size = self.operands[int(step.number)].layout.size
+                found.append((size[0] * size[2] > 1, size[C] > 1))
+            elif step.operation == "value" or step.operation in ACROSS:
+                found.append((True, step.operation == "value"))
+            else:
+                found.append((any(found[i][0] for i in step.inputs), any(found[i][1] for i in step.inputs)))
+        return found
+
+    def needed(self, results: Iterable[int], given: Iterable[int] = ()) -> list[int]:
+        """Lists the steps that lead to these results, in order, without looking behind those that are given."""
+        found, stops = set(results), set(given)
+        for index in reversed(range(len(self.steps))):
+            found.update(self.steps[index].inputs if index in found and index not in stops else ())
+        return sorted(found)
+
+    def pruned(self) -> tuple["Chain", list[int]]:
+        """Drops what leads to no result. Also returns the former indices of the operands that are left."""
+        new = {old: index for index, old in enumerate(self.needed([0, *self.results]))}
+        used = [int(self.steps[old].number) for old in new if self.steps[old].operation == "operand"]
+        steps = tuple(
+            Step(name, tuple(new[i] for i in inputs), used.index(int(number)) if name == "operand" else number)
+            for name, inputs, number in (self.steps[old] for old in new)
+        )
+        outputs = tuple((new[step], tensor) for step, tensor in self.outputs)
+        totals, kept = tuple((new[step], kind) for step, kind in self.totals), new.get(self.kept)  # type: ignore[arg-type]
+        return Chain(steps, tuple(self.operands[index] for index in used), kept, outputs, totals), used

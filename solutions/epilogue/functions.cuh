@@ -1,0 +1,80 @@
+// The functions of operations.py that are more than one instruction. Each is within a few millionths of the true value,
+// takes at most two results of the special-function unit, and treats infinities and NaN as PyTorch does.
+#pragma once
+
+#include "primitives/numeric.cuh"
+
+namespace fast {
+
+#ifdef KG_EMULATED
+inline float exp2(float x) { return exp2f(x); }
+inline float log2(float x) { return log2f(x); }
+inline float reciprocal(float x) { return 1 / x; }
+inline float normal_reciprocal(float x) { return 1 / x; }
+#else
+#define KG_SPECIAL(name, instruction)              \
+  __device__ __forceinline__ float name(float x) { \
+    asm(instruction ".f32 %0, %0;" : "+f"(x));     \
+    return x;                                      \
+  }
+KG_SPECIAL(exp2, "ex2.approx.ftz")
+KG_SPECIAL(log2, "lg2.approx.ftz")
+KG_SPECIAL(reciprocal, "rcp.approx")
+KG_SPECIAL(normal_reciprocal, "rcp.approx.ftz")  // It is quicker, but takes a subnormal number for zero.
+#undef KG_SPECIAL
+#endif
+
+__device__ __forceinline__ float max(float a, float b) {
+#if __CUDA_ARCH__ >= 800 && !defined(KG_EMULATED)
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a > b || a != a ? a : b;
+#endif
+}
+
+__device__ __forceinline__ float min(float a, float b) {
+#if __CUDA_ARCH__ >= 800 && !defined(KG_EMULATED)
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a < b || a != a ? a : b;
+#endif
+}
+
+constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
+
+__device__ __forceinline__ float exp(float x) { return exp2(x * kLog2E); }
+__device__ __forceinline__ float sigmoid(float x) { return normal_reciprocal(1 + exp2(x * -kLog2E)); }
+
+// Near zero the difference would cancel, and a series takes over. So it does in the next two.
+__device__ __forceinline__ float tanh(float x) {
+  const float far = 1 - 2 * normal_reciprocal(1 + exp2(x * (2 * kLog2E)));
+  return fabsf(x) < 0.06f ? x + x * (x * x * (-1.f / 3)) : far;
+}
+
+__device__ __forceinline__ float expm1(float x) {
+  return fabsf(x) < 0.04f ? x + x * x * (0.5f + x * (1.f / 6)) : exp(x) - 1;
+}
+
+__device__ __forceinline__ float softplus(float x) {
+  const float u = exp2(fabsf(x) * -kLog2E);
+  return max(x, 0) + (u < 0.06f ? u + u * u * (-0.5f + u * (1.f / 3 - 0.25f * u)) : log2(1 + u) * kLn2);
+}
+
+// With n = e^x (e^x + 2), the tanh of softplus is n / (n + 2). From 20 up that is 1.
+__device__ __forceinline__ float mish(float x) {
+  const float e = exp(fminf(x, 20)), n = e * (e + 2);
+  return x * (n * normal_reciprocal(n + 2));
+}
+
+// The tail of the normal distribution is formula 7.1.26 of Abramowitz and Stegun.
+__device__ __forceinline__ float gelu(float x) {
+  const float t = normal_reciprocal(1 + 0.231641888f * fabsf(x));
+  const float series =
+      t * (0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576014f + t * 0.530702715f))));
+  const float tail = series * exp2(x * x * (-0.5f * kLog2E));
+  return x * (x < 0 ? tail : 1 - tail);
+}
+
+}  // namespace fast

@@ -1,0 +1,46 @@
+"""The elementwise operations that a chain is made of. Every value is a float32, and a truth value is 0 or 1."""
+
+from typing import NamedTuple
+
+
+class Operation(NamedTuple):
+    code: str  # It has a field for each input.
+    instructions: int = 1
+
+
+OPERATIONS = {
+    "add": Operation("{} + {}"),
+    "sub": Operation("{} - {}"),
+    "mul": Operation("{} * {}"),
+    "neg": Operation("-{}", 0),
+    "abs": Operation("fabsf({})", 0),
+    "maximum": Operation("fast::max({}, {})"),
+    "minimum": Operation("fast::min({}, {})"),
+    "lt": Operation("{} < {}"),
+    "le": Operation("{} <= {}"),
+    "eq": Operation("{} == {}"),
+    "ne": Operation("{} != {}"),
+    "where": Operation("{} != 0 ? {} : {}"),
+    "floor": Operation("floorf({})", 2),
+    "ceil": Operation("ceilf({})", 2),
+    "round": Operation("rintf({})", 2),
+    "trunc": Operation("truncf({})", 2),
+    "as_bfloat16": Operation("widen(narrow<__nv_bfloat16>({}))", 2),
+    "as_float16": Operation("widen(narrow<__half>({}))", 2),
+    "reciprocal": Operation("fast::reciprocal({})", 6),
+    "rsqrt": Operation("rsqrtf({})", 4),
+    "sqrt": Operation("sqrtf({})", 10),
+    "exp": Operation("fast::exp({})", 2),
+    "expm1": Operation("fast::expm1({})", 8),
+    "sigmoid": Operation("fast::sigmoid({})", 4),
+    "tanh": Operation("fast::tanh({})", 9),
+    "softplus": Operation("fast::softplus({})", 12),
+    "mish": Operation("fast::mish({})", 9),
+    "gelu": Operation("fast::gelu({})", 14),
+    "log": Operation("logf({})", 22),
+    "log1p": Operation("log1pf({})", 26),
+    "erf": Operation("erff({})", 24),
+    "sin": Operation("sinf({})", 40),
+    "cos": Operation("cosf({})", 40),
+    "pow": Operation("powf({}, {})", 60),
+}

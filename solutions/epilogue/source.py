@@ -1,0 +1,165 @@
+"""Writes chains as the struct `Fused`, which visitor.cuh calls.
+
+A chain runs over a thread's tile in stages, and a new one starts after each reduction across channels. Within a stage
+the outer loop takes the channels, so what depends on the channel alone is worked out once.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from solutions.epilogue.chain import ACROSS, Chain, Strided
+from solutions.epilogue.operations import OPERATIONS
+from solutions.runtime.plan import C_TYPES
+
+HEADERS = "access", "reductions"
+CELLS, CHANNELS = (
+    f"#pragma unroll\nfor (int {i} = 0; {i} < Tile::k{n}; ++{i}) {{" for i, n in (("i", "Cells"), ("j", "Channels"))
+)
+
+
+def _literal(number: float) -> str:
+    rounded = torch.tensor(number, dtype=torch.float32, device="cpu").item()
+    special = '__builtin_nanf("")' if math.isnan(rounded) else f"({'-' * (rounded < 0)}__builtin_huge_valf())"
+    return f"({rounded!r}f)" if math.isfinite(rounded) else special
+
+
+def _kind(name: str) -> str:
+    return f"Of{name.title()}"
+
+
+class _Writer:
+    """The chain's tensors start at index `first`: its operands, its outputs, and its totals."""
+
+    def __init__(self, chain: Chain, first: int = 0, target: Strided | None = None) -> None:
+        self.chain, self.steps, self.first, self.target = chain, chain.steps, first, target
+        self.by_cell, self.by_channel = zip(*chain.variation(), strict=True)
+        self.stages: list[int] = []
+        for step in chain.steps:
+            self.stages.append(max((self.stages[i] for i in step.inputs), default=0) + (step.operation in ACROSS))
+
+    def name(self, index: int) -> str:
+        step, per_cell = self.steps[index], self.by_cell[index] and not self.by_channel[index]
+        return _literal(step.number) if step.operation == "constant" else f"v{index}" + "[i]" * per_cell
+
+    def access(self, tensor: Strided) -> str:
+        axes = zip(tensor.layout.size, tensor.layout.stride, strict=True)
+        pitches = ["kNone" if size == 1 else "kUnit" if stride == 1 else "kAny" for size, stride in axes]
+        alike = self.target and (tensor.layout, tensor.nbytes) == (self.target.layout, self.target.nbytes)
+        return f"Access<{C_TYPES[tensor.dtype]}, {', '.join(pitches)}, {int(bool(alike))}>"
+
+    def site(self, index: int) -> str:
+        return f"t, {'i' if self.by_cell[index] else 0}, {'j' if self.by_channel[index] else 0}"
+
+    def expression(self, index: int) -> str:
+        operation, inputs, number = self.steps[index]
+        if operation == "operand":
+            tensor = self.chain.operands[int(number)]
+            return f"{self.access(tensor)}::load(tensors[{self.first + int(number)}], {self.site(index)})"
+        if operation in ACROSS:
+            return f"join_lanes<{_kind(ACROSS[operation])}, 1, 4>(own{index}[i])"
+        return OPERATIONS[operation].code.format(*map(self.name, inputs))
+
+    def define(self, indices: Sequence[int], by_cell: bool, by_channel: bool) -> Iterator[str]:
+        for index in indices:
+            if (self.by_cell[index], self.by_channel[index], True) == (by_cell, by_channel, self.is_computed(index)):
+                value = self.expression(index)
+                in_array = by_cell and not by_channel
+                yield f"float v{index}[Tile::kCells];\n{CELLS} v{index}[i] = {value}; }}" if in_array else ""
+                yield "" if in_array else f"const float v{index} = {value};"
+
+    def is_computed(self, index: int) -> bool:
+        return self.steps[index].operation not in ("constant", "value")
+
+    def stores(self, by_channel: bool) -> Iterator[str]:
+        for place, (index, tensor) in enumerate(self.chain.outputs, self.first + len(self.chain.operands)):
+            if self.by_channel[index] == by_channel:
+                yield f"{self.access(tensor)}::store(tensors[{place}], {self.site(index)}, {self.name(index)});"
+
+    def sweep(self, held: int, results: Sequence[int], inner: Sequence[str], around: Sequence[str] = ("", "")) -> str:
+        """Works out `results` from the step that the tile holds, and then runs the `inner` lines on each value."""
+        per_cell = [index for index in range(len(self.steps)) if not self.by_channel[index]]
+        needed = [index for index in self.chain.needed(results, [held, *per_cell]) if index != held]
+        lines = [CHANNELS, *self.define(needed, False, True), around[0], CELLS, f"const float v{held} = t.at(i, j);"]
+        return "\n".join(filter(None, [*lines, *self.define(needed, True, True), *inner, "}", around[1], "}"]))
+
+    def carried(self, stage: int, held: int) -> int:
+        """Returns the one step that later stages need of this one, or `held` if they must work several out again."""
+        later = [index for index, each in enumerate(self.stages) if each > stage]
+        reducing = {
+            index for index in later if self.stages[index] == stage + 1 and self.steps[index].operation in ACROSS
+        }
+        used = {i for index in later if index not in reducing for i in self.steps[index].inputs}
+        own = [i for i in used | set(self.chain.results) if self.stages[i] <= stage and self.by_channel[i]]
+        from_value = [
+            i for i in own if 0 in self.chain.needed([i], [k for k, by in enumerate(self.by_channel) if not by])
+        ]
+        return from_value[0] if len(from_value) == 1 else held
+
+    def lines(self) -> Iterator[str]:
+        chain, held, last = self.chain, 0, max(self.stages)
+        yield from self.define(range(len(self.steps)), False, False)
+        for stage in range(last + 1):
+            yield from self.define([index for index, each in enumerate(self.stages) if each == stage], True, False)
+            if stage == last:
+                break
+            inner, carried = [], self.carried(stage, held)
+            results: list[int] = []
+            for index, (operation, inputs, _) in enumerate(self.steps):
+                if operation in ACROSS and self.stages[index] == stage + 1:
+                    kind, own = _kind(ACROSS[operation]), f"own{index}"
+                    yield f"float {own}[Tile::kCells];\n{CELLS} {own}[i] = {kind}::kStart; }}"
+                    inner += [f"if (t.channel(j).real) {own}[i] = {kind}::join({own}[i], {self.name(inputs[0])});"]
+                    results += inputs
+            yield self.sweep(held, [*results, carried], [*inner, f"t.at(i, j) = v{carried};" * (carried != held)])
+            held = carried
+
+        first_total = self.first + len(chain.operands) + len(chain.outputs)
+        totals = list(enumerate(chain.totals, first_total))
+        starts = [f"Total<{_kind(kind)}> total{place};" for place, (_, kind) in totals]
+        inner = [*self.stores(True), *(f"total{place}.add(census, i, v{index});" for place, (index, _) in totals)]
+        inner += [f"t.at(i, j) = v{chain.kept};"] * (chain.kept is not None)
+        ends = [f"total{place}.write(census, tensors[{place}], j);" for place, _ in totals]
+        yield "const Census<Tile> census(t);" * bool(totals)
+        yield self.sweep(
+            held, [i for i in chain.results if self.by_channel[i]], inner, ["\n".join(starts), "\n".join(ends)]
+        )
+        yield from (f"{CELLS} {line} }}" for line in self.stores(False))
+
+
+def tensors_of(chain: Chain) -> int:
+    return len(chain.operands) + len(chain.outputs) + len(chain.totals)
+
+
+def source_of(prologue: Chain, first: Chain, pool: str, second: Chain, target: Strided) -> str:
+    """`pool` names the kind of the pool between the two chains, if there is one. The last of them ends in `target`."""
+    writers = _Writer(first, 0, None if pool else target), _Writer(second, tensors_of(first), target)
+    bodies = ["\n".join(filter(None, writer.lines())) for writer in writers]
+    entry = _Writer(prologue)
+    steps = range(len(prologue.steps))
+    entering = "\n".join(filter(None, [*entry.define(steps, False, False), *entry.define(steps, True, True)]))
+    includes = "".join(f'#include "epilogue/{name}.cuh"\n' for name in HEADERS)
+    return f"""#define KG_FUSED
+{includes}namespace {{
+struct Fused {{
+static constexpr bool kExists = true, kStores = {int((second if pool else first).kept is not None)};
+static constexpr bool kPrologue = {int(not prologue.is_empty)};
+static constexpr int kTensors = {tensors_of(first) + tensors_of(second)};
+using Pool = {_kind(pool or "sum")};
+
+static __device__ __forceinline__ float prologue(const float v0) {{
+{entering}
+return v{prologue.kept};
+}}
+
+template <bool kPooled, class Tile>
+static __device__ __forceinline__ void run(const Tile& t, const Strided* tensors) {{
+if constexpr (!kPooled) {{
+{bodies[0]}
+}} else {{
+{bodies[1]}
+}}
+}}
+}};
+}}"""

@@ -1,0 +1,65 @@
+// A thread's sums as a chain sees them, whichever kernel made them, and the further tensors that it reads and writes.
+#pragma once
+
+#include "primitives/launch.cuh"
+
+// Where a value lies in the layer's output. The position counts through the depth, the rows and the columns.
+struct Site {
+  int64_t n, c, position;
+};
+
+struct Cell {
+  int n, position;
+  bool real;
+};
+
+// One that is not `real` lies in a tile's overhang. It has the index of one that is.
+struct Channel {
+  int index;
+  bool real;
+
+  static __device__ Channel of(int index, bool real) { return {real ? index : 0, real}; }
+};
+
+// Names the partial result to which a tile adds up. All its cells lie in sample `n`.
+struct Part {
+  int n, index;
+};
+
+// A thread has kCells by kChannels values. They fall into groups of kCellVector cells or kChannelVector channels, each
+// of which is one aligned vector of the target. With kFragments a warp works as in mma.cuh: four adjacent lanes have
+// the same cells, and lanes that are four apart have the same channels.
+template <int kCellCount, int kChannelCount, bool kAreFragments = false, int kAlongCells = 1, int kAlongChannels = 1>
+struct TileShape {
+  static constexpr int kCells = kCellCount, kChannels = kChannelCount;
+  static constexpr int kCellVector = kAlongCells, kChannelVector = kAlongChannels;
+  static constexpr bool kFragments = kAreFragments;
+};
+
+// `at(i, j)` is the value of `cells[i]` in `channel(j)`, which the chain may overwrite.
+template <class Shape, class Channels, class Values>
+struct SumTile : Shape {
+  Cell cells[Shape::kCells];
+  Channels channel;
+  Values at;
+  Part part;
+
+  template <class Cells>
+  __device__ __forceinline__ SumTile(Cells cell, Channels channel, Values at, Part part)
+      : channel(channel), at(at), part(part) {
+#pragma unroll
+    for (int i = 0; i < Shape::kCells; ++i) cells[i] = cell(i);
+  }
+};
+
+// A tensor of samples by channels by positions. ops/fused.py packs these, and Further.
+struct Strided {
+  void* data;
+  int64_t n, c, position;
+};
+
+template <int kTensors>
+struct Further {
+  int64_t d, h, w;  // The layer's output, before any pool.
+  Strided tensors[kTensors + !kTensors];
+};

@@ -1,0 +1,51 @@
+// Joins the partial results of a total over space into fewer, in a fixed order. Both tensors are samples by channels
+// by the words of their partial results.
+//
+// A block takes kChannels channels and one piece of the partial results, and kLanes of its threads share a channel.
+// Adjacent threads take whichever lie closer together. It is bound by the latency of its loads.
+#include "epilogue/reductions.cuh"
+
+namespace {
+
+using Kind =
+    std::conditional_t<kKind == 0, OfSum,
+                       std::conditional_t<kKind == 1, OfMax, std::conditional_t<kKind == 2, OfMin, OfMoments>>>;
+constexpr int kWords = Total<Kind>::kWords, kLanes = kThreads / kChannels;
+
+__global__ void __launch_bounds__(kThreads) join_totals(const float* source, float* target, Tensor in, Tensor out) {
+  __shared__ float joined[kLanes][kChannels][kWords];
+  const int own = kChannelsLast ? threadIdx.x % kChannels : threadIdx.x / kLanes;
+  const int lane = kChannelsLast ? threadIdx.x / kChannels : threadIdx.x % kLanes;
+  const int parts = in.size.w / kWords, pieces = out.size.w / kWords, blocks = ceil_div(in.size.c, kChannels);
+  const int piece = blockIdx.x % pieces, c = blockIdx.x / pieces % blocks * kChannels + own;
+  const int64_t n = blockIdx.x / pieces / blocks;
+
+  Total<Kind> total;
+#pragma unroll 4
+  for (int part = piece * kLanes + lane; part < (c < in.size.c ? parts : 0); part += pieces * kLanes) {
+    float words[kWords];
+#pragma unroll
+    for (int i = 0; i < kWords; ++i)
+      words[i] = source[n * in.stride.n + c * in.stride.c + (part * kWords + i) * in.stride.w];
+    total.join(words);
+  }
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+#pragma unroll
+    for (int i = 0; i < (lane >= half && lane < 2 * half ? kWords : 0); ++i) joined[lane][own][i] = total.words[i];
+    __syncthreads();
+    if (lane < half) total.join(joined[lane + half][own]);
+  }
+  if (lane > 0 || c >= in.size.c) return;
+#pragma unroll
+  for (int i = 0; i < kWords; ++i)
+    target[n * out.stride.n + c * out.stride.c + (piece * kWords + i) * out.stride.w] = total.words[i];
+}
+
+}  // namespace
+
+KG_LAUNCHER launch(const Call* call, const void*, const Operands* o, cudaStream_t stream) {
+  const Extent size = call->target.size;
+  start<join_totals>(size.n * ceil_div(size.c, kChannels) * (size.w / kWords), kThreads, 0, stream, o->source,
+                     o->target, call->source, call->target);
+  return launch_error();
+}

@@ -1,0 +1,23 @@
+"""What a kernel and its planner must know of the work that is fused with a layer."""
+
+from typing import NamedTuple
+
+from solutions.geometry.layout import Layout
+from solutions.geometry.windows import Window
+
+
+class Fusion(NamedTuple):
+    source: str = ""  # The device code that epilogue/visitor.cuh calls.
+    stores: bool = True  # Whether the kernel stores its target.
+    other_bytes: int = 0  # Those that the device code itself reads and writes.
+    sample_operands: int = 0  # Those of its operands that vary by sample and channel alone.
+    across_channels: bool = False  # Whether a tile must hold every channel.
+    partial_words: int = 0  # What each channel takes in each partial result of the totals over space.
+    prologue: bool = False  # Whether the source passes through a function on its way in.
+    pool: tuple[Window, ...] = ()  # Along d, h and w, over the layer's target.
+    pooled: Layout | None = None  # What is then stored in the target's place.
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Says whether a kernel can do it to one value at a time, just before it stores that value."""
+        return self.stores and not (self.across_channels or self.partial_words or self.prologue or self.pool)

@@ -1,0 +1,1 @@
+"""`fuse`: traces a model, and cuts its graph into chains that run inside our convolutions."""

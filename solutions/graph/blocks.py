@@ -1,0 +1,148 @@
+"""Finds the blocks that one convolution could become, from the one that holds the most to the bare layer."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from solutions.epilogue.chain import Chain
+from solutions.geometry import INT32_LIMIT, Arguments, dense
+from solutions.graph import lowering, pools
+from solutions.graph.cutting import FLOATS, Cut, constant_of
+from solutions.graph.editing import Refused, arguments_of, aten, kind_of, layout_of, value_of
+from solutions.graph.grid import Grid
+from solutions.ops.convolution import DENSE, DEPTHWISE, TRANSPOSED
+from solutions.ops.fused import Block
+
+OURS = {each.forward: each for each in (DENSE, DEPTHWISE, TRANSPOSED)}
+ABILITIES = "pool", "across", "totals", "elementwise"  # Each is given up in turn.
+
+
+class Candidate(NamedTuple):
+    block: Block
+    inputs: tuple[Any, ...]  # The operator's input, weights, bias and list of operands.
+    cut: Cut  # The last.
+    nodes: list[fx.Node]  # All that it takes the place of.
+    left: dict[fx.Node, str]
+
+
+def is_convolution(node: fx.Node) -> bool:
+    return node.target is aten.convolution.default or node.target in OURS
+
+
+def _arguments(node: Any) -> Arguments:
+    if node.target in OURS:
+        return OURS[node.target].arguments([tuple(each) if isinstance(each, list) else each for each in node.args[3:]])
+    x, _, _, stride, padding, dilation, transposed, extra, groups = node.args
+    axes = value_of(x).dim() - 2
+    stride, padding, dilation, extra = (
+        tuple(each) * (axes // len(each)) for each in (stride, padding, dilation, extra)
+    )
+    return Arguments("transposed" if transposed else "dense", (), stride, padding, dilation, extra, groups)
+
+
+def _given(node: fx.Node, value: Any, of_constant: Callable[[float], Any]) -> Any:
+    """Returns the node's arguments and keywords, with `value` in the place of the one tensor that is no constant."""
+
+    def replaced(each: fx.Node) -> Any:
+        return value if (number := constant_of(each)) is None else of_constant(number)
+
+    return fx.map_arg((node.args, node.kwargs), replaced)
+
+
+def _prologue(last: Any) -> tuple[Chain, list[fx.Node]]:
+    """Takes the operators before a convolution that need nothing but one value, as far as they keep padding zero."""
+    nodes: list[Any] = []
+    while kind_of(last) in lowering.LOWERINGS and len(last.users) == 1:
+        given = [each for each in last.all_input_nodes if constant_of(each) is None]
+        if len(given) != 1 or (value_of(given[0]).dtype, layout_of(given[0])) != (
+            value_of(last).dtype,
+            layout_of(last),
+        ):
+            break
+        nodes, last = [last, *nodes], given[0]
+    steps, zero = lowering.Steps(), torch.zeros((), device="cpu")
+    value = lowering.Value(steps, 0)
+    for node in nodes:
+        arguments, keywords = _given(node, value, steps.value)
+        value = lowering.LOWERINGS[kind_of(node)](*arguments, **keywords)
+        arguments, keywords = _given(node, zero, zero.new_tensor)
+        zero = node.target(*arguments, **keywords)
+    return (Chain(steps.frozen(), kept=value.index), [last, *nodes]) if nodes and zero == 0 else (Chain(), [])
+
+
+def _pool_after(cut: Cut) -> pools.Pooled:
+    """A pool joins only if it is all that uses the chain, and reads a value of every channel."""
+    (user, *others), chain = cut.left, cut.chain()[0]
+    if others or cut.totals or kind_of(user) not in (*pools.KINDS, *pools.REDUCTIONS):
+        raise Refused(cut.left[user])
+    held = cut.held[user.all_input_nodes[0]]
+    if not all(chain.variation()[step][1] for step in chain.results) or held.dtype not in FLOATS:
+        raise Refused("it pools truth values, or what has been reduced across channels")
+    found = pools.pooled(user, cut.grid, held.probe)
+    with contextlib.suppress(Refused):
+        while len(users := list(found.node.users)) == 1 and kind_of(users[0]) in pools.KINDS:
+            found = pools.merged(found, pools.pooled(users[0], found.grid, found.probe))
+    if value_of(found.node).dtype not in FLOATS:
+        raise Refused("its result is of another type than a chain works in")
+    return found
+
+
+def _cropped(node: Any) -> tuple[Arguments, list[fx.Node]]:
+    """Takes the slices that drop outputs which the padding has added, as in a causal layer, out of that padding."""
+    a, nodes, axes = _arguments(node), [node], value_of(node).dim() - 2
+    while a.kind == "dense" and a.padding and [kind_of(user) for user in nodes[-1].users] == [aten.slice]:
+        (user,), padding = nodes[-1].users, list(a.padding) * (2 * axes // len(a.padding))
+        given = arguments_of(user)
+        axis, extent = given["dim"] % (axes + 2) - 2, value_of(nodes[-1]).shape[given["dim"]]
+        kept = range(extent)[given["start"] : given["end"] : given["step"]]
+        if axis < 0 or not kept or kept.step > 1:
+            break
+        padding[axis] -= kept.start * a.stride[axis]
+        padding[axes + axis] -= (extent - kept.stop) * a.stride[axis]
+        if min(padding) < 0:
+            break
+        a, nodes = a._replace(padding=tuple(padding)), [*nodes, user]
+    return a, nodes
+
+
+def _candidate(node: Any, abilities: Collection[str]) -> Candidate:
+    arguments, (*nodes, root) = _cropped(node) if "elementwise" in abilities else (_arguments(node), [node])
+    grid, dtype = Grid(tuple(value_of(root).shape)), value_of(root).dtype
+    cut = Cut(root, grid, grid.probe(), dtype).grow(abilities)
+    first, operands, target = cut.chain()
+    block, nodes = Block(arguments, target, target, first), [*nodes, *cut.held, *cut.totals]
+    for user in (each for each in cut.left if kind_of(each) in pools.KINDS):
+        cut.left[user] = (
+            "no kernel for this layer pools as quickly" if "pool" not in abilities else "others use its input"
+        )
+    if "pool" in abilities and cut.left:
+        try:
+            found = _pool_after(cut)
+        except Refused as reason:
+            cut.left[next(iter(cut.left))] = str(reason)
+        else:
+            first, nodes = first._replace(kept=first.results[0], outputs=()), [*nodes, *cut.left]
+            cut = Cut(found.node, found.grid, found.probe, dtype, found.scale).grow(abilities)
+            second, more, target = cut.chain()
+            block = Block(block.arguments, dense(grid.size, False), target, first, found.pool, second)
+            operands, nodes = operands + more, list(dict.fromkeys([*nodes, *cut.held, *cut.totals]))
+    block = block._replace(given=tuple(map(layout_of, operands)))
+    return Candidate(block, (*node.args[:3], operands), cut, nodes, cut.left)
+
+
+def candidates(node: Any) -> Iterator[Candidate]:
+    """The first holds all that could be fused. They may repeat."""
+    size = value_of(node).shape
+    able = value_of(node).dtype in FLOATS and max(size[0], size[2:].numel()) < INT32_LIMIT
+    prologue, before = Chain(), list[fx.Node]()
+    with contextlib.suppress(Refused):
+        prologue, before = _prologue(node.args[0]) if able else (prologue, before)
+    for first in range(0 if able else len(ABILITIES), len(ABILITIES) + 1):
+        found = _candidate(node, ABILITIES[first:])
+        if before:
+            block, inputs = found.block._replace(prologue=prologue), (before[0], *found.inputs[1:])
+            yield found._replace(block=block, inputs=inputs, nodes=[*before[1:], *found.nodes])
+        yield found

@@ -1,0 +1,82 @@
+"""Chooses among a convolution's candidates by the planner's estimates and the passes over memory that each leaves."""
+
+import math
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from solutions.geometry import Layer
+from solutions.graph.blocks import Candidate, candidates, is_convolution
+from solutions.graph.cutting import WAITS
+from solutions.graph.editing import Refused, layout_of, value_of
+from solutions.ops.families import FAMILIES
+from solutions.ops.fused import Block
+from solutions.runtime import Copy, planner
+from solutions.runtime.plan import C_TYPES
+
+WIDE_CHANNELS = 256  # From here on, cuDNN is as fast on a bare layer in channels last.
+VALUES_PER_CLOCK = 100  # That one instruction takes on a multiprocessor, whose peak is 128.
+
+
+class Chosen(NamedTuple):
+    candidate: Candidate
+    choice: planner.Choice
+
+
+def _layer(block: Block, x: fx.Node, weight: fx.Node) -> Layer:
+    return block.layer(layout_of(x), layout_of(weight), value_of(x).dtype, value_of(x).device)
+
+
+def _best(layer: Layer) -> planner.Choice | None:
+    found = (choice for choice in planner.choices(layer, FAMILIES) if math.isfinite(choice.clocks))
+    return min(found, key=lambda choice: choice.clocks, default=None)
+
+
+def _pass_clocks(layer: Layer, nbytes: float) -> float:
+    return nbytes / Copy.rates.bytes_per_clock / layer.machine.multiprocessors + Copy.rates.launch
+
+
+def _stored_bytes(block: Block, layer: Layer) -> int:
+    return sum(layout.elements * dtype.itemsize for layout, dtype in block.results(layer.dtype))
+
+
+def choose(node: Any) -> Chosen:
+    """Raises Refused if the convolution is better left to PyTorch."""
+    x, weight, _ = node.args[:3]
+    if value_of(node).dtype not in C_TYPES or not value_of(node).numel() or not value_of(x).numel():
+        raise Refused("it is empty, or of a type that we have no kernel for")
+    found: dict[str, Candidate] = {}
+    for each in candidates(node):
+        found.setdefault(repr(each.block), each)
+    whole, best = next(iter(found.values())), None
+    for each in found.values():
+        layer = _layer(each.block, each.inputs[0], weight)
+        if not (choice := _best(layer)):
+            continue
+        clocks, left = choice.clocks, _stored_bytes(each.block, layer) + _stored_bytes(whole.block, layer)
+        if each.block.prologue != whole.block.prologue:
+            clocks += _pass_clocks(layer, 2 * layer.source.elements * layer.itemsize)
+        if each.block._replace(prologue=whole.block.prologue) != whole.block:
+            clocks += _pass_clocks(
+                layer, left + sum(t.nbytes for t in set(whole.block.operands) - set(each.block.operands))
+            )
+        best = (clocks, each, choice) if not best or clocks < best[0] else best
+    if not best:
+        raise Refused("only a general kernel takes it")
+    layer = best[2].offer.layer
+    wide = min(layer.source_channels, layer.target_channels) >= WIDE_CHANNELS and layout_of(x).channels_last
+    if wide and not layer.fusion.source and layer.tensor_cores:
+        raise Refused("nothing fuses with it, and cuDNN is as fast on so wide a layer")
+    return Chosen(*best[1:])
+
+
+def is_better_run_twice(chosen: Chosen) -> bool:
+    """Says whether what waits for a norm's statistics should compute the convolution again, and not read its output."""
+    block, (x, weight, *_), cut, _, left = chosen.candidate
+    if not is_convolution(cut.root) or not cut.totals or set(left.values()) != {WAITS}:
+        return False
+    measuring = block._replace(first=block.first._replace(kept=None, outputs=()).pruned()[0])
+    layer = _layer(measuring, x, weight)
+    chain = block.first.instructions * layer.target.elements / VALUES_PER_CLOCK / layer.machine.multiprocessors
+    choice = _best(layer)
+    return choice is not None and choice.clocks + chain < _pass_clocks(layer, 2 * _stored_bytes(block, layer))

@@ -1,0 +1,195 @@
+"""Grows a chain from a node through all that follows it and can run on its values."""
+
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from solutions.epilogue.chain import Chain, Step, Strided
+from solutions.geometry import Layout, dense
+from solutions.graph import lowering
+from solutions.graph.editing import PERMUTATIONS, VIEWS, Editor, Refused, arguments_of, aten, kind_of, value_of
+from solutions.graph.grid import CHANNEL, POSITION, Atom, Grid, probe_of
+from solutions.graph.pools import REDUCTIONS, reduced_dims
+
+FLOATS = torch.float32, torch.bfloat16, torch.float16
+MOST_OPERANDS = 12
+MOST_INSTRUCTIONS = 120  # For each value. Past that, a kernel of its own with more warps is quicker.
+IDENTITIES = aten.clone, aten.alias, aten.detach, aten._to_copy
+MOMENTS = aten.var_mean, aten.var
+WAITS = "it needs a total over space first"
+
+
+class Held(NamedTuple):
+    """A node whose values the chain works out."""
+
+    value: lowering.Value
+    probe: torch.Tensor
+    dtype: torch.dtype  # The narrowest type that PyTorch has had these values in.
+
+
+class Total(NamedTuple):
+    step: int
+    kind: str
+    atoms: list[Atom]  # Of the reduction's input.
+
+
+def constant_of(node: Any) -> float | None:
+    """Returns the value of a tensor that was made of one number while the model ran."""
+    if kind_of(node) in (aten.scalar_tensor, aten.full) and isinstance(node.args[-1], int | float):
+        return float(torch.tensor(node.args[-1], dtype=torch.float64, device="cpu").to(value_of(node).dtype))
+    if kind_of(node) is aten.lift_fresh_copy and not value_of(node).dim() and not value_of(node).is_complex():
+        return float(getattr(node.graph.owning_module, node.args[0].target))
+    return None
+
+
+class Cut:
+    """`abilities` may hold "elementwise", "across" (channels) and "totals" (over space)."""
+
+    def __init__(self, root: fx.Node, grid: Grid, probe: torch.Tensor, dtype: torch.dtype, scale: float = 1) -> None:
+        self.root, self.grid, self.dtype, self.editor, self.steps = root, grid, dtype, Editor(root), lowering.Steps()
+        self.held = {root: Held(lowering.Value(self.steps, 0) * scale, probe, value_of(root).dtype)}
+        self.operands: dict[tuple[fx.Node, Strided], int] = {}
+        self.totals: dict[fx.Node, Total] = {}
+        self.pairs: set[fx.Node] = set()  # Each gives a variance and a mean, which its users hold.
+        self.left: dict[fx.Node, str] = {}  # The users of held nodes that could not join, and why.
+
+    def grow(self, abilities: Collection[str]) -> "Cut":
+        later: set[fx.Node] = set()  # What depends on the chain's results, and so cannot be one of its operands.
+        node, waiting = self.root, set(self.root.users)
+        while waiting:
+            waiting.discard(node := node.next)
+            inputs = node.all_input_nodes
+            if node not in self.held and any(each in self.held for each in inputs):
+                try:
+                    self._join(node, abilities, not later.isdisjoint(inputs))
+                except Refused as reason:
+                    self.left[node] = str(reason)
+            if node in self.held or node in self.pairs:
+                waiting.update(node.users)
+            elif any(each in self.held or each in later for each in inputs):
+                later.add(node)
+        return self
+
+    def _join(self, node: Any, abilities: Collection[str], waits: bool) -> None:
+        kind, known = kind_of(node), (*lowering.LOWERINGS, *IDENTITIES, *VIEWS, *REDUCTIONS, *MOMENTS)
+        if kind not in known:
+            raise Refused("no chain can hold that operator")
+        if waits:
+            raise Refused(WAITS if self.totals else "it needs a result from outside the chain first")
+        result = value_of(node)[0] if kind is aten.var_mean else value_of(node)
+        if result.dtype not in (*FLOATS, torch.bool) or result.device != value_of(self.root).device:
+            raise Refused("its result is of another type or device than a chain works in")
+        if kind in (*REDUCTIONS, *MOMENTS):
+            return self._reduce(node, abilities)
+        if "elementwise" not in abilities:
+            raise Refused("it is quicker outside the kernel")
+        held = self._elementwise(node) if kind in lowering.LOWERINGS else self._view(node)
+        self.grid.atoms(held.probe)
+        if Chain(self.steps.frozen()).instructions > MOST_INSTRUCTIONS or len(self.operands) > MOST_OPERANDS:
+            raise Refused("the chain is as long as pays")
+        self.held[node] = held
+
+    def _view(self, node: Any) -> Held:
+        (value, probe, dtype), result = self.held[node.args[0]], value_of(node)
+        if kind_of(node) in PERMUTATIONS:
+            return Held(value, node.target(probe, *node.args[1:]), dtype)
+        if node.target is aten.view.dtype:
+            raise Refused("it reads the bits of its input")
+        source = value_of(node.args[0]).dtype
+        dtype = result.dtype if result.dtype != source and result.dtype != torch.float32 else dtype
+        try:
+            return Held(lowering.converted(value, source, result.dtype, self.dtype), probe.view(result.shape), dtype)
+        except RuntimeError:
+            raise Refused("it joins dimensions that lie apart in the convolution's output") from None
+
+    def _elementwise(self, node: Any) -> Held:
+        result, own = value_of(node), [self.held[each] for each in node.all_input_nodes if each in self.held]
+        dims = zip(result.shape, *(each.probe.expand(result.shape).stride() for each in own), strict=True)
+        strides = [set(each) - {0} if size > 1 else {1} for size, *each in dims]
+        if any(len(each) != 1 for each in strides) or result.numel() != max(each.probe.numel() for each in own):
+            raise Refused("it spreads the values, or pairs those of different places")
+        if result.dtype == torch.bool and kind_of(node) in (aten.add, aten.sub):
+            raise Refused("it adds truth values")
+        probe = probe_of(result.shape, [each.pop() for each in strides])
+        if len({self.grid.extents(self.grid.atoms(each))[::2] for each in (probe, *(h.probe for h in own))}) > 1:
+            raise Refused("it pairs the values of different places")
+        arguments, keywords = fx.map_arg((node.args, node.kwargs), lambda each: self._value(each, probe))
+        return Held(lowering.LOWERINGS[kind_of(node)](*arguments, **keywords), probe, result.dtype)
+
+    def _value(self, node: fx.Node, probe: torch.Tensor) -> Any:
+        if node in self.held:
+            return self.held[node].value
+        if (number := constant_of(node)) is not None:
+            return self.steps.value(number)
+        dtype = value_of(node).dtype if value_of(node).dtype in FLOATS else torch.float32
+        operand = self.grid.gathered(self.editor, self.editor.converted(node, dtype, value_of(self.root).device), probe)
+        return self.steps.add(Step("operand", number=self.operands.setdefault(operand, len(self.operands))))
+
+    def _reduce(self, node: Any, abilities: Collection[str]) -> None:
+        (value, probe, _), dims, kind = self.held[node.args[0]], reduced_dims(node), REDUCTIONS.get(kind_of(node))
+        atoms, (_, channels, *_) = self.grid.atoms(probe), self.grid.size
+        reduced = self.grid.extents(atom for atom in atoms if atom.dim in dims)
+        if self.grid.extents(atoms)[CHANNEL] != channels or value_of(node.args[0]).dtype == torch.bool:
+            raise Refused("it reduces truth values, or what has been reduced across channels")
+        if reduced[POSITION] == self.grid.positions > 1:
+            if "totals" not in abilities:
+                raise Refused("no kernel for this layer makes totals over space as quickly")
+            self.totals[node] = Total(value.index, kind or "moments", atoms)
+        elif reduced == (1, channels, 1):
+            if "across" not in abilities:
+                raise Refused("no kernel for this layer holds all channels as quickly")
+            self._reduce_channels(node, value, probe, dims)
+        else:
+            raise Refused("it reduces a part of the channels or of space")
+
+    def _reduce_channels(self, node: Any, value: lowering.Value, probe: torch.Tensor, dims: list[int]) -> None:
+        channels, given, kind = self.grid.size[CHANNEL], arguments_of(node), kind_of(node)
+        kept = [dim for dim in range(probe.dim()) if given.get("keepdim") or dim not in dims]
+        probe = probe_of([1 if dim in dims else probe.shape[dim] for dim in kept], [probe.stride(dim) for dim in kept])
+        total = lowering.apply(f"{REDUCTIONS.get(kind, 'sum')} across channels", value)
+        results = [total * (1 if kind in (aten.sum, aten.amax, aten.amin) else 1 / channels)]
+        if kind in MOMENTS:
+            squares = lowering.apply("sum across channels", (value - results[0]) * (value - results[0]))
+            results.insert(0, squares * reciprocal_count(channels, given))
+        owners = {user: user.args[1] for user in node.users} if kind is aten.var_mean else {node: 0}
+        self.held |= {owner: Held(results[index], probe, value_of(owner).dtype) for owner, index in owners.items()}
+        self.pairs |= {node} - owners.keys()
+
+    @property
+    def results(self) -> dict[tuple[int, torch.dtype], list[fx.Node]]:
+        """Groups the held nodes that others use by what must be stored for them. Truth values become numbers."""
+        found: dict[tuple[int, torch.dtype], list[fx.Node]] = {}
+        for node, (value, _, dtype) in self.held.items():
+            if any(user in self.left for user in node.users):
+                found.setdefault((value.index, dtype if dtype in FLOATS else self.dtype), []).append(node)
+        # The first is the one that the kernel can store itself, if any is.
+        return dict(sorted(found.items(), key=lambda item: not self._can_keep(item[1][0], item[0][1])))
+
+    def _can_keep(self, node: fx.Node, dtype: torch.dtype) -> bool:
+        by_channel = Chain(self.steps.frozen(), tuple(each for _, each in self.operands)).variation()
+        return dtype == self.dtype and by_channel[self.held[node].value.index][1]
+
+    def chain(self) -> tuple[Chain, list[fx.Node], Layout]:
+        """Returns the chain, its operands, and the layout of the value that it keeps."""
+        kept, outputs = None, []
+        target = dense(self.grid.size, self.grid.is_channels_last(self.root, self.held[self.root].probe))
+        for (step, dtype), (node, *_) in self.results.items():
+            probe = self.held[node].probe
+            size, last = self.grid.extents(self.grid.atoms(probe)), self.grid.is_channels_last(node, probe)
+            if kept is None and self._can_keep(node, dtype):
+                kept, target = step, dense(self.grid.size, last)
+            else:
+                outputs.append((step, Strided(dense(size, last), dtype)))
+        totals = tuple(dict.fromkeys((total.step, total.kind) for total in self.totals.values()))
+        nodes, tensors = [node for node, _ in self.operands], tuple(tensor for _, tensor in self.operands)
+        chain, used = Chain(self.steps.frozen(), tensors, kept, tuple(outputs), totals).pruned()
+        return chain, [nodes[index] for index in used], target
+
+
+def reciprocal_count(count: int, arguments: dict[str, Any]) -> float:
+    """Returns what a variance with these arguments multiplies its sum of squares by."""
+    correction = 1 if arguments["correction"] is None else arguments["correction"]
+    return 1 / (count - correction) if count > correction else math.inf

@@ -1,0 +1,65 @@
+"""Breaks norms and other composite operators into the elementwise operators and reductions that chains are made of."""
+
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from solutions.graph.editing import Editor, arguments_of, aten, kind_of, tidy, value_of
+from solutions.graph.lowering import LOWERINGS
+from solutions.runtime import torch_private
+
+COMPOSITES = """
+    native_batch_norm cudnn_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional native_group_norm
+    native_layer_norm _fused_rms_norm _softmax _log_softmax logsumexp linalg_vector_norm log_sigmoid_forward celu
+    hardshrink softshrink addcmul addcdiv lerp nan_to_num logit isinf
+"""
+FILLED = {
+    aten.new_zeros: 0,
+    aten.zeros_like: 0,
+    aten.new_ones: 1,
+    aten.ones_like: 1,
+    aten.new_full: 0,
+    aten.full_like: 0,
+}
+
+
+def _running_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, eps: float) -> Any:
+    """Leaves each value one product and one sum, where PyTorch's decomposition leaves four operations."""
+    wide, shape = torch.promote_types(x.dtype, torch.float32), (-1, *[1] * (x.dim() - 2))
+    scale = torch.rsqrt(variance.to(wide) + eps) * (1 if weight is None else weight)
+    shift = (0 if bias is None else bias) - mean * scale
+    return (x * scale.view(shape) + shift.view(shape)).to(x.dtype), scale.new_empty(0), scale.new_empty(0)
+
+
+@functools.cache
+def table() -> dict[Any, Any]:
+    found = torch_private.decompositions([getattr(aten, name) for name in COMPOSITES.split()])
+    assert not any(each.overloadpacket in LOWERINGS for each in found)
+    return {**found, aten._native_batch_norm_legit_no_training.default: _running_norm}
+
+
+def _drop_unused_indices(graph: fx.Graph) -> None:
+    """Makes a plain reduction of each maximum or minimum along a dimension whose indices nothing reads."""
+    for indexed, plain in ((aten.max.dim, aten.amax.default), (aten.min.dim, aten.amin.default)):
+        for node in graph.find_nodes(op="call_function", target=indexed):
+            if all(user.target is operator.getitem and user.args[1] == 0 for user in node.users):
+                editor, (x, dim, *rest) = Editor(node), node.args
+                for user in node.users:
+                    editor.replace(user, editor.call(plain, x, [dim], *rest, **node.kwargs))
+
+
+def _free_constants(graph: fx.Graph) -> None:
+    """A tensor that takes only its shape or type from another would otherwise count as a user of that one's values."""
+    for node in [node for node in graph.nodes if kind_of(node) in FILLED]:
+        result, number = value_of(node), arguments_of(node).get("fill_value", FILLED[kind_of(node)])
+        editor, kind = Editor(node), {"dtype": result.dtype, "device": result.device}
+        editor.replace(node, editor.call(aten.full.default, list(result.shape), number, **kind))
+
+
+def simplify(graph: fx.Graph) -> None:
+    _drop_unused_indices(graph)
+    _free_constants(graph)
+    tidy(graph)

@@ -1,0 +1,149 @@
+"""Writes ATen's elementwise operators as the steps of a chain."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from solutions.epilogue.chain import Step
+from solutions.graph.editing import Refused, aten
+
+
+class Steps(dict[str, tuple[int, Step]]):
+    """The steps of a chain that is being built. A step that is added twice is kept once."""
+
+    def __init__(self) -> None:
+        self.add(Step("value"))
+
+    def add(self, step: Step) -> "Value":
+        # The text tells 0.0 from -0.0, and makes NaN equal to itself.
+        return Value(self, self.setdefault(repr(step), (len(self), step))[0])
+
+    def value(self, given: Any) -> "Value":
+        return given if isinstance(given, Value) else self.add(Step("constant", number=float(given)))
+
+    def frozen(self) -> tuple[Step, ...]:
+        return tuple(step for _, step in self.values())
+
+
+class Value:
+    def __init__(self, steps: Steps, index: int) -> None:
+        self.steps, self.index = steps, index
+
+    def __add__(self, other: Any) -> Any:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Any) -> Any:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Any) -> Any:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Any) -> Any:
+        return self if other == 1 else apply("mul", self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+def apply(operation: str, *inputs: Any) -> Value:
+    """One of the inputs must be a Value. The others may be numbers."""
+    steps = next(each.steps for each in inputs if isinstance(each, Value))
+    return steps.add(Step(operation, tuple(steps.value(each).index for each in inputs)))
+
+
+def _clamp(x: Value, low: Any = None, high: Any = None) -> Value:
+    x = x if low is None else apply("maximum", x, low)
+    return x if high is None else apply("minimum", x, high)
+
+
+def _above(x: Value, border: Any, above: Any, otherwise: Any) -> Value:
+    return apply("where", apply("lt", border, x), above, otherwise)
+
+
+def _divide(x: Value, y: Any, rounding_mode: str | None = None) -> Value:
+    if rounding_mode:
+        raise Refused("it rounds its quotient")
+    # PyTorch's own kernel multiplies by the reciprocal of a number too.
+    return x * (apply("reciprocal", y) if isinstance(y, Value) else 1 / y if y else math.copysign(math.inf, y))
+
+
+def _power(x: Any, y: Any) -> Value:
+    simple: dict[Any, Callable[[], Value]] = {
+        1: lambda: x,
+        2: lambda: x * x,
+        3: lambda: x * x * x,
+        0.5: lambda: apply("sqrt", x),
+        -0.5: lambda: apply("rsqrt", x),
+        -1: lambda: apply("reciprocal", x),
+    }
+    return simple.get(y, lambda: apply("pow", x, y))()
+
+
+def _gelu(x: Value, approximate: str = "none") -> Value:
+    if approximate == "none":
+        return apply("gelu", x)
+    scale = 2 * math.sqrt(2 / math.pi)  # Half of 1 + tanh(u) is the sigmoid of 2u.
+    return x * apply("sigmoid", x * (x * x * (0.044715 * scale) + scale))
+
+
+def _round(x: Value, decimals: int = 0) -> Value:
+    if decimals:
+        raise Refused("it rounds to decimals")
+    return apply("round", x)
+
+
+def _plain(name: str) -> Callable[..., Value]:
+    return lambda *inputs: apply(name, *inputs)
+
+
+def _is_true(x: Any) -> Any:
+    return apply("ne", x, 0) if isinstance(x, Value) else float(bool(x))
+
+
+_SAME = "neg abs maximum minimum lt le eq ne where floor ceil trunc reciprocal rsqrt sqrt exp expm1 sigmoid tanh mish"
+# Each takes its operator's arguments, with a Value in place of each tensor.
+LOWERINGS: dict[Any, Callable[..., Value]] = {
+    **{getattr(aten, name): _plain(name) for name in f"{_SAME} log log1p erf sin cos".split()},
+    aten.add: lambda x, y, alpha=1: x + y * alpha,
+    aten.sub: lambda x, y, alpha=1: x - y * alpha,
+    aten.rsub: lambda x, y, alpha=1: y - x * alpha,
+    aten.mul: lambda x, y: x * y,
+    aten.div: _divide,
+    aten.pow: _power,
+    aten.round: _round,
+    aten.gt: lambda x, y: apply("lt", y, x),
+    aten.ge: lambda x, y: apply("le", y, x),
+    aten.sign: lambda x: apply("lt", 0, x) - apply("lt", x, 0),
+    aten.isnan: lambda x: apply("ne", x, x),
+    aten.logical_not: lambda x: apply("eq", x, 0),
+    aten.logical_and: lambda x, y: _is_true(x) * _is_true(y),
+    aten.logical_or: lambda x, y: apply("maximum", _is_true(x), _is_true(y)),
+    aten.masked_fill: lambda x, mask, value: apply("where", mask, value, x),
+    aten.clamp: lambda x, min=None, max=None: _clamp(x, min, max),
+    aten.clamp_min: _clamp,
+    aten.clamp_max: lambda x, high: _clamp(x, None, high),
+    aten.hardtanh: lambda x, low=-1, high=1: _clamp(x, low, high),
+    aten.relu: lambda x: _clamp(x, 0),
+    aten.leaky_relu: lambda x, slope=0.01: _above(x, 0, x, x * slope),
+    aten._prelu_kernel: lambda x, slope: _above(x, 0, x, x * slope),
+    aten.threshold: lambda x, border, value: apply("where", apply("le", x, border), value, x),
+    aten.hardsigmoid: lambda x: _clamp(x * (1 / 6) + 0.5, 0, 1),
+    aten.hardswish: lambda x: x * _clamp(x * (1 / 6) + 0.5, 0, 1),
+    aten.silu: lambda x: x * apply("sigmoid", x),
+    aten.gelu: _gelu,
+    aten.elu: lambda x, alpha=1, scale=1, rate=1: _above(x, 0, x * scale, apply("expm1", x * rate) * (alpha * scale)),
+    aten.softplus: lambda x, beta=1, border=20: _above(x * beta, border, x, _divide(apply("softplus", x * beta), beta)),
+}
+# Only truth values reach these, since no integer joins a chain.
+LOWERINGS |= {
+    getattr(aten, f"bitwise_{name}"): LOWERINGS[getattr(aten, f"logical_{name}")] for name in ("not", "and", "or")
+}
+
+
+def converted(x: Value, source: torch.dtype, target: torch.dtype, own: torch.dtype) -> Value:
+    """Like PyTorch's compiler, a chain does not round to the layer's `own` type. It does to any other."""
+    if target == torch.bool:
+        return _is_true(x)
+    exact = target in (own, source, torch.float32) or source == torch.bool
+    return x if exact else apply(f"as_{str(target).removeprefix('torch.')}", x)

@@ -1,0 +1,94 @@
+"""Reads the pooling nodes of a graph: as part of a block, or as a call of one of our own operators."""
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from solutions.geometry import Arguments, Window, windows_of
+from solutions.geometry.arguments import per_axis
+from solutions.graph.editing import Refused, arguments_of, aten, kind_of, value_of
+from solutions.graph.grid import Grid, probe_of
+from solutions.ops.fused import Pool
+from solutions.ops.max_pooling import MAX_POOL
+from solutions.ops.pooling import ADAPTIVE_POOL, POOL
+
+OPERATORS = {each.kind: each for each in (POOL, MAX_POOL, ADAPTIVE_POOL)}
+_NAMES = {"avg_pool{}d": "pool", "max_pool{}d_with_indices": "max_pool", "_adaptive_avg_pool{}d": "adaptive_pool"}
+KINDS = {getattr(aten, name.format(axes)): (kind, axes) for name, kind in _NAMES.items() for axes in (2, 3)}
+REDUCTIONS = {aten.sum: "sum", aten.mean: "sum", aten.amax: "max", aten.amin: "min"}
+
+
+def pool_of(node: fx.Node) -> tuple[Arguments, fx.Node]:
+    """Returns a pooling node's arguments, and the node that holds its values."""
+    (kind, axes), given = KINDS[kind_of(node)], arguments_of(node)
+    if kind == "adaptive_pool":
+        return Arguments(kind, output_size=tuple(given["output_size"])), node
+    size, stride = (per_axis("", each or given["kernel_size"], axes) for each in (None, given["stride"]))
+    arguments = Arguments(kind, size, stride, per_axis("", given["padding"], axes, 0), ceil_mode=given["ceil_mode"])
+    if kind == "pool":
+        return arguments._replace(count_include_pad=given["count_include_pad"], divisor=given["divisor_override"]), node
+    if [(user.target, user.args[1]) for user in node.users] != [(operator.getitem, 0)]:
+        raise Refused("its indices are used")
+    return arguments._replace(dilation=per_axis("", given["dilation"], axes)), next(iter(node.users))
+
+
+def reduced_dims(node: Any) -> list[int]:
+    rank = value_of(node.args[0]).dim()
+    return sorted({dim % rank for dim in arguments_of(node).get("dim") or range(rank)})
+
+
+class Pooled(NamedTuple):
+    pool: Pool
+    scale: float  # Of the sums, for an average.
+    node: fx.Node  # It holds the result.
+    grid: Grid
+    probe: torch.Tensor
+
+
+def _windows(node: fx.Node) -> tuple[str, dict[int, Window], float, fx.Node]:
+    """Returns the kind of a pool or of a reduction, the window of each dimension, its scale, and its result."""
+    size = value_of(node.args[0]).shape
+    if kind_of(node) in REDUCTIONS:
+        whole = {dim: Window(size[dim], size[dim], extent=size[dim]) for dim in reduced_dims(node)}
+        count = math.prod(size[dim] for dim in whole) if kind_of(node) is aten.mean else 1
+        return REDUCTIONS[kind_of(node)], whole, 1 / count, node
+    (a, result), axes = pool_of(node), KINDS[kind_of(node)][1]
+    windows = windows_of(a, size[-axes:])
+    overhang = any((w.out_extent - 1) * w.stride + w.size > w.extent + 2 * w.before for w in windows)
+    uneven = a.kind == "adaptive_pool" and any(w.extent % w.out_extent for w in windows)
+    if overhang or uneven or any(w.dilation > 1 or (w.before and not a.count_include_pad) for w in windows):
+        raise Refused("its windows are dilated, or differ in size")
+    scale = 1 if a.kind == "max_pool" else 1 / (a.divisor or math.prod(w.size for w in windows))
+    return "max" if a.kind == "max_pool" else "sum", dict(enumerate(windows, len(size) - axes)), scale, result
+
+
+def pooled(node: fx.Node, grid: Grid, probe: torch.Tensor) -> Pooled:
+    """Takes a pool, or a reduction along some axes of space. Its input's dimensions must be the grid's axes."""
+    kind, by_dim, scale, result = _windows(node)
+    own = {pair: axis for axis, pair in enumerate(zip(grid.size, grid.probe().stride(), strict=True)) if pair[0] > 1}
+    axes = [own.get(pair) for pair in zip(probe.shape, probe.stride(), strict=True)]
+    windows = [Window(extent=n, out_extent=n) for n in grid.size]
+    for dim, window in by_dim.items():
+        if not window.is_identity and (axes[dim] or 0) < 2:
+            raise Refused("it runs along something other than an axis of space")
+        if not window.is_identity:
+            windows[axes[dim] or 0] = window
+    if len(own) != sum(axis is not None for axis in axes):
+        raise Refused("its input is not laid out as the convolution's output")
+    after = Grid(tuple(window.out_extent for window in windows))
+    if value_of(result).dim() < probe.dim():
+        axes = [axis for dim, axis in enumerate(axes) if dim not in by_dim]
+    strides = [1 if axis is None else after.probe().stride(axis) for axis in axes]
+    return Pooled(Pool(kind, tuple(windows[2:])), scale, result, after, probe_of(value_of(result).shape, strides))
+
+
+def merged(first: Pooled, second: Pooled) -> Pooled:
+    """Makes one pool of two in a row."""
+    pairs = list(zip(first.pool.windows, second.pool.windows, strict=True))
+    if first.pool.kind != second.pool.kind or any(a.size != a.stride or a.before or b.before for a, b in pairs):
+        raise Refused("it follows a pool of another kind")
+    windows = (Window(a.size * b.size, a.stride * b.stride, 1, 0, a.extent, b.out_extent) for a, b in pairs)
+    return second._replace(pool=Pool(first.pool.kind, tuple(windows)), scale=first.scale * second.scale)

@@ -1,0 +1,74 @@
+"""Puts a chosen block into the graph, in the place of the nodes that it covers."""
+
+import math
+import operator
+from typing import Any
+
+from torch import fx
+
+from solutions.graph.blocks import Candidate
+from solutions.graph.cutting import Cut, Total, reciprocal_count
+from solutions.graph.editing import Editor, arguments_of, aten, base_of, kind_of, tidy
+from solutions.graph.grid import POSITION, scattered
+from solutions.graph.pools import reduced_dims
+from solutions.ops import fused
+
+JOINS = {"sum": aten.sum.dim_IntList, "max": aten.amax.default, "min": aten.amin.default}
+
+
+def _finish(editor: Editor, node: Any, total: Total, words: fx.Node) -> None:
+    """The kernel has reduced over space. What else the node reduces is small, and is done here."""
+    dims, atoms = reduced_dims(node), [atom for atom in total.atoms if atom.axis != POSITION]
+    rest = [index for index, atom in enumerate(atoms) if atom.dim in dims]
+    count = math.prod(atom.size for atom in total.atoms if atom.dim in dims)
+
+    def word(index: int) -> fx.Node:
+        return scattered(editor, editor.call(aten.select.int, words, 2, index), atoms)
+
+    def joined(kind: Any, x: fx.Node) -> fx.Node:
+        return editor.call(kind, x, rest, True) if rest else x
+
+    if total.kind != "moments":
+        result = joined(JOINS[total.kind], word(0))
+        return editor.replace(
+            node, editor.call(aten.div.Tensor, result, count) if kind_of(node) is aten.mean else result
+        )
+    mean, squares = joined(aten.mean.dim, word(1)), word(2)
+    if rest:
+        distances = editor.call(aten.sub.Tensor, word(1), mean)
+        weighted = editor.call(aten.mul.Tensor, editor.call(aten.mul.Tensor, distances, distances), word(0))
+        squares = joined(aten.sum.dim_IntList, editor.call(aten.add.Tensor, squares, weighted))
+    results = editor.call(aten.mul.Tensor, squares, reciprocal_count(count, arguments_of(node))), mean
+    for owner, index in (
+        {user: user.args[1] for user in node.users} if kind_of(node) is aten.var_mean else {node: 0}
+    ).items():
+        editor.replace(owner, results[index])
+
+
+def splice(root: fx.Node, candidate: Candidate) -> None:
+    editor, cut = Editor(root), candidate.cut
+    call = editor.call(fused.FUSED, *candidate.inputs, fused.register(candidate.block))
+    groups, totals = list(cut.results.values()), list(dict.fromkeys(total[:2] for total in cut.totals.values()))
+    results = [editor.call(operator.getitem, call, index) for index in range(len(groups) + len(totals))]
+    for node, total in cut.totals.items():
+        _finish(editor, node, total, results[len(groups) + totals.index(total[:2])])
+    bases = {node: base_of(node) for node in cut.held}
+    for nodes, result in zip(groups, results, strict=False):
+        for node in nodes:
+            atoms, as_it_is = cut.grid.atoms(cut.held[node].probe), cut.held[node].probe.is_contiguous()
+            # A copy that shares the values of another result must still not share its memory.
+            own = result if bases[node] is bases[nodes[0]] else editor.call(aten.clone.default, result)
+            editor.replace(node, own if as_it_is else scattered(editor, own, atoms))
+    tidy(root.graph)
+
+
+def copy_for_totals(cut: Cut) -> fx.Node:
+    """Gives the chain's totals a copy of the chain to themselves, and returns that copy's convolution."""
+    graph, copies = cut.root.graph, dict[fx.Node, fx.Node]()
+    for node in [node for node in graph.nodes if node in cut.held or node in cut.pairs]:
+        with graph.inserting_before(cut.root):
+            copies[node] = graph.node_copy(node, lambda each: copies.get(each, each))
+    for node in cut.totals:
+        node.args = fx.map_arg(node.args, lambda each: copies.get(each, each))
+    tidy(graph)
+    return copies[cut.root]

@@ -1,0 +1,228 @@
+"""Random chains around random convolutions give what PyTorch gives in float64."""
+
+import copy
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import solutions
+from solutions.epilogue import totals
+from solutions.graph import choosing, cutting
+from solutions.graph.lowering import LOWERINGS
+from tests.solutions.oracle import DTYPES, arrange, seeds
+
+
+class Block(nn.Module):
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+
+    def forward(self, *inputs):
+        return self.function(*self.layers, *inputs)
+
+
+def listed(result):
+    return list(result) if isinstance(result, tuple) else [result]
+
+
+def check(model, *inputs, device, dtype=torch.float32, layout="first", error=None):
+    """Compares the outputs, their types and the buffers, calls the model twice, and returns its report."""
+    for tensor in model.state_dict().values():
+        if tensor.dim() == 1:
+            tensor.uniform_(0.5, 1.5)
+    eager, inputs = (
+        copy.deepcopy(model.to(device, dtype)).to("meta"),
+        [arrange(x.to(device, dtype), layout) for x in inputs],
+    )
+    wide = copy.deepcopy(model).to("cpu", torch.float64)
+    found = listed(solutions.fuse(model)(*inputs))
+    expected = listed(wide(*(x.cpu().double() for x in inputs)))
+    error = error or (3e-2 if dtype == torch.bfloat16 else 4e-3)
+    for actual, want in zip([*found, *model.buffers()], [*expected, *wide.buffers()], strict=True):
+        scale = want.double().nan_to_num(0, 0, 0).abs().max().item()
+        torch.testing.assert_close(actual.cpu().double(), want.double(), rtol=0, atol=error * scale, equal_nan=True)
+    assert [each.dtype for each in found] == [each.dtype for each in listed(eager(*(x.to("meta") for x in inputs)))]
+    torch.testing.assert_close(listed(model(*inputs)), found, rtol=0, atol=0, equal_nan=True)
+    return solutions.report(model)
+
+
+class Operand(nn.Module):
+    """Joins its input with a tensor that varies along some of the input's axes."""
+
+    def __init__(self, draw, shape):
+        super().__init__()
+        size = draw.choice([[1], [shape[1], *[1] * len(shape[2:])], shape, [draw.choice((1, n)) for n in shape]])
+        last = draw.random() < 0.5 and len(size) > 2
+        self.tensor = nn.Parameter(arrange(torch.randn(size), "last" if last else "first"))
+        self.join = draw.choice((torch.add, torch.mul, torch.maximum, torch.rsub))
+
+    def forward(self, x):
+        return self.join(x, self.tensor)
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+SMOOTH = F.relu, F.gelu, F.silu, F.mish, torch.tanh, F.hardswish, F.elu, lambda x: x * torch.sigmoid(x + 1) - x / 3
+ACROSS = (
+    lambda x: x.softmax(1),
+    lambda x: x.log_softmax(1) + x,
+    lambda x: F.layer_norm(x.movedim(1, -1), x.shape[1:2], eps=0.1).movedim(-1, 1),
+    lambda x: x - x.min(1, keepdim=True)[0],
+)
+ENDS = (
+    lambda x: x.logsumexp(1),
+    lambda x: x.flatten(2).mean(2),
+    lambda x: (x, x.flatten(1).amax(1)),
+    lambda x: (x.tanh(), x.sum(1, keepdim=True), x * 2),
+    lambda x: x.flatten(2).var(2),
+    lambda x: x.amin(2),
+    lambda x: x,
+)
+
+
+def random_step(draw, shape, kinds):
+    kind, axes, channels = draw.choice(kinds), len(shape) - 2, shape[1]
+    if kind == "operand":
+        return Operand(draw, shape)
+    if kind == "norm" and shape[2:].numel() > 8:
+        norms = [
+            getattr(nn, f"{name}Norm{axes}d")(channels, 0.1, affine=True) for name in ("Batch", "Batch", "Instance")
+        ]
+        return draw.choice([norms[0].eval(), *norms[1:], nn.GroupNorm(2 - channels % 2, channels, 0.1)])
+    if kind == "pool" and min(shape[2:]) >= 3:
+        size, stride, padding = draw.choice(((2, 2, 0), (2, 2, 0), (3, 2, 1), (3, 2, 0), (3, 3, 0), (2, 1, 0)))
+        return getattr(nn, f"{draw.choice(('Max', 'Avg'))}Pool{axes}d")(size, stride, padding)
+    return Function(draw.choice(ACROSS if kind == "across" else SMOOTH))
+
+
+def random_model(draw, family, kinds):
+    axes, transposed = draw.randint(1, 3), family in ("phased", "cells") or draw.random() < 0.3
+    channels, filters = draw.choice((3, 8, 20)), draw.choice((5, 16, 24, 40))
+    stride = 2 if family in ("phased", "cells") else 1 if transposed and family == "staged" else draw.choice((1, 1, 2))
+    groups, filters = (channels, channels) if family in ("stencil", "cells") else (1, filters)
+    kind = getattr(nn, f"Conv{'Transpose' * transposed}{axes}d")
+    model = nn.Sequential(kind(channels, filters, draw.randint(2, 3), stride, draw.randint(0, 1), groups=groups))
+    x = torch.randn(draw.randint(1, 3), channels, *(draw.randint(5, (200, 16, 7)[axes - 1]) for _ in range(axes)))
+    for _ in range(draw.randint(1, 4)):
+        model.append(random_step(draw, copy.deepcopy(model)(x).shape, kinds))
+    if draw.random() < 0.3:
+        model.insert(0, Function(lambda x: F.leaky_relu(x, 0.2)))
+    return model.append(Function(draw.choice(ENDS))), x
+
+
+FAMILIES = "flat", "staged", "phased", "stencil", "flat", "staged", "flat", "gather"
+
+
+@seeds(8, 48)
+def test_any_chain_around_any_convolution(device, seed, fusing, monkeypatch):
+    draw, family = random.Random(seed), FAMILIES[seed % len(FAMILIES)]
+    model, x = random_model(draw, family, ("smooth", "operand", "operand", "across", "norm", "pool"))
+    fusing(family, seed=seed)
+    monkeypatch.setattr(choosing, "VALUES_PER_CLOCK", draw.choice((1e-9, 100)))
+    report = check(model, x, device=device, dtype=DTYPES[seed % 3], layout=draw.choice(("first", "last")))
+    assert " became " in report and (f"{family}/" in report or f"/{family}" in report)
+
+
+def identity(channels, axes=1):
+    """A depthwise layer, which is exact in float32."""
+    layer = getattr(nn, f"Conv{axes}d")(channels, channels, 1, groups=channels, bias=False)
+    layer.weight.data.fill_(1)
+    return layer
+
+
+FUNCTIONS = [
+    *(torch.neg, torch.abs, torch.floor, torch.ceil, torch.round, torch.trunc, torch.reciprocal, torch.rsqrt),
+    *(torch.sqrt, torch.exp, torch.expm1, torch.sigmoid, torch.tanh, torch.log, torch.log1p, torch.erf, torch.sin),
+    *(torch.cos, torch.sign, F.relu, F.relu6, F.leaky_relu, F.hardsigmoid, F.hardswish, F.silu, F.mish, F.gelu),
+    *(F.elu, F.selu, F.celu, F.softplus, F.logsigmoid, F.softsign, F.hardshrink, torch.square),
+    lambda x: F.gelu(x, approximate="tanh"),
+    lambda x: F.softplus(x, 3, 5),
+    lambda x: F.threshold(x, 0.5, -2),
+    lambda x: F.prelu(x, x.new_tensor([0.25, -1])),
+    lambda x: torch.where((x > 1) & ~(x >= 3) | x.isnan(), 2 - x, x / 0),
+    lambda x: x.masked_fill((x <= 0.25).logical_and(x != 0).logical_or((x == 5).logical_not() < x), 7),
+    lambda x: torch.add(x, x.clamp_min(1), alpha=2) / torch.maximum(x.clamp_max(2), x.clamp(min=3)),
+    lambda x: x * x.abs() ** 1.5 + 2**x + x**3,
+    lambda x: torch.min(x, torch.tensor(0.5)) + (x < 2),
+]
+
+
+def test_each_function_is_accurate_and_keeps_infinities_and_nan(device, fusing, monkeypatch):
+    lowered = set()
+    for kind, lower in dict(LOWERINGS).items():
+        monkeypatch.setitem(
+            LOWERINGS, kind, lambda *a, kind=kind, lower=lower, **k: lowered.add(kind) or lower(*a, **k)
+        )
+    monkeypatch.setattr(cutting, "MOST_INSTRUCTIONS", 1000)
+    fusing("depthwise_general")
+    sizes = torch.cat([torch.logspace(-12, 1.9, 300), torch.tensor([0, 0.5, 1, 3, 5, torch.inf, torch.nan])])
+    x = torch.stack([sizes, 0 - sizes])[None]
+    model = solutions.fuse(Block(lambda layer, x: (y := layer(x), *(f(y) for f in FUNCTIONS)), identity(2)).to(device))
+    for index, (actual, function) in enumerate(zip(model(x.to(device))[1:], FUNCTIONS, strict=True)):
+        # Where PyTorch's own formula cancels or overflows in float32, either answer will do.
+        exact, usual = function(x.double()), function(x).double()
+        errors = [
+            (actual.cpu() - want).abs() <= 1e-5 * want.abs() + 3e-7 * x.abs().clamp(max=10) for want in (exact, usual)
+        ]
+        same = [(actual.cpu() == want) | (actual.cpu().isnan() & want.isnan()) for want in (exact, usual)]
+        assert x[~(errors[0] & exact.isfinite() | errors[1] & usual.isfinite() | same[0] | same[1])].tolist() == [], (
+            index
+        )
+    assert "left" not in solutions.report(model) and lowered == set(LOWERINGS)
+
+
+@pytest.mark.parametrize("family", ["flat", "stencil"])
+def test_a_norm_is_right_where_the_mean_is_far_larger_than_the_spread(device, family, fusing):
+    fusing(family)
+    layer = nn.Conv2d(8, 8, 3, groups=8 if family == "stencil" else 1)
+    model = Block(lambda layer, x: (layer(x) + 1e4).var((2, 3)), layer)
+    assert "var became" in check(model, torch.randn(2, 8, 21, 30), device=device)
+
+
+def test_partial_results_are_joined_in_two_launches_where_they_are_many(device, fusing, launches, monkeypatch):
+    monkeypatch.setattr(totals, "LEAST_OWN_PARTS", 1)
+    fusing("flat")
+    check(Block(lambda layer, x: layer(x).mean(2), nn.Conv1d(2, 32, 1)), torch.rand(1, 2, 3000), device=device)
+    assert launches[:3] == ["dense/flat/gemm.cu", *["epilogue/totals.cu"] * 2]
+
+
+def test_a_chain_that_ends_in_a_pool_never_stores_the_convolutions_output(device, fusing):
+    fusing("flat")
+    model = nn.Sequential(nn.ConvTranspose3d(3, 8, 3, 2, 1), nn.Softmax(1), nn.MaxPool3d(2), nn.MaxPool3d((1, 2, 3)))
+    report = check(model, torch.randn(2, 3, 4, 6, 8), device=device)
+    assert report.endswith("max_pool3d_with_indices became dense/flat/gemm.cu") and "\n" not in report
+
+
+def test_an_input_that_would_not_keep_padding_zero_stays_outside(device, fusing):
+    fusing("staged")
+    model = Block(lambda layer, x: layer(x.sigmoid()), nn.Conv1d(8, 8, 3, padding=1))
+    assert ": convolution became" in check(model, torch.randn(2, 8, 40), device=device)
+
+
+def test_residual_blocks_views_and_truth_values(device, fusing):
+    def function(first, second, x):
+        y = (first(x).permute(0, 2, 3, 1) * x[0, 0, 0, :, None]).permute(0, 3, 1, 2)
+        z = (y + second(x)).relu_()
+        return z.transpose(1, 2).reshape(2, -1), z[:, 1:] * 2, y.half().float(), (y * 0 + x[:, :1] > 0).flatten(1)
+
+    fusing("staged")
+    report = check(
+        Block(function, nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(8, 8, 1)), torch.randn(2, 8, 5, 6), device=device
+    )
+    assert "add, relu" in report and "slice (no chain can hold that operator)" in report
+
+
+def test_a_causal_layers_slice_comes_out_of_its_padding(device, fusing):
+    fusing("staged")
+    model = Block(lambda layer, x: layer(x)[..., :-4].relu(), nn.Conv1d(8, 8, 3, padding=4, dilation=2))
+    assert "convolution, slice, relu became" in check(model, torch.randn(2, 8, 40), device=device)
