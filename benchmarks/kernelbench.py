@@ -1,13 +1,15 @@
 """Judges and times the library on the convolution and pooling problems of a KernelBench clone. Needs a GPU.
 
-Level 1 runs each problem as it is, with our module in place of each layer that has one. Level 2 runs each problem's
-first convolution alone. Results are appended to a file, and a second run does what is missing or was wrong.
+With --fuse, each problem runs as it is under `solutions.fuse`. Without it, our module takes the place of each layer
+that has one, and of level 2 only the first convolution runs. Results are appended to a file, and a second run does what
+is missing or was wrong.
 
-python -m benchmarks.kernelbench CLONE RESULTS.jsonl [--level 2] [--jobs N] [--seconds S] [--match REGEX]
+python -m benchmarks.kernelbench CLONE RESULTS.jsonl [--level 2] [--fuse] [--jobs N] [--seconds S] [--match REGEX]
 """
 
 import argparse
 import re
+import statistics
 import sys
 from collections.abc import Sequence
 from functools import cache, partial
@@ -30,9 +32,10 @@ import solutions
 class ModelNew(Model):
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        for layer in list(self.modules())[1:]:
-            layer.__class__ = getattr(solutions, type(layer).__name__, type(layer))
+        {}
 """
+SWAPPED = SOLUTION.format("for m in self.modules(): m.__class__ = getattr(solutions, type(m).__name__, type(m))")
+FUSED = SOLUTION.format("solutions.fuse(self)")
 ONE_LAYER = """
 import torch
 
@@ -48,8 +51,11 @@ def get_init_inputs():
 """
 
 
-def reference_of(problem: Path, level: int) -> str:
-    """Returns the source to judge against. It declares its products, so that the floor counts them."""
+def reference_of(problem: Path, alone: bool) -> str:
+    """Returns the source to judge against. It declares its products, so that the floor counts them.
+
+    With `alone`, it holds only the problem's first convolution.
+    """
     module, calls = run_module(problem, f"kernelbench_{problem.stem}"), []
     with torch.device("meta"):
         model, inputs = module.Model(*module.get_init_inputs()), module.get_inputs()
@@ -57,25 +63,27 @@ def reference_of(problem: Path, level: int) -> str:
             if isinstance(layer, nn.modules.conv._ConvNd):
                 layer.register_forward_pre_hook(lambda layer, given: calls.append((layer, given[0])))
         model(*inputs)
-    if level == 2 and not calls:
+    if alone and not calls:
         raise UsageError("it calls no convolution")
     with FlopCounterMode(display=False) as counter:
-        for layer, x in calls[: 1 if level == 2 else None]:
+        for layer, x in calls[: 1 if alone else None]:
             layer.forward(x)
     first = {"layer": calls[0][0], "shape": tuple(calls[0][1].shape)} if calls else {}
-    source = ONE_LAYER.format(**first) if level == 2 else problem.read_text(encoding="utf-8")
+    source = ONE_LAYER.format(**first) if alone else problem.read_text(encoding="utf-8")
     return f"{source}\n\ndef get_flops(case=None):\n    return {counter.get_total_flops()}\n"
 
 
 @cache
-def _judged(reference: str) -> list[Record]:
+def _judged(reference: str, fuse: bool) -> list[Record]:
     """Several problems of level 2 start with the same convolution."""
-    return evaluate(reference, reference + SOLUTION, baselines=("cudnn", "compile"), timing_seconds=0.5)
+    return evaluate(
+        reference, reference + (FUSED if fuse else SWAPPED), baselines=("cudnn", "compile"), timing_seconds=0.5
+    )
 
 
-def attempt(problem: Path, level: int) -> sweep.Row:
+def attempt(problem: Path, level: int, fuse: bool) -> sweep.Row:
     try:
-        (record,) = _judged(reference_of(problem, level))
+        (record,) = _judged(reference_of(problem, level == 2 and not fuse), fuse)
     except UsageError as error:
         return {"right": False, "summary": str(error)}
     summary = f"{record.time_ms:.3f} ms" if record.time_ms else f"{record.status}: {record.message}"
@@ -97,7 +105,8 @@ def table(rows: Sequence[sweep.Row]) -> str:
     if timed:
         speedup, share = geometric_mean(r.speedup_tuned for r in timed), geometric_mean(r.floor_share for r in timed)
         losses, devices = sum((r.speedup_tuned or 0) < 1 for r in timed), ", ".join(sorted({r.device for r in timed}))
-        means = f"{speedup:.2f}x as fast as tuned, and {1 / (share or 1):.2f}x off the floor"
+        median = statistics.median(r.speedup_tuned or 0 for r in timed)
+        means = f"{speedup:.2f}x as fast as tuned (median {median:.2f}x), and {1 / (share or 1):.2f}x off the floor"
         lines += ["", f"Over the {len(timed)} timed problems, on {devices}: {means}. It loses on {losses}."]
     return "\n".join(lines)
 
@@ -106,12 +115,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("clone", type=Path)
     parser.add_argument("--level", type=int, choices=(1, 2), default=1)
+    parser.add_argument("--fuse", action="store_true", help="run each whole problem under solutions.fuse")
     sweep.add_arguments(parser)
     arguments = parser.parse_args(argv)
     files = (file for file in arguments.clone.glob(f"**/level{arguments.level}/*.py") if NAMES.search(file.name))
     if not (problems := sweep.matching(files, arguments)):
         parser.error(f"{arguments.clone} has no folder level{arguments.level} with such problems")
-    rows = sweep.run(problems, partial(attempt, level=arguments.level), arguments)
+    rows = sweep.run(problems, partial(attempt, level=arguments.level, fuse=arguments.fuse), arguments)
     right = sum(row["right"] for row in rows)
     print(f"\n{table(rows)}\n\n{right} of {len(problems)} are correct, and {len(problems) - len(rows)} were not run.")
     return int(right < len(problems))

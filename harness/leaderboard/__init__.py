@@ -22,10 +22,11 @@ def _read(path: Path) -> str:
 
 def _outdated(root: Path) -> dict[Path, Callable[[], bytes]]:
     """Maps each file that does not agree with results/ to a function that makes its content."""
-    records, is_stale = results.load(root / "results"), Checkout(root).is_stale
-    texts = {root / "LEADERBOARD.md": page.render(records, is_stale)}
+    records, checkout = results.load(root / "results"), Checkout(root)
+    texts = {root / "LEADERBOARD.md": page.render(records, checkout.is_stale, checkout.level)}
     if (readme := root / "README.md").is_file() and len(parts := _read(readme).split(README_MARK)) == 3:
-        texts[readme] = README_MARK.join([parts[0], f"\n{page.headline(records, is_stale)}\n\n", parts[2]])
+        table = page.headline(records, checkout.is_stale, checkout.level)
+        texts[readme] = README_MARK.join([parts[0], f"\n{table}\n\n", parts[2]])
     files: dict[Path, Callable[[], bytes]] = {
         path: functools.partial(text.encode, errors="replace")
         for path, text in texts.items()

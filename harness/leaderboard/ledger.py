@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -94,6 +95,12 @@ class Checkout:
     def files(self, record: Record) -> list[Path]:
         """Returns the row's solution and its reference."""
         return [self.root / "problems" / record.problem / name for name in (record.solution, "reference.py")]
+
+    def level(self, record: Record) -> int:
+        """Reads the reference's `LEVEL` from its text, since rendering the page runs no problem."""
+        reference = self.files(record)[1]
+        found = re.search(rb"^LEVEL = (\d+)", reference.read_bytes(), re.MULTILINE) if reference.is_file() else None
+        return int(found[1]) if found else 1
 
     def hashes(self, record: Record) -> list[str]:
         """A file that lies elsewhere cannot be compared, and counts as unchanged."""

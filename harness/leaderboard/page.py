@@ -17,6 +17,7 @@ Geometric means of speed-ups in device time. *Tuned* is the faster of `cudnn.ben
 same run, and a speed-up in **bold** is a loss. *Of floor* is the floor over the time. fast_p is the share of rows that
 are correct and over p times as fast as tuned. The work behind a *stale* row may have changed since.
 A mean covers only the rows that are stored, which may be a part of a problem's cases and passes.
+Level 1 holds single layers, and level 2 blocks of several.
 `python -m harness.leaderboard` renders this page, and [docs/timing.md](docs/timing.md) has the method."""
 
 HEADLINE_COLUMNS = {
@@ -27,6 +28,7 @@ HEADLINE_COLUMNS = {
 }
 
 IsStale = Callable[[Record], bool]
+LevelOf = Callable[[Record], int]
 
 
 def plain(text: str) -> str:
@@ -123,13 +125,16 @@ def charts(records: Sequence[Record]) -> dict[str, tuple[str, Bands]]:
     }
 
 
-def render(records: Sequence[Record], is_stale: IsStale) -> str:
+def render(records: Sequence[Record], is_stale: IsStale, level_of: LevelOf) -> str:
     overview, passes, cases = [], [], []
     for device, on_device in _grouped(records, lambda record: record.device):
-        entries, by_pass = ([rows for _, rows in _grouped(on_device, key)] for key in (_entry, _pass))
+        by_pass = [rows for _, rows in _grouped(on_device, _pass)]
         timed = bool(_timed_devices(on_device))
         versions = sorted({f"{name} {value}" for record in on_device for name, value in record.versions.items()})
-        overview += [f"## {plain(device)}", _table([_summary(rows, is_stale, False) for rows in entries], 2, timed)]
+        overview += [f"## {plain(device)}"]
+        for level, of_level in (levels := _grouped(on_device, level_of)):
+            summaries = [_summary(rows, is_stale, False) for _, rows in _grouped(of_level, _entry)]
+            overview += [f"### Level {level}"] * (len(levels) > 1 or level > 1) + [_table(summaries, 2, timed)]
         overview += [f"![Each row's speed-up over tuned PyTorch]({path})" for path in charts(on_device)]
         passes += [f"## By layout and pass, on {plain(device)}"]
         passes += [_table([_summary(rows, is_stale, True) for rows in by_pass], 4, timed)]
@@ -139,15 +144,15 @@ def render(records: Sequence[Record], is_stale: IsStale) -> str:
     return "\n\n".join([INTRODUCTION, *overview, *passes, *rest]) + "\n"
 
 
-def headline(records: Sequence[Record], is_stale: IsStale) -> str:
+def headline(records: Sequence[Record], is_stale: IsStale, level_of: LevelOf) -> str:
     """Renders the README's tables: for each device, the speed-ups of each problem's main solution."""
     tables = []
     main = (record for record in records if record.solution == "solution.py")
     for device, on_device in _timed_devices(main):
         lines = []
-        for problem, rows in _grouped(on_device, lambda record: record.problem):
-            stale = sum(map(is_stale, rows))
-            line = {f"Speed-up over tuned PyTorch, {plain(device)}": plain(problem) + f" ({stale} stale)" * bool(stale)}
+        for (level, problem), rows in _grouped(on_device, lambda record: (level_of(record), record.problem)):
+            stale, name = sum(map(is_stale, rows)), plain(problem) + f", level {level}" * (level > 1)
+            line = {f"Speed-up over tuned PyTorch, {plain(device)}": name + f" ({stale} stale)" * bool(stale)}
             for title, key in HEADLINE_COLUMNS.items():
                 line[title] = _times(geometric_mean(r.speedup_tuned for r in rows if (r.layout, r.pass_) == key))
             lines.append(line | {"Worst row": _times(min(row.speedup_tuned or 0 for row in rows) or None)})

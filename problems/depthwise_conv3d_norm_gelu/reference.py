@@ -17,6 +17,7 @@ CHECK_CASES: dict[str, dict[str, Any]] = {
     "one_plane": dict(input=(4, 2, 1, 10, 8), kernel_size=(1, 3, 3), padding=(0, 1, 1)),
 }
 
+LEVEL = 2
 DTYPES = ("float32", "bfloat16")
 LAYOUTS = ("channels_first", "channels_last")
 ALLOW_TF32 = False

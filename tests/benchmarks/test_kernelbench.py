@@ -43,8 +43,15 @@ def test_it_judges_our_modules_in_a_problem_and_resumes(clone, capsys):
     assert row["record"]["emulated"] or row["record"]["custom_share"] == 1
 
 
+def test_with_fuse_it_judges_the_whole_problem_of_level_2(clone):
+    results = clone / "results.jsonl"
+    assert kernelbench.main([str(clone), str(results), "--level", "2", "--fuse"]) == 0
+    record = json.loads(results.read_text())["record"]
+    assert record["status"] == "correct" and (record["emulated"] or record["custom_share"] > 0)
+
+
 def test_level_2_takes_the_first_convolution_alone_and_counts_its_products(clone):
-    exec(kernelbench.reference_of(clone / "KernelBench/level2/7_Conv_Pool.py", 2), names := {})
+    exec(kernelbench.reference_of(clone / "KernelBench/level2/7_Conv_Pool.py", alone=True), names := {})
     assert names["Model"]()(*names["get_inputs"]()).shape == (4, 5, 10)
     assert names["get_flops"]() == 2 * 4 * 5 * 10 * 2 * 3
 

@@ -31,6 +31,12 @@ def test_partial_runs_merge_and_losses_show(tmp_path):
     assert "| 2.00x | - | 50% | 50% | 50% | **0.50x** (b, float32, first, forward) |" in page
 
 
+def test_each_level_has_a_table(tmp_path, write):
+    write("problems/block/reference.py", "LEVEL = 2")
+    first, second = add(tmp_path, ROW, replace(ROW, problem="block")).split("### Level 1")[1].split("### Level 2")
+    assert "| p |" in first and "| block |" not in first and "| block |" in second
+
+
 def test_a_failure_shows_as_plain_text_and_leaves_no_mean(tmp_path):
     failed = replace(ROW, case="b", status="incorrect", reason="mismatch", message="a|b\n<i>", speedup_tuned=None)
     page = add(tmp_path, ROW, failed)
