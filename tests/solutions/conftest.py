@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from harness.build.journal import JOURNAL
+from solutions.geometry import Machine
 from solutions.ops import binding
 from solutions.ops.families import FAMILIES
 from solutions.replay import recording
@@ -21,6 +22,12 @@ SPIES = []  # A tape holds only their addresses.
 def seeded():
     torch.manual_seed(0)
     cache.CALLS.clear()  # A test may replace the planner.
+
+
+class WithoutWgmma(Machine):
+    """Gets the plans of an older GPU, but builds them for the one that is there."""
+
+    has_wgmma = overlaps_launches = False
 
 
 class Chosen(list):
@@ -49,7 +56,7 @@ def force(monkeypatch, chosen):
 
     def install(*names, seed=0, where=lambda offer: True, older=False):
         def forced(layer, families=FAMILIES):
-            layer = replace(layer, machine=layer.machine._replace(capability=(8, 0))) if older else layer
+            layer = replace(layer, machine=WithoutWgmma(*layer.machine)) if older else layer
             for family in draw.sample(named, len(named)):
                 forms = planner.forms(layer, family)
                 if found := [(o, copies) for form, copies, _ in forms for o in family.offers(form) if where(o)]:
