@@ -129,7 +129,10 @@ def test_any_chain_around_any_convolution(device, seed, fusing, monkeypatch):
     model, x = random_model(draw, family, ("smooth", "operand", "operand", "across", "norm", "pool"))
     fusing(family, seed=seed)
     monkeypatch.setattr(choosing, "VALUES_PER_CLOCK", draw.choice((1e-9, 100)))
-    report = check(model, x, device=device, dtype=DTYPES[seed % 3], layout=draw.choice(("first", "last")))
+    layout, filters = draw.choice(("first", "last")), len(next(each.bias for each in model if hasattr(each, "bias")))
+    if family == "flat" and filters % 8 == 0:  # It leaves whole vectors of channels last to other families.
+        layout = "first"
+    report = check(model, x, device=device, dtype=DTYPES[seed % 3], layout=layout)
     assert " became " in report and (f"{family}/" in report or f"/{family}" in report)
 
 
