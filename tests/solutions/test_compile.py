@@ -19,8 +19,10 @@ from harness.leaderboard import trace
 from harness.options import Options
 from solutions.depthwise import norm
 from solutions.epilogue import totals
+from solutions.epilogue.chain import Chain, Step, Strided
 from solutions.geometry import Machine, Pooling, dense
 from solutions.ops.families import FAMILIES
+from solutions.ops.fused import Block, as_rows
 from solutions.pointwise import product
 from solutions.pool.maximum import MAX_GENERAL, MAX_STENCIL
 from solutions.replay import cast
@@ -110,6 +112,18 @@ def test_nvcc_builds(index, toolkit, tmp_path):
         source.write_text(plan.source())
         subprocess.run([toolkit.nvcc, *flags, source, "-o", library], check=True)
         assert hasattr(ctypes.CDLL(library), "launch") if linked else b".text." in library.read_bytes(), plan.file
+
+
+@pytest.mark.parametrize(("gpu", "name"), [(GPUS[0], "mobilenet_14"), (GPUS[1], "unet_up"), (H100, "unet_down")])
+def test_nvcc_builds_a_fused_kernel(gpu, name, toolkit, tmp_path):
+    row = Row(name, "float32", False, "forward")
+    y, steps = row.layouts()[1], (Step("value"), Step("operand"), Step("maximum", (0, 1)), Step("gelu", (2,)))
+    chain = Chain(steps, (Strided(as_rows(y), torch.float32),), kept=3, totals=((3, "moments"),))
+    layer = replace(row.layer(gpu), fusion=Block(row.arguments, y, y, chain).fusion(torch.float32))
+    (source := tmp_path / "kernel.cu").write_text(planner.choose(layer, FAMILIES).offer.plan().source())
+    flags = ["-std=c++17", "--expt-relaxed-constexpr", "-cubin", toolchain.gencode(gpu.capability), f"-I{ROOT}"]
+    subprocess.run([toolkit.nvcc, *flags, source, "-o", tmp_path / "kernel.cubin"], check=True)
+    assert "KG_FUSED" in source.read_text() and b".text." in (tmp_path / "kernel.cubin").read_bytes()
 
 
 @pytest.mark.parametrize("name", ["unet_up", "highresnet_d2"])
