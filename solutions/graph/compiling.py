@@ -122,12 +122,19 @@ class Graph:
         return lambda *values: traced(*[values[i] for i in places])
 
 
+def _reads_a_value(node: fx.Node) -> bool:
+    """Under `fullgraph`, a graph may turn a tensor that it has computed into a number."""
+    number = isinstance(node.meta.get("example_value"), torch.SymInt | torch.SymFloat | torch.SymBool)
+    return number and node.target == "item" and node.all_input_nodes[0].op != "placeholder"
+
+
 def compile_graph(module: fx.GraphModule, examples: Sequence[Any], lines: Lines) -> Callable[..., Any]:
     kind, results = device_type(examples), module.graph.output_node().all_input_nodes
     if not kind:
         return module.forward
     values = [node.meta.get("example_value") for node in module.graph.nodes]
     plain = all(torch_private.is_plain_fake(each) for each in values if torch.is_tensor(each))
+    plain = plain and not any(map(_reads_a_value, module.graph.nodes))
     gradients = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in examples)
     gradients = gradients or any(
         getattr(node.meta.get("example_value"), "requires_grad", False) and node.op != "placeholder" for node in results
@@ -135,7 +142,9 @@ def compile_graph(module: fx.GraphModule, examples: Sequence[Any], lines: Lines)
     if plain and not gradients:
         return Graph(module, lines)
     why = (
-        "the call needs gradients" if gradients else "it has sparse tensors, subclasses, or sizes that depend on values"
+        "the call needs gradients"
+        if gradients
+        else "it has sparse tensors, subclasses, or numbers that depend on values"
     )
     lines.append((lambda: None, f"left to PyTorch ({why})"))
     return torch_private.compile_with_inductor(module, list(examples)) if kind == "cuda" else module.forward

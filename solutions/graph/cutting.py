@@ -111,8 +111,8 @@ class Cut:
         strides = [set(each) - {0} if size > 1 else {1} for size, *each in dims]
         if any(len(each) != 1 for each in strides) or result.numel() != max(each.probe.numel() for each in own):
             raise Refused("it spreads the values, or pairs those of different places")
-        if result.dtype == torch.bool and kind_of(node) in (aten.add, aten.sub):
-            raise Refused("it adds truth values")
+        if result.dtype == torch.bool and kind_of(node) in (aten.add, aten.sub, aten.masked_fill):
+            raise Refused("it would make a truth value of another number than 0 or 1")
         probe = probe_of(result.shape, [each.pop() for each in strides])
         if len({self.grid.extents(self.grid.atoms(each))[::2] for each in (probe, *(h.probe for h in own))}) > 1:
             raise Refused("it pairs the values of different places")

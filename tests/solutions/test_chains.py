@@ -229,3 +229,9 @@ def test_a_causal_layers_slice_comes_out_of_its_padding(device, fusing):
     fusing("staged")
     model = Block(lambda layer, x: layer(x)[..., :-4].relu(), nn.Conv1d(8, 8, 3, padding=4, dilation=2))
     assert "convolution, slice, relu became" in check(model, torch.randn(2, 8, 40), device=device)
+
+
+def test_a_truth_value_stays_0_or_1(device, fusing):
+    fusing("depthwise_general")
+    model = Block(lambda layer, x: (layer(x) > 0).masked_fill(x < -1, 5) * x, identity(2))
+    assert "gt became" in check(model, torch.randn(1, 2, 40), device=device)

@@ -154,6 +154,16 @@ def test_what_is_left_is_compiled_and_a_large_output_is_never_stored():
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 32 * 64 * 128 * 128 * 4 / 10
 
 
+def test_a_whole_graph_that_reads_a_value_goes_to_pytorch(pair):
+    _, plain, x = pair
+
+    def function(x):
+        return plain(x) * (x > 0).sum().item()
+
+    found = torch.compile(function, backend=compiling.backend, fullgraph=True)(x)
+    torch.testing.assert_close(found, function(x), rtol=1e-2, atol=1.0)
+
+
 def test_cpu_tensors_run_pytorchs_code(launches):
     plain, x = Net().eval(), torch.randn(2, 8, 6, 8)
     with torch.no_grad():
