@@ -104,9 +104,14 @@ class Layer:
         """Says whether adjacent threads of a stencil should take adjacent channels."""
         return self.filters > 1 and (self.source.channels_last or self.target.channels_last)
 
+    @property
+    def stored(self) -> Layout:
+        """Returns the layout that the kernel writes, which is the target's unless a pool is fused."""
+        return self.fusion.pooled or self.target
+
     @cached_property
     def nbytes(self) -> int:
-        stored = self.fusion.stores * (self.fusion.pooled or self.target).elements
+        stored = self.fusion.stores * self.stored.elements
         return (self.source.elements + stored) * self.itemsize + self.fusion.other_bytes
 
     @property

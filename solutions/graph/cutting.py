@@ -154,7 +154,7 @@ class Cut:
         if kind in MOMENTS:
             squares = lowering.apply("sum across channels", (value - results[0]) * (value - results[0]))
             results.insert(0, squares * reciprocal_count(channels, given))
-        owners = {user: user.args[1] for user in node.users} if kind is aten.var_mean else {node: 0}
+        owners = owners_of(node)
         self.held |= {owner: Held(results[index], probe, value_of(owner).dtype) for owner, index in owners.items()}
         self.pairs |= {node} - owners.keys()
 
@@ -187,6 +187,11 @@ class Cut:
         nodes, tensors = [node for node, _ in self.operands], tuple(tensor for _, tensor in self.operands)
         chain, used = Chain(self.steps.frozen(), tensors, kept, tuple(outputs), totals).pruned()
         return chain, [nodes[index] for index in used], target
+
+
+def owners_of(node: fx.Node) -> dict[fx.Node, Any]:
+    """Returns the nodes that hold a reduction's results, each with the index of its result."""
+    return {user: user.args[1] for user in node.users} if kind_of(node) is aten.var_mean else {node: 0}
 
 
 def reciprocal_count(count: int, arguments: dict[str, Any]) -> float:

@@ -72,10 +72,12 @@ def pooled(node: fx.Node, grid: Grid, probe: torch.Tensor) -> Pooled:
     axes = [own.get(pair) for pair in zip(probe.shape, probe.stride(), strict=True)]
     windows = [Window(extent=n, out_extent=n) for n in grid.size]
     for dim, window in by_dim.items():
-        if not window.is_identity and (axes[dim] or 0) < 2:
+        if window.is_identity:
+            continue
+        axis = axes[dim]
+        if axis is None or axis < 2:
             raise Refused("it runs along something other than an axis of space")
-        if not window.is_identity:
-            windows[axes[dim] or 0] = window
+        windows[axis] = window
     if len(own) != sum(axis is not None for axis in axes):
         raise Refused("its input is not laid out as the convolution's output")
     after = Grid(tuple(window.out_extent for window in windows))

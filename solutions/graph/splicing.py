@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx
 
 from solutions.graph.blocks import Candidate
-from solutions.graph.cutting import Cut, Total, reciprocal_count
+from solutions.graph.cutting import Cut, Total, owners_of, reciprocal_count
 from solutions.graph.editing import Editor, arguments_of, aten, base_of, kind_of, tidy
 from solutions.graph.grid import POSITION, scattered
 from solutions.graph.pools import reduced_dims
@@ -39,9 +39,7 @@ def _finish(editor: Editor, node: Any, total: Total, words: fx.Node) -> None:
         weighted = editor.call(aten.mul.Tensor, editor.call(aten.mul.Tensor, distances, distances), word(0))
         squares = joined(aten.sum.dim_IntList, editor.call(aten.add.Tensor, squares, weighted))
     results = editor.call(aten.mul.Tensor, squares, reciprocal_count(count, arguments_of(node))), mean
-    for owner, index in (
-        {user: user.args[1] for user in node.users} if kind_of(node) is aten.var_mean else {node: 0}
-    ).items():
+    for owner, index in owners_of(node).items():
         editor.replace(owner, results[index])
 
 

@@ -52,9 +52,7 @@ class Plan:
 
     @classmethod
     def of(cls, layer: Layer, file: str, constants: Constants, settings: Struct | None, scratch: int = 0) -> "Plan":
-        call = Call(
-            Tensor.of(layer.source), Tensor.of(layer.fusion.pooled or layer.target), layer.machine.multiprocessors
-        )
+        call = Call(Tensor.of(layer.source), Tensor.of(layer.stored), layer.machine.multiprocessors)
         constants = {**constants, **constants_of(layer.machine, "has_wgmma overlaps_launches")}
         constants |= {"kScatters": layer.scatters, "View": constants_of(layer.view)}
         return cls(file, layer.dtype, layer.machine, constants, settings, scratch, call, fused=layer.fusion.source)

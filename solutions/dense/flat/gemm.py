@@ -11,7 +11,7 @@ from solutions.dense.flat.axes import Axis, SweptAxis, axes_of
 from solutions.dense.merging import holds_enough
 from solutions.dense.staged.gemm import MOST_PRODUCTS, MOST_SUMS
 from solutions.dense.staged.ring import RESERVED_REGISTERS, Products, Ring, column_choices
-from solutions.geometry import INT32_LIMIT, D, H, Layer, Layout, W, Window, ceil_div, round_up, widest_vector
+from solutions.geometry import INT32_LIMIT, D, H, Layer, W, Window, ceil_div, round_up, widest_vector
 from solutions.runtime import RATES, Constants, Copy, Extent, Offer, Plan, Rates, constants_of, norm
 
 MOST_TAPS = 64  # Along one axis, as is the next. Their tables are compiled in.
@@ -76,10 +76,6 @@ class Tiling(Offer):
         return ceil_div((self.outputs - 1) * self.pool.stride + self.pool.size, self.axes[2].phases)
 
     @property
-    def stored(self) -> Layout:
-        return self.layer.fusion.pooled or self.layer.target
-
-    @property
     def sweeps(self) -> int:
         return math.prod(axis.phases for axis in self.axes if isinstance(axis, SweptAxis))
 
@@ -111,7 +107,7 @@ class Tiling(Offer):
 
     @property
     def target_last(self) -> bool:
-        return not self.stored.is_dense(False)
+        return not self.layer.stored.is_dense(False)
 
     @cached_property
     def tiles(self) -> int:
@@ -120,7 +116,7 @@ class Tiling(Offer):
 
     @cached_property
     def items(self) -> int:
-        n, _, planes, *_ = self.stored.size
+        n, _, planes, *_ = self.layer.stored.size
         return n * planes * self.tiles * self.passes * self.items_h
 
     @property
@@ -169,7 +165,7 @@ class Tiling(Offer):
 
     @cached_property
     def store(self) -> int:
-        target, itemsize = self.stored, self.layer.itemsize
+        target, itemsize = self.layer.stored, self.layer.itemsize
         multiples = self.outputs, target.size[W], target.alignment // itemsize
         return 1 if self.target_last else widest_vector(itemsize, *multiples)
 
@@ -217,7 +213,7 @@ class Tiling(Offer):
 
     @property
     def partials(self) -> int:
-        return self.stored.size[D] * self.tiles * self.items_h * 4 * self.consumers
+        return self.layer.stored.size[D] * self.tiles * self.items_h * 4 * self.consumers
 
     def fits(self) -> bool:
         unrolled = self.products.total * self.products.pieces * self.slots_h
@@ -292,7 +288,7 @@ def _takes(layer: Layer) -> bool:
     dense = layer.role != "weight" and layer.tensor_cores and not layer.depthwise
     # Other families store channels last as quickly, where its channels fill whole vectors, but none of them pools.
     stored, wanted = (
-        layer.fusion.pooled or layer.target,
+        layer.stored,
         layer.fusion.pool or layer.target_channels * layer.itemsize % 16,
     )
     last = stored.is_dense(True) and layer.groups == 1 and bool(wanted)
