@@ -4,7 +4,7 @@ With --fuse, each problem runs as it is under `solutions.fuse`. Without it, our 
 that has one, and of level 2 only the first convolution runs. Results are appended to a file, and a second run does what
 is missing or was wrong.
 
-python -m benchmarks.kernelbench CLONE RESULTS.jsonl [--level 2] [--fuse] [--jobs N] [--seconds S] [--match REGEX]
+python -m benchmarks.kernelbench CLONE RESULTS.jsonl [--level 2] [--fuse] [--no-baselines] [--jobs N] [--match REGEX]
 """
 
 import argparse
@@ -23,7 +23,6 @@ from benchmarks import sweep
 from harness import Record, UsageError, evaluate
 from harness.cli.table import number
 from harness.problem.source import run_module
-from harness.scoring.scores import geometric_mean
 
 NAMES = re.compile("conv|pooling", re.IGNORECASE)
 SOLUTION = """
@@ -74,16 +73,14 @@ def reference_of(problem: Path, alone: bool) -> str:
 
 
 @cache
-def _judged(reference: str, fuse: bool) -> list[Record]:
+def _judged(reference: str, fuse: bool, baselines: tuple[str, ...]) -> list[Record]:
     """Several problems of level 2 start with the same convolution."""
-    return evaluate(
-        reference, reference + (FUSED if fuse else SWAPPED), baselines=("cudnn", "compile"), timing_seconds=0.5
-    )
+    return evaluate(reference, reference + (FUSED if fuse else SWAPPED), baselines=baselines, timing_seconds=0.5)
 
 
-def attempt(problem: Path, level: int, fuse: bool) -> sweep.Row:
+def attempt(problem: Path, level: int, fuse: bool, baselines: tuple[str, ...]) -> sweep.Row:
     try:
-        (record,) = _judged(reference_of(problem, level == 2 and not fuse), fuse)
+        (record,) = _judged(reference_of(problem, level == 2 and not fuse), fuse, baselines)
     except UsageError as error:
         return {"right": False, "summary": str(error)}
     summary = f"{record.time_ms:.3f} ms" if record.time_ms else f"{record.status}: {record.message}"
@@ -101,14 +98,20 @@ def table(rows: Sequence[sweep.Row]) -> str:
             ratios = (number(ratio, "{:.2f}x") for ratio in (r.speedup_tuned, r.floor_share and 1 / r.floor_share))
             cells = [r.status, *times, *ratios]
         lines.append(f"| {name} | {' | '.join(cells)} |")
-    timed = [r for r in records.values() if r.speedup_tuned and r.floor_share]
-    if timed:
-        speedup, share = geometric_mean(r.speedup_tuned for r in timed), geometric_mean(r.floor_share for r in timed)
-        losses, devices = sum((r.speedup_tuned or 0) < 1 for r in timed), ", ".join(sorted({r.device for r in timed}))
-        median = statistics.median(r.speedup_tuned or 0 for r in timed)
-        means = f"{speedup:.2f}x as fast as tuned (median {median:.2f}x), and {1 / (share or 1):.2f}x off the floor"
-        lines += ["", f"Over the {len(timed)} timed problems, on {devices}: {means}. It loses on {losses}."]
-    return "\n".join(lines)
+    return "\n".join(lines + _means(list(records.values())))
+
+
+def _means(records: Sequence[Record]) -> list[str]:
+    lines = []
+    if gaps := [1 / r.floor_share for r in records if r.floor_share]:
+        devices = ", ".join(sorted({r.device for r in records}))
+        figures = f"{statistics.geometric_mean(gaps):.2f}x off the floor, and {max(gaps):.2f}x at worst"
+        lines += ["", f"The {len(gaps)} problems that were timed on {devices} are {figures}."]
+    if gains := [r.speedup_tuned for r in records if r.speedup_tuned]:
+        figures = f"{statistics.geometric_mean(gains):.2f}x as fast as tuned (median {statistics.median(gains):.2f}x)"
+        losses = sum(gain < 1 for gain in gains)
+        lines += [f"The {len(gains)} with a baseline are {figures}, and {losses} of them lose."]
+    return lines
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -116,12 +119,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("clone", type=Path)
     parser.add_argument("--level", type=int, choices=(1, 2), default=1)
     parser.add_argument("--fuse", action="store_true", help="run each whole problem under solutions.fuse")
+    parser.add_argument("--no-baselines", action="store_true", help="time against the floor alone, which is quicker")
     sweep.add_arguments(parser)
     arguments = parser.parse_args(argv)
     files = (file for file in arguments.clone.glob(f"**/level{arguments.level}/*.py") if NAMES.search(file.name))
     if not (problems := sweep.matching(files, arguments)):
         parser.error(f"{arguments.clone} has no folder level{arguments.level} with such problems")
-    rows = sweep.run(problems, partial(attempt, level=arguments.level, fuse=arguments.fuse), arguments)
+    baselines = () if arguments.no_baselines else ("cudnn", "compile")
+    each = partial(attempt, level=arguments.level, fuse=arguments.fuse, baselines=baselines)
+    rows = sweep.run(problems, each, arguments)
     right = sum(row["right"] for row in rows)
     print(f"\n{table(rows)}\n\n{right} of {len(problems)} are correct, and {len(problems) - len(rows)} were not run.")
     return int(right < len(problems))

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from benchmarks import kernelbench
+from harness import Record
 
 PROBLEM = """
 import torch
@@ -54,6 +55,18 @@ def test_level_2_takes_the_first_convolution_alone_and_counts_its_products(clone
     exec(kernelbench.reference_of(clone / "KernelBench/level2/7_Conv_Pool.py", alone=True), names := {})
     assert names["Model"]()(*names["get_inputs"]()).shape == (4, 5, 10)
     assert names["get_flops"]() == 2 * 4 * 5 * 10 * 2 * 3
+
+
+def test_the_means_cover_the_floor_with_or_without_a_baseline():
+    def row(name, **fields):
+        record = Record(name, "solution.py", "default", "float32", "channels_first", "forward", "a GPU", **fields)
+        return {"problem": name, "record": record.to_dict()}
+
+    rows = [row("a", floor_share=1, speedup_tuned=8), row("b", floor_share=1, speedup_tuned=0.5)]
+    assert kernelbench.table([*rows, row("c", floor_share=1 / 8), {"problem": "d"}]).splitlines()[-2:] == [
+        "The 3 problems that were timed on a GPU are 2.00x off the floor, and 8.00x at worst.",
+        "The 2 with a baseline are 2.00x as fast as tuned (median 4.25x), and 1 of them lose.",
+    ]
 
 
 def test_a_folder_that_is_no_clone_is_named(tmp_path, capsys):
