@@ -7,12 +7,16 @@
 // h is an item of its own, which leaves room for more columns.
 //
 // Whatever the width of its rows, an item is a long stretch of the target (stretches.cuh). Layers with few channels
-// are bound by those stores, and wide ones by the tensor cores and L2.
+// are bound by those stores, and wide ones by the tensor cores and L2. Starting the stores can take a third of the
+// consumers' time, so with kSenders the last warpgroup does that in place of loading.
 #include "dense/flat/stretches.cuh"
 
 namespace {
 
 constexpr int kPassStages = D::kPhases * H::kPhases * kMostStages;
+// A sender shares two barriers with the consumers for each slice of the buffer: one for filled, and one for drained.
+// Without a sender, the consumers meet at one barrier before and after they fill the buffer.
+constexpr int kBarriers = kSenders ? 2 * kSlices : 1;
 
 // Lays the weights out as the stages hold them: [group][column block][phase][stage][step][tap][half][column].
 __global__ void __launch_bounds__(128) pack_lines(const T* weight, Extent stride, uint4* packed, int vectors) {
@@ -127,10 +131,9 @@ __device__ __forceinline__ void add_sweep(const Params& p, const Item& item, Rin
   }
 }
 
-// The consumers meet at `meeting` before and after they fill the buffer.
-__device__ __forceinline__ void multiply(const Params& p, Ring& ring, Barrier& meeting, T* buffer) {
+__device__ __forceinline__ void multiply(const Params& p, Ring& ring, Barrier* barriers, T* buffer) {
   const int own = line_start(threadIdx.x % 4) + (threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4) * kAdvance * W::kStep;
-  for (int index = blockIdx.x; index < p.items; index += gridDim.x) {
+  for (int index = blockIdx.x, fillings = 0; index < p.items; index += gridDim.x, fillings += kRounds / kSlices) {
     const Item item(p, index);
     CellSums sums;
     Visits visits;
@@ -149,31 +152,54 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring, Barrier& m
     };
     const Stretches stretches(p, item, buffer);
 #pragma unroll
-    for (int round = 0; round < Fused::kStores * kColumns / kHeldChannels; ++round) {
-      await_stores();
-      meeting.arrive();
-      meeting.await(0);
+    for (int round = 0; round < kRounds; ++round) {
+      Barrier& filled = barriers[round % kSlices];
+      if constexpr (kSenders) {
+        barriers[kSlices + round % kSlices].await(~(fillings + round / kSlices) & 1);
+      } else {
+        await_stores();
+        filled.arrive();
+        filled.await(0);
+      }
       stretches.deposit(round, value);
       CellSums::Product::publish();
-      meeting.arrive();
-      meeting.await(1);
-      stretches.send(round);
+      filled.arrive();
+      if constexpr (!kSenders) {
+        filled.await(1);
+        stretches.send_together(round);
+      }
     }
   }
   await_stores();
 }
 
+__device__ __forceinline__ void send(const Params& p, Barrier* barriers, T* buffer) {
+  for (int index = blockIdx.x, fillings = 0; index < p.items; index += gridDim.x, fillings += kRounds / kSlices) {
+    const Item item(p, index);
+    const Stretches stretches(p, item, buffer);
+#pragma unroll 1
+    for (int round = 0; round < kRounds; ++round) {
+      barriers[round % kSlices].await((fillings + round / kSlices) & 1);
+      stretches.send_apart(round);
+      await_stores();
+      barriers[kSlices + round % kSlices].arrive();
+    }
+  }
+}
+
 __global__ void __launch_bounds__(kThreads, 1) flat_gemm(const Params p) {
   extern __shared__ __align__(1024) uint4 shared[];
-  Barrier* const meeting = reinterpret_cast<Barrier*>(shared + kSharedBytes / 16);
-  if (threadIdx.x == 0) meeting->reset(128 * kConsumers);
+  Barrier* const barriers = reinterpret_cast<Barrier*>(shared + kSharedBytes / 16);
+  T* const buffer = reinterpret_cast<T*>(barriers + kBarriers);
+  if (threadIdx.x == 0)
+    for (int i = 0; i < kBarriers; ++i) barriers[i].reset(i < kSlices ? 128 * kConsumers : 128);
   Ring ring(shared, 1 + kTeamThreads);
   if (Ring::warpgroup() >= kConsumers) {
     keep_registers<kLoaderRegisters>();
-    load(p, ring);
+    kSenders&& Ring::warpgroup() == 3 ? send(p, barriers, buffer) : load(p, ring);
   } else {
     keep_registers<kConsumerRegisters>();
-    multiply(p, ring, *meeting, reinterpret_cast<T*>(meeting + 1));
+    multiply(p, ring, barriers, buffer);
   }
 }
 
@@ -203,7 +229,7 @@ KG_LAUNCHER launch(const Call* call, const Settings* s, const Operands* o, cudaS
                       Divisor(s->groups),
                       Divisor(s->row_cells),
                       Divisor(s->row_cells * W::kStep)};
-  constexpr int kBytes = kSharedBytes + sizeof(Barrier) + kBufferBytes;
+  constexpr int kBytes = kSharedBytes + kBarriers * sizeof(Barrier) + kBufferBytes;
   start<pack_lines>(ceil_div(vectors, 128), 128, 0, stream, o->weight, s->weight_stride, packed, vectors);
   start<flat_gemm, true>(s->blocks, kThreads, kBytes, stream, params);
   return launch_error();

@@ -17,7 +17,8 @@ from solutions.runtime import RATES, Constants, Copy, Extent, Offer, Plan, Rates
 MOST_TAPS = 64  # Along one axis, as is the next. Their tables are compiled in.
 MOST_PHASES = 32
 MOST_TURNS = 9  # Points of a line that a loader keeps the addresses of.
-MOST_SHARED_BYTES = 195 << 10  # The next size of shared memory leaves L1 too little room for the loads under way.
+# The next size of shared memory leaves L1 too little room for the loads of two warpgroups. A sender leaves only one.
+MOST_SHARED_BYTES = 195 << 10
 
 
 class Settings(NamedTuple):
@@ -61,6 +62,13 @@ class Tiling(Offer):
     steps: int  # Products along the depth of a stage.
     held_channels: int
     rows_apart: bool  # Whether each phase along h is an item of its own.
+    senders: int  # One warpgroup may start the stores, in place of the consumers.
+
+    @property
+    def slices(self) -> int:
+        """A sender drains one slice while the other is filled, but a round of 8 channels is not worth its barriers."""
+        halves = self.held_channels >= 32 and self.held_channels % 16 == 0 and not self.target_last
+        return 2 if self.senders and halves else 1
 
     @property
     def pool(self) -> Window:
@@ -186,9 +194,12 @@ class Tiling(Offer):
 
     @cached_property
     def ring(self) -> Ring[Lines]:
-        machine = self.layer.machine._replace(shared_bytes=min(self.layer.machine.shared_bytes, MOST_SHARED_BYTES))
+        machine = self.layer.machine
+        if not self.senders:
+            machine = machine._replace(shared_bytes=min(machine.shared_bytes, MOST_SHARED_BYTES))
         registers = self.sums + 8 * self.products.batch + RESERVED_REGISTERS
-        return Ring(machine, (self.lines,), self.weight_vectors, self.consumers, registers, 16 + self.buffer_bytes)
+        other_bytes = self.buffer_bytes + (32 * self.slices if self.senders else 16)
+        return Ring(machine, (self.lines,), self.weight_vectors, self.consumers, registers, other_bytes, self.senders)
 
     @cached_property
     def line_threads(self) -> int:
@@ -231,26 +242,38 @@ class Tiling(Offer):
         tensor = products.tensor_clocks(r)
         alone = max(tensor, ceil_div(products.fragments, products.batch) * r.batch) + r.stage
         shared = self.consumers * reads * r.wavefront + loads * spread * r.copied + self.weight_vectors / 8
-        issue = (loads * r.load + lines.number * r.line) / (4 - self.consumers)
+        issue = (loads * r.load + lines.number * r.line) / self.ring.loaders
         trips = lines.number * self.line_threads / self.ring.team_threads / self.held_lines * (not lines.asynchronous)
         sectors = self.weight_vectors / 2 * r.weight_sector + loads * spread * layer.itemsize * r.sector_read
         multiplying = norm(self.consumers * tensor, shared, alone)
         loading = norm(sectors, issue + trips * r.latency / self.ring.teams)
         stage = norm(multiplying, loading, r.ring * (multiplying + loading + r.latency) / self.ring.stages)
 
-        rounds, values = (
-            self.columns // self.held_channels,
-            64 * self.consumers * self.outputs * self.phases_h * self.columns,
-        )
+        values = 64 * self.consumers * self.outputs * self.phases_h * self.columns
         conflicts = min(max(self.outputs / self.store * layer.itemsize / 4, 1), 8)
-        depositing = values / 32 / self.store * (r.deposit + r.conflict * conflicts) + rounds * r.round
-        sending = values * layer.itemsize / 32 / rounds * r.sector_written
+        depositing = values / 32 / self.store * (r.deposit + r.conflict * conflicts)
         stretches = (1 + (self.items_h > 1) * self.room / self._cut[0]) * (1 if self.target_last else self.columns)
         item = self.sweeps * (stages * stage + r.item)
         if layer.fusion.stores:
-            item = norm(item + stretches * r.stretch, sending) + depositing + (rounds - 1) * sending
+            with_stores = self._with_sender if self.senders else self._without_sender
+            item = with_stores(item, depositing, values * layer.itemsize / 32, stretches, r)
         busy = ceil_div(self.items, layer.machine.multiprocessors) * item
         return norm(busy, self.ring.dram_clocks(layer.nbytes, r)) + r.block
+
+    def _without_sender(self, summing: float, depositing: float, sectors: float, stretches: float, r: Rates) -> float:
+        """Estimates a whole item. Only its last round leaves while the next item is summed."""
+        rounds = self.columns // self.held_channels
+        sending = sectors / rounds * r.sector_written
+        return norm(summing + stretches * r.stretch, sending) + depositing + rounds * r.round + (rounds - 1) * sending
+
+    def _with_sender(self, summing: float, depositing: float, sectors: float, stretches: float, r: Rates) -> float:
+        """Estimates a whole item. The consumers wait for the sender until the rest of it fits into the buffer."""
+        fillings = self.columns // self.held_channels
+        sending = norm(sectors * r.sender_sector, stretches * r.sender_stretch)
+        sending += fillings * self.slices * r.sender_round
+        waiting = sending * (1 - 1 / fillings)
+        filling = norm(depositing, waiting) if self.slices > 1 else depositing + waiting
+        return norm(summing * r.sender_summing + filling, sending + depositing * (self.slices == 1))
 
     def plan(self) -> Plan:
         layer, lines = self.layer, self.lines
@@ -262,7 +285,7 @@ class Tiling(Offer):
             **constants_of(layer, "source_channels target_channels"),
             **constants_of(self, "run advance outputs steps most_stages rows_apart target_last"),
             "kPools": bool(layer.fusion.pool),
-            **constants_of(self, "store stretches held_channels channel_pitch buffer_bytes"),
+            **constants_of(self, "senders slices store stretches held_channels channel_pitch buffer_bytes"),
             "kUsedPoints": len(self.used_points),
             "used_point": self.used_points,
         }
@@ -314,10 +337,11 @@ def tilings(layer: Layer) -> Iterator[Tiling]:
     widths = sorted({n for widest in column_choices(layer.target_channels) for n in (8, 16, 32, widest) if n <= widest})
     pool, h = layer.fusion.pool, axes[1]
     aparts = [True] if isinstance(h, SweptAxis) or (pool and h.phases > 1) else [False, True][: h.phases]
-    for consumers, advance, apart in itertools.product(
-        MOST_SUMS, _advances(axes[2], pool[2] if pool else Window()), aparts
-    ):
-        kinds = (Tiling(layer, axes, consumers, advance, columns, 1, columns, apart) for columns in widths)
+    advances = _advances(axes[2], pool[2] if pool else Window())
+    # Beside a sender, one warpgroup is left to load. That suffices only for float32, whose copies are asynchronous.
+    crews = [(consumers, 0) for consumers in MOST_SUMS] + [(2, 1)] * (layer.itemsize == 4 and layer.fusion.stores)
+    for (consumers, senders), advance, apart in itertools.product(crews, advances, aparts):
+        kinds = (Tiling(layer, axes, consumers, advance, columns, 1, columns, apart, senders) for columns in widths)
         usable = (kind for kind in kinds if kind.columns >= layer.target_channels or not kind.target_last)
         for kind in [kind for kind in usable if kind.sums <= MOST_SUMS[consumers]][-2:]:
             parts = (1,) if kind.target_last or not layer.fusion.stores else (1, 2, 4, kind.columns // 8)

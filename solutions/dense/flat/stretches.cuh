@@ -1,7 +1,7 @@
 // The way out for the sums of gemm.cu. In each channel an item's targets are one stretch of memory, or with kRowsApart
 // one for each row. With kTargetLast, all channels share their stretches. These are put together in shared memory,
-// kHeldChannels channels at a time and each as far from a vector's border as in the target, and then leave in one bulk
-// copy each.
+// each as far from a vector's border as in the target, and then leave in one bulk copy each. The buffer has room for
+// kHeldChannels channels, and a round fills one of its kSlices slices.
 #pragma once
 
 #include "dense/flat/visits.cuh"
@@ -9,7 +9,8 @@
 namespace {
 
 constexpr int kChunk = 16 / sizeof(T), kPerPosition = kTargetLast ? kTargetChannels : 1;
-static_assert(!kTargetLast || (kHeldChannels == kColumns && kColumnBlocks == 1 && kChannelPitch == 0));
+constexpr int kRoundChannels = kHeldChannels / kSlices, kRounds = Fused::kStores * kColumns / kRoundChannels;
+static_assert(!kTargetLast || (kRoundChannels == kColumns && kColumnBlocks == 1 && kChannelPitch == 0));
 
 class Stretches {
   // Its positions in the plane, and where it starts in a channel's part of the buffer.
@@ -76,13 +77,14 @@ class Stretches {
         for (int i = 0; i < kOutputs; i += kStore) {
           if (run.cell >= p.tile_cells || h >= p.out.h || w + i >= p.out.w) continue;
 #pragma unroll
-          for (int k = 0; k < kHeldChannels / 4; ++k) {
-            const int j = round * kHeldChannels / 4 + k, channel = CellSums::column(j);
+          for (int k = 0; k < kRoundChannels / 4; ++k) {
+            const int j = round * kRoundChannels / 4 + k, channel = CellSums::column(j);
             const bool real = kTargetChannels % kColumns == 0 || channel < channels;
             float values[kStore];
 #pragma unroll
             for (int e = 0; e < kStore; ++e) values[e] = value(half, phase_h, i + e, j, first_channel + channel, real);
-            T* to = own[j % 2] + (kTargetLast ? (at + i) * kPerPosition + channel : k / 2 * 8 * kChannelPitch + at + i);
+            const int first = j / 2 * 8 % kHeldChannels * kChannelPitch;
+            T* to = own[j % 2] + (kTargetLast ? (at + i) * kPerPosition + channel : first + at + i);
             if (real || !kTargetLast) Packed<T, kStore>::round(values).store(to);
           }
         }
@@ -90,8 +92,8 @@ class Stretches {
     }
   }
 
-  // Of the threads that share a stretch, one copies its whole vectors, and the others the elements at its two ends.
-  __device__ __forceinline__ void send(int round) const {
+  // The consumers call it. Of those that share a stretch, one copies its whole vectors, and the others its two ends.
+  __device__ __forceinline__ void send_together(int round) const {
     constexpr int kSharers = 2 * kChunk, kChannels = kTargetLast ? 1 : kHeldChannels;
     const int lane = threadIdx.x % kSharers;
 #pragma unroll 1
@@ -108,6 +110,31 @@ class Stretches {
         const int at = lane < kChunk ? lane : head + vectors * kChunk + lane - kChunk;
         if (kStore < kChunk && at < (lane < kChunk ? head : count)) to[at] = from[at];
         if (lane == 0 && vectors) start_store(to + head, from + head, vectors);
+      }
+    }
+  }
+
+  // The sender calls it, and has a thread for each stretch. A warp starts its copies one by one, so they are dealt out
+  // to the warps in turn.
+  __device__ __forceinline__ void send_apart(int round) const {
+    constexpr int kChannels = kTargetLast ? 1 : kRoundChannels, kEnd = kChunk - kStore;
+#pragma unroll 1
+    for (unsigned task = threadIdx.x % 32 * 4 + threadIdx.x / 32 % 4; task < kStretches * kChannels; task += 128) {
+      const Stretch s = stretch(task / kChannels);
+      const int count = (s.end - s.begin) * kPerPosition, channel = round * kRoundChannels + task % kChannels;
+      if (count <= 0 || (kTargetChannels % kColumns && channel >= channels)) continue;
+      const T* from = held(channel, s);
+      T* to = target(channel, s);
+      const int head = min(-skew(channel, s) & (kChunk - 1), count), vectors = (count - head) / kChunk;
+      const int tail = head + vectors * kChunk;
+      T ends[2][kChunk];
+#pragma unroll
+      for (int e = 0; e < kEnd; ++e) ends[0][e] = from[e], ends[1][e] = from[min(tail + e, count - 1)];
+      if (vectors) start_store(to + head, from + head, vectors);
+#pragma unroll
+      for (int e = 0; e < kEnd; ++e) {
+        if (e < head) to[e] = ends[0][e];
+        if (tail + e < count) to[tail + e] = ends[1][e];
       }
     }
   }

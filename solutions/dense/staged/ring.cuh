@@ -1,4 +1,4 @@
-// How the staged kernels divide a block's four warpgroups. kConsumers of them multiply, and the others load.
+// How the staged kernels divide a block's four warpgroups. kConsumers of them multiply, and kLoaders load.
 //
 // Stages pass between them through a ring in shared memory. The loaders form kTeams teams, which take turns.
 #pragma once
@@ -8,7 +8,7 @@
 
 namespace {
 
-constexpr int kThreads = 512, kTeamThreads = (kThreads - 128 * kConsumers) / kTeams;
+constexpr int kThreads = 512, kTeamThreads = 128 * kLoaders / kTeams;
 constexpr int kLoaderRegisters = (512 - kConsumers * kConsumerRegisters) / (4 - kConsumers);
 constexpr int kSharedBytes = 16 * (2 * kStages + kStages * kStageVectors);
 // A parity tells only two phases apart, so no team may get a whole round ahead.

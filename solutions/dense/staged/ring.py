@@ -65,6 +65,11 @@ class Ring(Generic[Kind]):
     consumers: int
     needed_registers: int  # By a consumer.
     other_bytes: int = 0  # Of shared memory.
+    senders: int = 0  # Warpgroups that neither multiply nor load.
+
+    @property
+    def loaders(self) -> int:
+        return 4 - self.consumers - self.senders
 
     @cached_property
     def asynchronous(self) -> bool:
@@ -83,11 +88,11 @@ class Ring(Generic[Kind]):
 
     @property
     def teams(self) -> int:
-        return 4 - self.consumers if self.stages > 2 else 1
+        return self.loaders if self.stages > 2 else 1
 
     @property
     def team_threads(self) -> int:
-        return 128 * (4 - self.consumers) // self.teams
+        return 128 * self.loaders // self.teams
 
     @cached_property
     def consumer_registers(self) -> int:
@@ -127,14 +132,14 @@ class Ring(Generic[Kind]):
                 in_l1 = traffic.lines * 128 / ((L1_BYTES - carved) * r.l1_room)
                 trips += max(ceil_div(tile.tasks, self.team_threads * self.held(tile)) / self.teams, in_l1)
         multiplying = norm(self.consumers * tensor, shared, alone)
-        loading = norm(sectors * r.sector_read, issue * r.issue / (4 * (4 - self.consumers)) + trips * r.latency)
+        loading = norm(sectors * r.sector_read, issue * r.issue / (4 * self.loaders) + trips * r.latency)
         return norm(multiplying, loading, r.ring * (multiplying + loading + r.latency) / self.stages) + r.handover
 
     def dram_clocks(self, nbytes: int, r: Rates) -> float:
         return nbytes / 32 * r.dram / self.machine.multiprocessors
 
     def constants(self, products: Products) -> dict[str, int]:
-        own = constants_of(self, "consumers consumer_registers teams stages stage_vectors")
+        own = constants_of(self, "consumers consumer_registers loaders teams stages stage_vectors")
         return own | constants_of(products, "columns batch")
 
 
