@@ -53,7 +53,7 @@ def test_each_phase_along_h_can_be_an_item_whose_rows_leave_apart(device, dtype,
 
 @pytest.mark.parametrize(("held", "slices"), [(64, 2), (32, 2), (16, 1)])
 def test_a_sender_drains_the_buffer_over_many_items(device, held, slices, force):
-    chosen = force("flat", where=lambda offer: offer.senders and (offer.columns, offer.held_channels) == (64, held))
+    chosen = force("flat", where=lambda offer: (offer.columns, offer.held_channels) == (64, held))
     run("ConvTranspose", (7, 2, 9, 23), 61, (3, 2), (2, 1), 1, device=device, dtype=torch.float32)
     offer = chosen[0].offer
     assert offer.slices == slices and (device == "cuda" or offer.items > offer.layer.machine.multiprocessors)

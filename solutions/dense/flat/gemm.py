@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -240,20 +240,22 @@ class Tiling(Offer):
         spread = min(layer.source.stride[W], 128 // layer.itemsize) if layer.source.size[W] > 1 else 1
         reads = products.fragments * 16 * max(math.gcd(lines.gap, 32) / 4, 1) + products.total * self.columns / 4
         tensor = products.tensor_clocks(r)
-        alone = max(tensor, ceil_div(products.fragments, products.batch) * r.batch) + r.stage
+        alone = max(tensor, ceil_div(products.fragments, products.batch) * r.batch)
+        alone += r.sender_stage if self.senders else r.stage
         shared = self.consumers * reads * r.wavefront + loads * spread * r.copied + self.weight_vectors / 8
         issue = (loads * r.load + lines.number * r.line) / self.ring.loaders
         trips = lines.number * self.line_threads / self.ring.team_threads / self.held_lines * (not lines.asynchronous)
         sectors = self.weight_vectors / 2 * r.weight_sector + loads * spread * layer.itemsize * r.sector_read
         multiplying = norm(self.consumers * tensor, shared, alone)
         loading = norm(sectors, issue + trips * r.latency / self.ring.teams)
-        stage = norm(multiplying, loading, r.ring * (multiplying + loading + r.latency) / self.ring.stages)
+        lap = (r.sender_ring if self.senders else r.ring) * (multiplying + loading + r.latency)
+        stage = norm(multiplying, loading, lap / self.ring.stages)
 
         values = 64 * self.consumers * self.outputs * self.phases_h * self.columns
         conflicts = min(max(self.outputs / self.store * layer.itemsize / 4, 1), 8)
         depositing = values / 32 / self.store * (r.deposit + r.conflict * conflicts)
         stretches = (1 + (self.items_h > 1) * self.room / self._cut[0]) * (1 if self.target_last else self.columns)
-        item = self.sweeps * (stages * stage + r.item)
+        item = self.sweeps * (stages * stage + (r.sender_item if self.senders else r.item))
         if layer.fusion.stores:
             with_stores = self._with_sender if self.senders else self._without_sender
             item = with_stores(item, depositing, values * layer.itemsize / 32, stretches, r)
@@ -273,7 +275,7 @@ class Tiling(Offer):
         sending += fillings * self.slices * r.sender_round
         waiting = sending * (1 - 1 / fillings)
         filling = norm(depositing, waiting) if self.slices > 1 else depositing + waiting
-        return norm(summing * r.sender_summing + filling, sending + depositing * (self.slices == 1))
+        return norm(summing + filling, sending + depositing * (self.slices == 1))
 
     def plan(self) -> Plan:
         layer, lines = self.layer, self.lines
@@ -329,18 +331,12 @@ def _advances(w: Axis, pool: Window) -> list[int]:
     return [least * n for n in (1, 2, 4) if n == 1 or least * n <= 4]
 
 
-def tilings(layer: Layer) -> Iterator[Tiling]:
-    if not (_takes(layer) and _fits_int32(layer) and (axes := axes_of(layer))):
-        return
-    if any(axis.window.size > MOST_TAPS or axis.phases > MOST_PHASES for axis in axes):
-        return
+def _tilings(layer: Layer, axes: tuple[Axis, ...], crews: Iterable[int], senders: int) -> Iterator[Tiling]:
     widths = sorted({n for widest in column_choices(layer.target_channels) for n in (8, 16, 32, widest) if n <= widest})
     pool, h = layer.fusion.pool, axes[1]
     aparts = [True] if isinstance(h, SweptAxis) or (pool and h.phases > 1) else [False, True][: h.phases]
     advances = _advances(axes[2], pool[2] if pool else Window())
-    # Beside a sender, one warpgroup is left to load. That suffices only for float32, whose copies are asynchronous.
-    crews = [(consumers, 0) for consumers in MOST_SUMS] + [(2, 1)] * (layer.itemsize == 4 and layer.fusion.stores)
-    for (consumers, senders), advance, apart in itertools.product(crews, advances, aparts):
+    for consumers, advance, apart in itertools.product(crews, advances, aparts):
         kinds = (Tiling(layer, axes, consumers, advance, columns, 1, columns, apart, senders) for columns in widths)
         usable = (kind for kind in kinds if kind.columns >= layer.target_channels or not kind.target_last)
         for kind in [kind for kind in usable if kind.sums <= MOST_SUMS[consumers]][-2:]:
@@ -348,3 +344,13 @@ def tilings(layer: Layer) -> Iterator[Tiling]:
             held = [n for n in dict.fromkeys(kind.columns // part for part in parts) if n and n % 8 == 0]
             found = (replace(kind, steps=steps, held_channels=n) for steps in (1, 2, 3, 4, 6) for n in held)
             yield from filter(Tiling.fits, found)
+
+
+def tilings(layer: Layer) -> list[Tiling]:
+    """A sender is quicker wherever it fits. It leaves one loader, which suffices only for asynchronous copies."""
+    if not (_takes(layer) and _fits_int32(layer) and (axes := axes_of(layer))):
+        return []
+    if any(axis.window.size > MOST_TAPS or axis.phases > MOST_PHASES for axis in axes):
+        return []
+    sending = list(_tilings(layer, axes, [2], 1)) if layer.itemsize == 4 and layer.fusion.stores else []
+    return sending or list(_tilings(layer, axes, MOST_SUMS, 0))
