@@ -1,5 +1,6 @@
 """Runs torch's extension builder in a scratch folder, for a GPU or for the emulator."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -10,12 +11,13 @@ from typing import Any
 import torch
 from torch.utils import cpp_extension
 
-from harness.build import dependencies, emulation, headers, toolchain
+from harness.build import dependencies, emulation, halves, headers, toolchain
 from harness.build.errors import BuildError
 from harness.build.narrowing import narrowed
 from harness.build.sources import Sources, read_source, write_files
+from harness.build.splitting import Halves
 
-_ERROR_IN_SOURCE = re.compile(r"\d\)?: error: (?!.*(precompiled|PCH))")
+_ERROR_IN_SOURCE = re.compile(r"\d\)?: error: (?!.*(precompiled|PCH))|multiple definition|undefined symbol")
 TORCH_LOAD = cpp_extension.load  # `loader.install` replaces it.
 
 
@@ -30,35 +32,95 @@ def _run_ninja(sources: Sources, files: list[str], scratch: Path, **options: Any
         raise BuildError(str(error.__cause__ or error) if isinstance(error, OSError) else str(error)) from None
 
 
-def _compile(sources: Sources, files: list[str], scratch: Path, depends_on: object, **options: Any) -> None:
+def _object(name: str, file: Path, **options: Any) -> Path:
+    """Compiles a file in its own folder, with the flags that only torch's builder knows."""
+    log = ""
+    try:
+        # The linker then only prints, so nothing is made that could be loaded.
+        _run_ninja(Sources(name, {}), [str(file)], file.parent, **options | {"extra_ldflags": ["--version"]})
+    except BuildError as error:
+        log = str(error)
+    if made := next(file.parent.glob(f"{file.stem}.*o"), None):
+        return made
+    raise BuildError(log)
+
+
+class _Build:
     """Builds with fewer headers, precompiled where that is possible. Only the plain build can fail for good."""
-    precompiled: list[Path] = []
 
-    def compile_header(file: Path, folder: Path, flags: list[str]) -> None:
+    def __init__(self, sources: Sources, scratch: Path, depends_on: object, **options: Any) -> None:
+        self._sources, self._scratch, self._depends_on, self._options = sources, scratch, depends_on, options
+        self._precompiled: list[Path] = []
+        self._logs: list[str] = []  # Of the quicker ways that failed.
+
+    def _compile_header(self, file: Path, flags: list[str]) -> Path:
         own = {"extra_cflags": flags, "extra_include_paths": [str(emulation.RUNTIME)]}
-        _run_ninja(Sources(f"header_{folder.parent.name}", {}), [str(file)], folder, **options | own)
+        return _object(f"header_{file.parent.parent.name}", file, **self._options | own)
 
-    def quicker(file: str) -> str:
-        includes, text = narrowed(plain[file])
-        for_host = includes and not file.endswith(".cu")
-        if for_host and (header := headers.precompiled(includes, options["extra_cflags"], depends_on, compile_header)):
-            precompiled.append(header)
-            return f"{headers.inclusion(header, sources.name)}#line 1\n{text}"
-        return text if text == plain[file] else f"{includes}#line 1\n{text}"
+    def _compile_half(self, file: Path, flags: list[str]) -> Path:
+        flags = [*flags, "-UTORCH_EXTENSION_NAME", f"-DTORCH_EXTENSION_NAME={self._sources.name}"]
+        own = {"extra_cflags": flags, "extra_cuda_cflags": [*self._options["extra_cuda_cflags"], *flags]}
+        return _object(f"half_of_{self._sources.name}", file, **self._options | own)
 
-    plain, log = {file: read_source(Path(file)) for file in files if not file.endswith(".c")}, ""
-    with ThreadPoolExecutor() as pool:
-        quick = dict(zip(plain, pool.map(quicker, plain), strict=True))
-    if quick != plain:
-        write_files(scratch, quick)
+    def _top(self, includes: str, flags: list[str]) -> str:
+        """Returns the lines that bring these headers to the host's compiler."""
+        if includes and (header := headers.precompiled(includes, flags, self._depends_on, self._compile_header)):
+            self._precompiled.append(header)
+            return headers.inclusion(header, self._sources.name)
+        return includes
+
+    def _narrowed(self, file: str, unit: str) -> str:
+        includes, text = narrowed(unit)
+        top = includes if file.endswith(".cu") else self._top(includes, self._options["extra_cflags"])
+        return unit if (top, text) == (includes, unit) else f"{top}#line 1\n{text}"
+
+    def _cut(self, units: dict[str, str]) -> tuple[str, str, Halves] | None:
+        """Finds a CUDA unit that starts with torch's headers and can be split. Returns those headers too."""
+        for file, unit in units.items():
+            includes, text = narrowed(unit)
+            if includes and file.endswith(".cu") and (cut := halves.of(text, self._sources)):
+                return file, includes, cut
+        return None
+
+    def _objects(self, file: str, includes: str, cut: Halves) -> list[str]:
+        """Returns the linker's words for the halves of a unit, or none if it must be built whole."""
+        top = self._top(includes, halves.host_flags(self._sources))
         try:
-            return _run_ninja(sources, files, scratch, **options)
+            made = halves.objects(cut, top, Path(file), self._sources, self._compile_half)
         except BuildError as error:
-            log = str(error)
-        write_files(scratch, {file: text for file, text in plain.items() if text != quick[file]})
-    _run_ninja(sources, files, scratch, **options)
-    for header in [] if _ERROR_IN_SOURCE.search(log) else precompiled:
-        headers.discard(header)  # Nothing else explains the first failure, so it may be damaged.
+            self._logs.append(str(error))
+            return []
+        return [shlex.quote(str(path.relative_to(self._scratch))) for path in made]
+
+    def _quickly(self, files: list[str], plain: dict[str, str]) -> bool:
+        sources, scratch, options = self._sources, self._scratch, self._options
+        cut = self._cut(plain) if len(files) > 1 else None  # torch's builder needs one source.
+        others = [file for file in files if not cut or file != cut[0]]
+        with ThreadPoolExecutor() as pool:
+            pending = cut and pool.submit(self._objects, *cut)
+            quick = dict(zip(plain, pool.map(self._narrowed, plain, plain.values()), strict=True))
+            if quick == plain and not pending:
+                return False
+            write_files(scratch, quick)
+            if pending:  # Another unit is compiled meanwhile, and ninja keeps its object.
+                with contextlib.suppress(BuildError):
+                    _object(sources.name, Path(others[0]), **options)
+        objects = pending.result() if pending else []
+        ldflags = {"extra_ldflags": [*objects, *options.get("extra_ldflags", ())]}
+        try:
+            _run_ninja(sources, others if objects else files, scratch, **options | ldflags)
+        except BuildError as error:
+            self._logs.append(str(error))
+            write_files(scratch, {file: text for file, text in plain.items() if text != quick[file]})
+            return False
+        return True
+
+    def run(self, files: list[str]) -> None:
+        plain = {file: read_source(Path(file)) for file in files if not file.endswith(".c")}
+        if not self._quickly(files, plain):
+            _run_ninja(self._sources, files, self._scratch, **self._options)
+        for header in [] if all(map(_ERROR_IN_SOURCE.search, self._logs)) else self._precompiled:
+            headers.discard(header)  # Nothing else explains a failure, so it may be damaged.
 
 
 def targets(sources: Sources) -> list[str]:
@@ -90,9 +152,8 @@ def for_gpu(sources: Sources, scratch: Path) -> set[Path]:
         if runtime := toolkit.runtime_library():
             (scratch / "libcudart.so").symlink_to(runtime)
             ldflags.append("-L.")
-    _compile(
+    _Build(
         sources,
-        write_files(scratch, sources.units),
         scratch,
         sources.with_cuda and cpp_extension.CUDA_HOME,
         extra_cflags=sources.cflags,
@@ -100,7 +161,7 @@ def for_gpu(sources: Sources, scratch: Path) -> set[Path]:
         extra_ldflags=ldflags,
         extra_include_paths=[str(path) for path in sources.include_paths],
         with_cuda=sources.with_cuda,
-    )
+    ).run(write_files(scratch, sources.units))
     return dependencies.of_build(scratch) | dependencies.linked(sources)
 
 
@@ -109,5 +170,5 @@ def for_emulator(sources: Sources, scratch: Path) -> set[Path]:
     own = {path for path in dependencies.before_build(sources, scratch) if path.is_file()}
     files, flags, folders = emulation.prepare(sources, own, scratch)
     options = {"extra_cflags": [*map(shlex.quote, flags)], "extra_include_paths": folders, "with_cuda": False}
-    _compile(sources, files, scratch, emulation.fingerprint(), **options)
+    _Build(sources, scratch, emulation.fingerprint(), **options).run(files)
     return own | {path for path in dependencies.of_build(scratch) if path.parent != emulation.RUNTIME}

@@ -34,7 +34,8 @@ def _without_toolchain(paths: Iterable[Path], scratch: Path) -> set[Path]:
 
 def of_build(scratch: Path) -> set[Path]:
     """Returns the files that the finished build in `scratch` has read, other than its translation units."""
-    listing = subprocess.run(["ninja", "-t", "deps"], cwd=scratch, capture_output=True, check=True).stdout
+    folders = [file.parent for file in scratch.rglob("build.ninja")]  # The halves of a unit each have their own.
+    listing = b"".join(subprocess.check_output(["ninja", "-t", "deps"], cwd=folder) for folder in folders)
     names = [line.strip() for line in os.fsdecode(listing).splitlines() if line.startswith(" ")]
     return _without_toolchain((Path(os.path.normpath(scratch / name)) for name in names), scratch)
 

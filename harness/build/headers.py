@@ -17,12 +17,12 @@ from harness.build import toolchain
 from harness.build.cache import cache_root, digest, scratch_beside
 from harness.build.errors import BuildError, MachineError
 
-MOST_BYTES = 3 << 30  # One with torch's headers takes about 700 MB.
+MOST_BYTES = 5 << 30  # One with torch's headers takes up to 700 MB.
 LEAST_FREE_BYTES = 4 << 30
 _fixed_folder: Path | None = None
 
-# It compiles a file in a folder with further flags, as it would a unit, and may raise BuildError.
-Compile = Callable[[Path, Path, list[str]], None]
+# It compiles a file with further flags, as it would a unit, and returns the output or raises BuildError.
+Compile = Callable[[Path, list[str]], Path]
 
 
 def folder() -> Path:
@@ -41,11 +41,9 @@ def _make(header: Path, text: str, flags: list[str], compile_: Compile) -> None:
         if made.exists() or shutil.disk_usage(scratch).free < LEAST_FREE_BYTES:
             return
         (source := scratch / "header.cpp").write_text(text)
-        # torch's builder knows the flags. It goes on to link the result, and that step fails.
-        with contextlib.suppress(BuildError):
-            compile_(source, scratch, [*flags, "-UTORCH_EXTENSION_NAME", "-x", "c++-header"])
+        output = compile_(source, [*flags, "-UTORCH_EXTENSION_NAME", "-x", "c++-header"])
         source.replace(header)
-        (scratch / "header.o").replace(made)
+        output.replace(made)
     kept = 0
     for each in sorted(folder().glob("*/*.gch"), key=lambda path: -path.stat().st_mtime):
         if (kept := kept + each.stat().st_size) > MOST_BYTES:
@@ -60,7 +58,7 @@ def precompiled(text: str, flags: Sequence[str], depends_on: object, compile_: C
     header = folder() / digest(text, shared, depends_on, compiler, torch.__version__, torch.__file__) / "prefix.h"
     made = header.with_suffix(".h.gch")
     if "clang" not in compiler and not _fixed_folder:
-        with contextlib.suppress(OSError, MachineError):
+        with contextlib.suppress(OSError, BuildError, MachineError):
             made.touch() if made.exists() else _make(header, text, shared, compile_)
     return header if made.exists() and header.exists() else None
 
