@@ -47,6 +47,7 @@ class Options:
     compile_timeout: float = 120.0  # For torch.compile on one run. Some pooling gradients take it a minute or more.
     kernelbench: bool = False  # Whether to run a solution in the reference's namespace, and add that project's verdict.
     sandbox: bool = False
+    ncu: bool = False  # It implies `profile`.
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Options":
@@ -61,6 +62,9 @@ class Options:
         for name in ("cases", "dtypes", "layouts", "baselines"):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(dict.fromkeys(value)))
+        if self.ncu and self.sandbox:
+            raise UsageError("ncu would run the solution outside the sandbox: give either --ncu or --sandbox")
+        object.__setattr__(self, "profile", self.profile or self.ncu)
         if self.baselines:
             object.__setattr__(self, "baselines", tuple(name for name in self.baselines if name != "none"))
         for kind, given, known in (

@@ -1,11 +1,13 @@
 """A record is the result of one solution on one case, dtype, layout and pass. Every table is a view of records."""
 
 import json
+import re
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 FORMAT = 1
 TIMING_METHOD = 1  # Raise it with any change to how times are taken: every stored row is then stale.
+NAME_LENGTH = 300  # Of a kernel's name, at most.
 Status = Literal["correct", "incorrect", "build_error", "runtime_error", "timeout", "not_judged"]
 Times = dict[str, list[float]]  # Milliseconds of each round, by baseline.
 
@@ -20,12 +22,53 @@ class Samples:
     paired: bool = True  # Whether the baselines were timed in the same rounds.
 
 
+@dataclass(frozen=True)
+class Resources:
+    """Says what a kernel's longest launch takes of a multiprocessor."""
+
+    blocks: int
+    threads: int
+    registers: int
+    spill_bytes: int | None
+    shared_bytes: int
+    occupancy: float
+    limited_by: str
+
+
+@dataclass(frozen=True)
+class Counters:
+    """Holds what Nsight Compute read of a kernel's longest launch."""
+
+    compute_share: float
+    memory_share: float
+    dram_share: float
+    l2_share: float
+    l2_hit_rate: float
+    achieved_occupancy: float
+    bank_conflicts: float
+    waves: float
+    bound: str
+
+
 @dataclass
 class KernelTime:
     name: str
     launches: int
     time_ms: float
     custom: bool
+    resources: Resources | None = None
+    counters: Counters | None = None
+
+    @property
+    def function(self) -> str:
+        """Returns its qualified name, without its types."""
+        head = re.split(r"[<(]", self.name.replace("(anonymous namespace)::", ""))[0].split()
+        return head[-1] if head and head[0] not in ("Memcpy", "Memset") else ""
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "KernelTime":
+        kinds = {"resources": Resources, "counters": Counters}
+        return cls(**stored | {name: kind(**stored[name]) for name, kind in kinds.items() if stored.get(name)})
 
 
 @dataclass(frozen=True)
@@ -98,6 +141,7 @@ class Record:
     level: int | None = None
     extra: dict[str, Any] | None = None
     kernelbench: KernelBenchVerdict | None = None
+    ncu_error: str | None = None
 
     @property
     def run(self) -> str:
@@ -118,7 +162,7 @@ class Record:
             raise ValueError(f"the record has format {version!r}, and this release reads format {FORMAT}")
         values["pass_"] = values.pop("pass", None)
         if values.get("kernels") is not None:
-            values["kernels"] = [KernelTime(**kernel) for kernel in values["kernels"]]
+            values["kernels"] = [KernelTime.from_dict(kernel) for kernel in values["kernels"]]
         if values.get("kernelbench") is not None:
             values["kernelbench"] = KernelBenchVerdict(**values["kernelbench"])
         return cls(**values)

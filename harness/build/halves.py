@@ -96,7 +96,7 @@ def objects(halves: Halves, top: str, file: Path, sources: Sources, compile_: Co
     macros = [name.removeprefix("kg_macro_") for name in _symbols(host, "--demangle") if name.startswith("kg_macro_")]
     wanted = "".join(f"\ntemplate __global__ {each};" for each in instances.values() if each.startswith("void "))
     above = _includes(_DEVICE_HEADERS, halves.device + wanted) + re.sub("#line .*", "", halves.device_includes)
-    above += "".join(f"\n#ifndef {name}\n#error {name} is a macro of torch's.\n#endif\n" for name in macros)
+    above += "".join(f"\n#ifndef {name}\n#error {name} is a macro in the whole unit.\n#endif\n" for name in macros)
     # Since 12.8, nvcc may hide a template's instances from other objects.
     hides = tuple(map(int, find_toolkit(torch.version.cuda).version.split("."))) >= (12, 8)
     flags = ["-static-global-template-stub=false"] * hides

@@ -62,7 +62,12 @@ def add_options(parser: Parser, only: Collection[str] = ()) -> None:
     add("--timing-seconds", type=float, metavar="SECONDS", help="for one run's rounds (default: 2, and 6 on a CPU)")
     limit = f"after which a run goes without torch.compile (default: {Options.compile_timeout:g})"
     add("--compile-timeout", type=float, metavar="SECONDS", help=limit)
-    add("--profile", action="store_true", help="list each kernel that ran, with its time")
+    add(
+        "--profile",
+        action="store_true",
+        help="list each kernel that ran, with its time, registers, spills and occupancy",
+    )
+    add("--ncu", action="store_true", help="add counters from Nsight Compute, and what bounds each kernel")
 
 
 def given_options(arguments: argparse.Namespace) -> dict[str, Any]:

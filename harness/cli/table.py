@@ -4,11 +4,12 @@ import textwrap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import groupby
 
-from harness.cli.text import printable_record
+from harness.cli.text import kernel_notes, printable_record
 from harness.record import Record
 from harness.scoring.scores import geometric_mean
 
 PRINTED_LINES = 10
+_NOTE = textwrap.TextWrapper(120, initial_indent=" " * 6, subsequent_indent=" " * 6)
 
 
 def number(value: float | None, pattern: str) -> str:
@@ -68,6 +69,8 @@ def _details(records: Sequence[Record]) -> list[str]:
         ]
         if record.status == "correct" and record.excused_elements:
             texts.append("some elements were excused, since they lie on a step or are all rounding (see --json)")
+        if record.ncu_error:
+            texts.append(f"--ncu: {record.ncu_error}")
         if record.kernelbench:
             texts.append(f"KernelBench's own rule {'accepts' if record.kernelbench.correct else 'rejects'} it")
         if record.output and record.reason not in ("crashed", "exited"):  # The messages of those quote it.
@@ -79,6 +82,7 @@ def _details(records: Sequence[Record]) -> list[str]:
             for kernel in record.kernels:
                 owner = "own" if kernel.custom else "library"
                 lines.append(f"  {kernel.time_ms:9.4f} ms  {kernel.launches:3d}x  {owner:7}  {kernel.name[:110]}")
+                lines += [line for note in kernel_notes(kernel) for line in _NOTE.wrap(note)]
     for text, labels in messages.items():
         concerns = "All runs" if len(labels) == len(records) > 1 else ", ".join(labels)
         lines += ["", textwrap.fill(f"{concerns}:", 120), textwrap.indent(text, "  ")]

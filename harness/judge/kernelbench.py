@@ -16,7 +16,7 @@ def verdict(record: Record, start: Callable[[], RunnerClient]) -> KernelBenchVer
     """Returns None if this machine cannot tell. KernelBench calls a solution compiled if its file can be imported."""
     if record.reason in OUT_OF_REACH:
         return None
-    compiled = is_built(record)
+    compiled = is_built(record) or record.checked_calls is not None  # It may build on its first call, as Triton does.
     if not compiled or record.status == "timeout":
         return KernelBenchVerdict(compiled, correct=False)
     with contextlib.closing(start()) as runner:

@@ -9,6 +9,8 @@ from harness.judge import checks
 from harness.judge.checked_solution import CheckedSolution
 from harness.problem.kernels import GpuCode
 from harness.problem.work import WorkCounter
+from harness.profiling import ncu
+from harness.profiling.target import Target
 from harness.record import Record
 from harness.runner.replies import Work
 
@@ -54,6 +56,14 @@ def _counted_share(solution: CheckedSolution) -> float:
     return max(1 - left / max(both.work - forward.work, 1), 0.0)
 
 
+def _target(solution: CheckedSolution) -> Target:
+    trial, reference = solution.trial, solution.reference
+    files = trial.problem.path, solution.runner.path
+    return Target(
+        *files, trial.options, trial.run.case, trial.recipe, reference.tf32, trial.inputs.written, reference.gradients
+    )
+
+
 def enter_share(solution: CheckedSolution, turns: Turns, record: Record) -> None:
     """Finds the share of the solution's own kernels. Call it last, since the profiler slows every later launch."""
     trial, runner = solution.trial, solution.runner
@@ -65,10 +75,13 @@ def enter_share(solution: CheckedSolution, turns: Turns, record: Record) -> None
     if (options.profile and not runner.emulated) or (on_gpu and (options.timing or options.require_custom)):
         trial.draw()
         with turns.alone() if options.profile or options.require_custom else contextlib.nullcontext():
-            kernels = checks.confirm(solution, solution.call(profile=True)).kernels or []
+            kernels = checks.confirm(solution, solution.call(profile=True, resources=options.profile)).kernels or []
         record.kernels = kernels if options.profile else None
         if on_gpu and (total := sum(kernel.time_ms for kernel in kernels)):
             record.custom_share = sum(kernel.time_ms for kernel in kernels if kernel.custom) / total
+    if options.ncu:
+        with turns.alone():
+            record.ncu_error = ncu.enter_counters([k for k in record.kernels or () if k.custom], _target(solution))
     if not options.require_custom or not trial.elements:
         return
     if record.custom_share is None:

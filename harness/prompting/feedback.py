@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from harness.cli.text import printable_record
+from harness.cli.text import kernel_notes, printable_record
 from harness.record import Record
 from harness.scoring.grades import deciding
 
@@ -43,6 +43,7 @@ def _times(record: Record) -> Iterator[str]:
     for kernel in (record.kernels or [])[:MOST_KERNELS]:
         owner = "yours" if kernel.custom else "PyTorch's"
         yield f"  - {kernel.time_ms:.4g} ms in {kernel.launches} launch(es) of `{kernel.name[:120]}` ({owner})"
+        yield from (f"    {note}" for note in kernel_notes(kernel))
 
 
 def feedback(records: Sequence[Record]) -> str:

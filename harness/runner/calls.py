@@ -101,7 +101,7 @@ class Caller:
             if call.poison:
                 stack.enter_context(allocator.poisoned(self.device))
             if call.profile:
-                kernels = stack.enter_context(profiled(self.source, self.device))
+                kernels = stack.enter_context(profiled(self.source, self.device, call.resources))
             if counter:
                 stack.enter_context(counter)
             clock.start(call.spin)

@@ -14,6 +14,7 @@ from harness.build.journal import JOURNAL
 from harness.device import driver
 from harness.errors import MACHINE_FAULT, Failure, one_line
 from harness.problem.kernels import GPU_PACKAGES
+from harness.runner import triton_builds
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _ONLY_ON_GPU = re.compile(r"from the '(CPU|CUDA)' backend|not compiled with CUDA|ATen_cuda|NVIDIA driver|torch\.cuda\.")
@@ -59,6 +60,8 @@ def classify(error: BaseException, source: Path, device: torch.device) -> Failur
             return cause
         if isinstance(cause, BuildError):
             return Failure("build_error", "compile_error", str(cause))
+        if cause in triton_builds.failures:
+            return Failure("build_error", "compile_error", triton_builds.describe(list(_chain(cause))))
         if isinstance(cause, NotEmulated):
             return Failure("not_judged", "needs_gpu", str(cause))
         if isinstance(cause, ToolchainError):

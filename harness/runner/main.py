@@ -12,7 +12,7 @@ from harness.build.journal import JOURNAL, BuildEvent
 from harness.device.memory import end_turn, open_device
 from harness.problem.source import run_module, used_files
 from harness.process.channel import Parent
-from harness.runner import allocator, baselines, kernelbench, no_gpu, sandbox
+from harness.runner import allocator, baselines, kernelbench, no_gpu, sandbox, triton_builds
 from harness.runner.calls import Caller
 from harness.runner.faults import classify, emulated_fault
 from harness.runner.files import report_files
@@ -93,6 +93,8 @@ class Runner:
             self.device = torch.device("meta")
             if request.ahead_for:
                 no_gpu.build_for(request.ahead_for)
+        if not request.baseline and any(b"triton" in text for text in used_files(request.path, None).values()):
+            triton_builds.watch()
         baselines.configure(request.baseline, self.device)
         name = "Model" if request.baseline else "ModelNew"
         if request.surroundings.namespace:

@@ -1,8 +1,9 @@
 """Lists the kernels of one call, and tells the solution's own from those of PyTorch and its libraries."""
 
 import contextlib
-import re
+import json
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,14 +11,15 @@ import torch
 from torch.autograd import profiler
 
 from harness.build.journal import JOURNAL
-from harness.record import KernelTime
+from harness.profiling import resources
+from harness.profiling.occupancy import Multiprocessor
+from harness.record import NAME_LENGTH, KernelTime, Resources
+from harness.runner import triton_builds
 
 
-def _defined_by_solution(name: str, texts: list[bytes]) -> bool:
+def _defined_by_solution(function: str, texts: list[bytes]) -> bool:
     """Says whether every part of the kernel's name is in one binary that the solution built, or in its source."""
-    head = re.split(r"[<(]", name.replace("(anonymous namespace)::", ""))[0].split()
-    parts = head[-1].encode().split(b"::") if head and head[0] not in ("Memcpy", "Memset") else []
-    return bool(parts) and any(all(part in text for part in parts) for text in texts)
+    return bool(function) and any(all(part in text for part in function.encode().split(b"::")) for text in texts)
 
 
 def _own_texts(source: Path) -> list[bytes]:
@@ -33,8 +35,16 @@ def _helper_files(source: Path) -> Iterator[Path]:
             yield Path(file)
 
 
+def _resources(session: profiler.profile) -> dict[str, Resources]:
+    with tempfile.TemporaryDirectory() as folder:
+        session.export_chrome_trace(str(path := Path(folder, "trace.json")))
+        trace = json.loads(path.read_text(errors="replace"), strict=False)
+    listing = resources.usage_listing([*(extension.path for extension in JOURNAL.loaded), *triton_builds.binaries])
+    return resources.by_kernel(trace, listing, Multiprocessor.current())
+
+
 @contextlib.contextmanager
-def profiled(source: Path, device: torch.device) -> Iterator[list[KernelTime]]:
+def profiled(source: Path, device: torch.device, with_resources: bool) -> Iterator[list[KernelTime]]:
     """Yields a list that is filled with the kernels on leaving. On a CPU it gets PyTorch's operators."""
     rows: list[KernelTime] = []
     on_gpu = device.type == "cuda"
@@ -57,5 +67,11 @@ def profiled(source: Path, device: torch.device) -> Iterator[list[KernelTime]]:
     for name, time_ms, direct in launches:
         totals.setdefault((name, direct), []).append(time_ms)
     for (name, direct), times in sorted(totals.items(), key=lambda item: -sum(item[1]))[:200]:
-        custom = direct and _defined_by_solution(name, texts)
-        rows.append(KernelTime(name[:300], len(times), sum(times), custom))
+        rows.append(row := KernelTime(name[:NAME_LENGTH], len(times), sum(times), custom=False))
+        row.custom = direct and _defined_by_solution(row.function, texts)
+    if with_resources and (own := [row for row in rows if row.custom]):
+        # A trace that cannot be read is no fault of the solution's.
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            found = _resources(session)
+            for row in own:
+                row.resources = found.get(row.name)

@@ -102,5 +102,7 @@ class Called(Reply):
     work: Work | None
 
     def __post_init__(self) -> None:
-        if not all(map(math.isfinite, (self.time_ms, self.host_ms, *(each.time_ms for each in self.kernels or ())))):
-            raise ValueError("a time is not finite")
+        numbers = [self.time_ms, self.host_ms, *(each.time_ms for each in self.kernels or ())]
+        numbers += [each.resources.occupancy for each in self.kernels or () if each.resources]
+        if not all(map(math.isfinite, numbers)) or any(each.counters for each in self.kernels or ()):
+            raise ValueError("a number is not finite, or is not a runner's to give")

@@ -138,6 +138,7 @@ class Call(Request[Called]):
     spin: bool = False
     poison: bool = False
     profile: bool = False
+    resources: bool = False  # Whether the profile also says what each of the solution's kernels takes.
     count_work: bool = False
 
 

@@ -1,0 +1,1 @@
+"""Says what each of a solution's kernels takes of a GPU, and what bounds it."""
