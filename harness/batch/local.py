@@ -1,20 +1,22 @@
-"""Grades on this machine: every core builds, while each GPU takes one solution at a time."""
+"""Grades on this machine: every core builds, while each GPU checks a few solutions and times one."""
 
 import contextlib
 import queue
 import tempfile
 import threading
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from harness.batch import work
+from harness.batch.seats import MOST_ON_A_GPU, Seats, stands_in_company
 from harness.batch.tasks import Task
 from harness.batch.work import Capability
 from harness.errors import UsageError, one_line
 from harness.evaluation import visible_gpus
 from harness.options import Options
+from harness.problem.locate import Job
 from harness.process import landlock
 
 AHEAD = 3  # Solutions under way for each builder, so that neither the builders nor a GPU wait for the other.
@@ -30,19 +32,20 @@ class Local:
             raise UsageError("--device cuda was given, but PyTorch sees no GPU")
         self.on_gpu = bool(self._gpus)
         self._shared, self._cores = work.Shared(), threading.Semaphore(builders)
-        # The free devices of each capability. Without a GPU there is one kind, None.
-        self._free: dict[Capability, queue.SimpleQueue[str]] = defaultdict(queue.SimpleQueue)
-        devices: list[tuple[Capability, str]] = [(gpu.capability, gpu.name) for gpu in self._gpus]
-        for capability, name in devices or [(None, "")] * (1 if options.timing else builders):
-            self._free[capability].put(name)
-        self._counts = {capability: free.qsize() for capability, free in self._free.items()}
+        each = 1 if options.sandbox else min(MOST_ON_A_GPU, builders)  # Nothing confines a solution on the GPU.
+        # The devices of each capability. Without a GPU there is one kind, None.
+        self._seats: dict[Capability, Seats] = {
+            kind: Seats([gpu.name for gpu in self._gpus if gpu.capability == kind], each)
+            for kind in (gpu.capability for gpu in self._gpus)
+        } or {None: Seats([""], 1 if options.timing else builders)}
+        self._memory_shares: dict[tuple[Path, Capability], float] = {}  # Of each problem's last correct solution.
         self._under_way, self._choosing = Counter[Capability](), threading.Lock()
 
     @contextlib.contextmanager
     def _kind_of_device(self) -> Iterator[Capability]:
         """Picks the kind with the shortest queue for each device. It is picked first, since builds are for one kind."""
         with self._choosing:
-            capability = min(self._counts, key=lambda each: self._under_way[each] / self._counts[each])
+            capability = min(self._seats, key=lambda each: self._under_way[each] / self._seats[each].devices)
             self._under_way[capability] += 1
         try:
             yield capability
@@ -50,14 +53,28 @@ class Local:
             with self._choosing:
                 self._under_way[capability] -= 1
 
-    @contextlib.contextmanager
-    def _device(self, capability: Capability) -> Iterator[str]:
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._free[capability].put, name := self._free[capability].get())
+    def _judge(self, task: Task, job: Job, capability: Capability, alone: bool = False) -> work.Outcome:
+        """A solution has its GPU alone until a correct one has shown how much memory the problem takes."""
+        seats, problem = self._seats[capability], (task.reference, capability)
+
+        def wanted() -> int:
+            return seats.for_memory(1 if alone else self._memory_shares.get(problem, 1)) if self.on_gpu else 1
+
+        with seats.taken(wanted) as (name, count), contextlib.ExitStack() as stack:
             # Builds would disturb a time that is taken on the CPU.
             for _ in range(self._builders if self._options.timing and not self.on_gpu else 0):
                 stack.enter_context(self._cores)
-            yield name
+            if broken := self._shared.broken(task):
+                return broken
+            environment = {**job.environment, "CUDA_VISIBLE_DEVICES": name}
+            outcome = work.judge(
+                replace(job, baselines=self._shared.baselines(task), environment=environment), self._options
+            )
+            if outcome.records and all(record.status == "correct" for record in outcome.records):
+                self._memory_shares[problem] = outcome.memory_share
+            if not self.on_gpu or count == seats.each or stands_in_company(outcome):
+                return self._shared.learn(task, outcome)
+        return self._judge(task, job, capability, alone=True)
 
     def _grade(self, task: Task) -> work.Outcome:
         with tempfile.TemporaryDirectory(dir=self._scratch) as scratch, self._kind_of_device() as capability:
@@ -65,10 +82,7 @@ class Local:
             if not self._shared.broken(task):
                 with self._cores:
                     work.build(job, self._options, capability)
-            with self._device(capability) as name:
-                environment = {**job.environment, "CUDA_VISIBLE_DEVICES": name}
-                job = replace(job, baselines=self._shared.baselines(task), environment=environment)
-                return self._shared.broken(task) or self._shared.learn(task, work.judge(job, self._options))
+            return self._judge(task, job, capability)
 
     def grade(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, work.Outcome]]:
         """Yields each task's outcome. Its threads are daemons, so their workers end when this process does."""
@@ -86,7 +100,7 @@ class Local:
                 except Exception as error:
                     done.put((task, work.Outcome(error=one_line(error))))
 
-        for _ in range(min(AHEAD * self._builders + len(self._gpus), len(tasks))):
+        for _ in range(min(AHEAD * self._builders + MOST_ON_A_GPU * len(self._gpus), len(tasks))):
             threading.Thread(target=serve, daemon=True).start()
         try:
             for _ in tasks:

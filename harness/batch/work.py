@@ -8,8 +8,8 @@ from pathlib import Path
 from harness.batch.tasks import Task
 from harness.build.cache import FAILED_BUILDS
 from harness.errors import MachineFault, UsageError
-from harness.evaluation import measured, messages
-from harness.judge.messages import BuildRequest, End
+from harness.evaluation import messages, stream
+from harness.judge.messages import BuildRequest, End, Judged
 from harness.options import Options
 from harness.problem.locate import Job
 from harness.process.channel import Ended
@@ -28,6 +28,7 @@ class Outcome:
     baselines: dict[str, Times] = field(default_factory=dict)
     error: str | None = None
     broken: bool = False  # Whether the error names the problem, and not the solution.
+    memory_share: float = 0.0  # As in `Judged`.
 
 
 def job_of(task: Task, scratch: Path) -> Job:
@@ -53,12 +54,16 @@ def build(job: Job, options: Options, capability: Capability) -> None:
 def judge(job: Job, options: Options) -> Outcome:
     outcome = Outcome()
     try:
-        for record, samples in measured(job, options):
-            if record.reason == "no_toolchain":
-                return Outcome(error=record.message)
-            outcome.records.append(record)
-            if samples and samples.baselines:
-                outcome.baselines[record.run] = samples.baselines
+        for item in stream(job, options):
+            if isinstance(item, UsageError):
+                raise item
+            if isinstance(item, Judged):
+                if item.record.reason == "no_toolchain":
+                    return Outcome(error=item.record.message)
+                outcome.records.append(item.record)
+                outcome.memory_share = max(outcome.memory_share, item.memory_share)
+                if item.samples and item.samples.baselines:
+                    outcome.baselines[item.record.run] = item.samples.baselines
     except UsageError as error:
         return Outcome(error=str(error), broken=not isinstance(error, MachineFault))
     return outcome

@@ -18,6 +18,10 @@ class Turns:
                 folder.mkdir(parents=True, exist_ok=True)
                 self._files = {name: (folder / name).open("w") for name in ("queue", "device")}
 
+    @property
+    def are_kept(self) -> bool:
+        return bool(self._files)
+
     def _lock(self, name: str, operation: int) -> None:
         if file := self._files.get(name):
             try:

@@ -6,7 +6,7 @@ import socket
 import torch
 
 from harness.device.driver import DriverError
-from harness.device.memory import end_turn, open_device
+from harness.device.memory import end_turn, evaluation_share, find_device, open_device
 from harness.device.shared import Buffer
 from harness.errors import MachineFault, UsageError
 from harness.judge.checks import StressBrokeDevice
@@ -43,16 +43,19 @@ def main(parent: Parent, server: socket.socket) -> None:
         return
     Buffer.folder = buffer_folder(job) if options.sandbox else None
     progress = _Reporter(parent, len(runs) * len(job.solutions), job.name)
-    context = JobContext(problem, options, open_device(), server, progress, job)
+    context = JobContext(problem, options, find_device(), server, progress, job)
     try:
         context.open(runs)
+        open_device()  # Only in its turn, since making a context would disturb another evaluation's timing.
         for number, path in enumerate(job.solutions):
             session = Session(context, path, runs)
             try:
                 for index, run in enumerate(runs, number * len(runs)):
                     if index >= request.done:
                         progress.index, progress.run = index, f"{job.name} {path.name} {run.case}"
-                        parent.send(Judged(session.judge(run), session.samples))
+                        record = session.judge(run)
+                        share = evaluation_share(context.device) if context.turns.are_kept else 1.0
+                        parent.send(Judged(record, session.samples, share))
                         gc.collect()
                         end_turn(context.device)
             except UsageError as error:

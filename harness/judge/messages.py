@@ -37,6 +37,7 @@ class Progress:
 class Judged:
     record: Record
     samples: Samples | None
+    memory_share: float = 1.0  # Of its GPU, by an estimate. It is 1 if the GPU cannot be shared.
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,9 @@
 import threading
+import time
 from dataclasses import replace
 from pathlib import Path
+
+import pytest
 
 from harness.batch import local, work
 from harness.batch.tasks import Task
@@ -33,3 +36,62 @@ def test_a_solution_is_built_for_the_kind_of_gpu_that_judges_it(monkeypatch, tmp
 def test_baselines_are_not_shared_between_unlike_gpus_of_one_name():
     whole = Record(*"pscdlpd", gpu={"multiprocessors": 132})
     assert whole.run == replace(whole, solution="other").run != replace(whole, gpu={"multiprocessors": 60}).run
+
+
+@pytest.fixture
+def grade_on_one_gpu(monkeypatch, tmp_path):
+    """Grades solutions of one problem. Returns their statuses, and how many others each call of `judge` found there."""
+
+    def grade(judge, count, **options):
+        present, calls = set(), []
+
+        def counted(job, options):
+            present.add(job.solutions)
+            calls.append(len(present) - 1)
+            try:
+                status, share = judge(len(calls))
+                return work.Outcome([Record(*"pscdlpd", status=status)], memory_share=share)
+            finally:
+                present.remove(job.solutions)
+
+        monkeypatch.setattr(local, "visible_gpus", lambda: [VisibleGpu("0", (9, 0))])
+        monkeypatch.setattr(local.landlock, "require", lambda: None)
+        monkeypatch.setattr(work, "build", lambda *arguments: None)
+        monkeypatch.setattr(work, "judge", counted)
+        tasks = [Task("p", Path("p.py"), str(index), Path(str(index))) for index in range(count)]
+        outcomes = [outcome for _, outcome in local.Local(Options(**options), 4, tmp_path).grade(tasks)]
+        assert [outcome.error for outcome in outcomes] == [None] * count
+        return [outcome.records[0].status for outcome in outcomes], calls
+
+    return grade
+
+
+@pytest.mark.parametrize(
+    ("share", "options", "together"), [(0.01, {}, 4), (0.2, {}, 2), (0.3, {}, 1), (0.01, {"sandbox": True}, 1)]
+)
+def test_solutions_share_a_gpu_as_far_as_their_problems_memory_allows(grade_on_one_gpu, share, options, together):
+    all_there = threading.Barrier(together, timeout=20)
+
+    def judge(turn):
+        if turn > 2:
+            all_there.wait()
+        time.sleep(0.02)
+        return "incorrect" if turn == 1 else "correct", share
+
+    _, company = grade_on_one_gpu(judge, 6, **options)
+    assert company[:3] == [0, 0, 0] and max(company) == together - 1
+
+
+@pytest.mark.parametrize("in_company", [("runtime_error", 0.01), ("timeout", 0.01), ("incorrect", 1.0)])
+def test_a_verdict_that_others_on_the_gpu_may_have_caused_is_settled_alone(grade_on_one_gpu, in_company):
+    all_there = threading.Barrier(2, timeout=20)
+
+    def judge(turn):
+        if turn in (2, 3):
+            all_there.wait()
+            return in_company
+        time.sleep(0.02)
+        return "correct", 0.01
+
+    statuses, company = grade_on_one_gpu(judge, 3)
+    assert statuses == ["correct"] * 3 and company[3:] == [0, 0]
