@@ -17,7 +17,9 @@ from harness.build.narrowing import narrowed
 from harness.build.sources import Sources, read_source, write_files
 from harness.build.splitting import Halves
 
-_ERROR_IN_SOURCE = re.compile(r"\d\)?: error: (?!.*(precompiled|PCH))|multiple definition|undefined symbol")
+_ERROR_IN_SOURCE = re.compile(
+    rf"\d\)?: error: (?!.*(precompiled|PCH))|multiple definition|undefined symbol|{halves.MISMATCH}"
+)
 TORCH_LOAD = cpp_extension.load  # `loader.install` replaces it.
 
 
@@ -51,7 +53,7 @@ class _Build:
     def __init__(self, sources: Sources, scratch: Path, depends_on: object, **options: Any) -> None:
         self._sources, self._scratch, self._depends_on, self._options = sources, scratch, depends_on, options
         self._precompiled: list[Path] = []
-        self._logs: list[str] = []  # Of the quicker ways that failed.
+        self._log = ""  # Of the quick build, if it failed.
 
     def _compile_header(self, file: Path, flags: list[str]) -> Path:
         own = {"extra_cflags": flags, "extra_include_paths": [str(emulation.RUNTIME)]}
@@ -83,13 +85,9 @@ class _Build:
         return None
 
     def _objects(self, file: str, includes: str, cut: Halves) -> list[str]:
-        """Returns the linker's words for the halves of a unit, or none if it must be built whole."""
+        """Returns the linker's words for the halves of a unit."""
         top = self._top(includes, halves.host_flags(self._sources))
-        try:
-            made = halves.objects(cut, top, Path(file), self._sources, self._compile_half)
-        except BuildError as error:
-            self._logs.append(str(error))
-            return []
+        made = halves.objects(cut, top, Path(file), self._sources, self._compile_half)
         return [shlex.quote(str(path.relative_to(self._scratch))) for path in made]
 
     def _quickly(self, files: list[str], plain: dict[str, str]) -> bool:
@@ -105,12 +103,12 @@ class _Build:
             if pending:  # Another unit is compiled meanwhile, and ninja keeps its object.
                 with contextlib.suppress(BuildError):
                     _object(sources.name, Path(others[0]), **options)
-        objects = pending.result() if pending else []
-        ldflags = {"extra_ldflags": [*objects, *options.get("extra_ldflags", ())]}
         try:
-            _run_ninja(sources, others if objects else files, scratch, **options | ldflags)
+            objects = pending.result() if pending else []
+            ldflags = {"extra_ldflags": [*objects, *options.get("extra_ldflags", ())]}
+            _run_ninja(sources, others, scratch, **options | ldflags)
         except BuildError as error:
-            self._logs.append(str(error))
+            self._log = str(error)
             write_files(scratch, {file: text for file, text in plain.items() if text != quick[file]})
             return False
         return True
@@ -119,7 +117,7 @@ class _Build:
         plain = {file: read_source(Path(file)) for file in files if not file.endswith(".c")}
         if not self._quickly(files, plain):
             _run_ninja(self._sources, files, self._scratch, **self._options)
-        for header in [] if all(map(_ERROR_IN_SOURCE.search, self._logs)) else self._precompiled:
+        for header in self._precompiled if self._log and not _ERROR_IN_SOURCE.search(self._log) else []:
             headers.discard(header)  # Nothing else explains a failure, so it may be damaged.
 
 

@@ -4,10 +4,10 @@ The host's half comes first. Its object shows which instances of the kernels are
 words are macros under torch's headers. nvcc's half must then define those instances, and know those macros.
 """
 
-import contextlib
 import os
 import re
 import shlex
+import shutil
 import subprocess
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,9 +19,10 @@ from harness.build.errors import BuildError
 from harness.build.headers import Compile
 from harness.build.sources import Sources, local_headers, write_files
 from harness.build.splitting import Halves, split
-from harness.build.toolchain import find_toolkit
+from harness.build.toolchain import find_toolkit, host_compiler_version
 
-_FOR_BOTH = r"-O[0-3]|-[DU]\w\S*|-std=\S+"
+MISMATCH = "the halves do not match"
+_FOR_BOTH = r"-O[0-3]|-[DU]\w+(=[\w.+-]*)?|-std=\S+"  # nvcc would part a macro's value at a comma.
 _FOR_DEVICE = (
     r"--?(use_fast_math|lineinfo|generate-line-info|expt-relaxed-constexpr|(expt-)?extended-lambda"
     r"|(gencode|generate-code|arch|gpu-architecture|maxrregcount|ftz|fmad|prec-div|prec-sqrt"
@@ -37,6 +38,7 @@ _DEVICE_HEADERS = _HALF_TYPES | {
     "cstdint": "",
     "cstdio": "",
     "algorithm": r"\bstd\b",
+    "limits": r"\bstd\b",
     "c10/util/Half.h": r"\bHalf\b",
     "c10/util/BFloat16.h": r"\bBFloat16\b",
 }
@@ -52,7 +54,8 @@ def of(unit: str, sources: Sources) -> Halves | None:
     """Splits a unit, unless a flag or a header of the user's could have an effect that a half would miss."""
     flags = " ".join(shlex.split(" ".join(sources.cuda_cflags)))
     known = re.fullmatch(rf"(({_FOR_BOTH}|{_FOR_DEVICE})( |$))*", flags) and not any(map(os.getenv, _NVCC_VARIABLES))
-    return split(unit) if known and not local_headers([unit], sources.include_paths) else None
+    has_tools = "clang" not in host_compiler_version() and shutil.which("nm")
+    return split(unit) if known and has_tools and not local_headers([unit], sources.include_paths) else None
 
 
 def _includes(headers: dict[str, str], code: str) -> str:
@@ -75,10 +78,7 @@ def _instances(host: Path, kernels: Iterable[str]) -> dict[str, str]:
 
 
 def objects(halves: Halves, top: str, file: Path, sources: Sources, compile_: Compile) -> list[Path]:
-    """Returns the objects in the order of linking, or none if they do not match. `top` brings torch's headers.
-
-    Raises BuildError if the host's half does not compile.
-    """
+    """Returns the objects in the order of linking, or raises BuildError. `top` brings torch's headers."""
 
     def compiled(name: str, above: str, includes: str, below: str, flags: list[str]) -> Path:
         text = f'{above}#line 1 "{file.name}"\n{includes}{below}'
@@ -90,7 +90,8 @@ def objects(halves: Halves, top: str, file: Path, sources: Sources, compile_: Co
         for word in sorted(halves.device_words - {"__launch_bounds__", "defined"})
     )
     includes = re.sub("#line .*", "", halves.includes)
-    host = compiled("host/half.cpp", f"{top}{includes}\n{probes}", halves.includes, halves.host, host_flags(sources))
+    strict = [*host_flags(sources), "-pedantic-errors"]  # nvcc lacks some of GCC's extensions.
+    host = compiled("host/half.cpp", f"{top}{includes}\n{probes}", halves.includes, halves.host, strict)
 
     instances = _instances(host, halves.kernels)
     macros = [name.removeprefix("kg_macro_") for name in _symbols(host, "--demangle") if name.startswith("kg_macro_")]
@@ -100,8 +101,7 @@ def objects(halves: Halves, top: str, file: Path, sources: Sources, compile_: Co
     # Since 12.8, nvcc may hide a template's instances from other objects.
     hides = tuple(map(int, find_toolkit(torch.version.cuda).version.split("."))) >= (12, 8)
     flags = ["-static-global-template-stub=false"] * hides
-    with contextlib.suppress(BuildError):
-        device = compiled("device/half.cu", f"{above}\n", halves.device_includes, f"{halves.device}{wanted}\n", flags)
-        if instances and instances == _instances(device, halves.kernels):
-            return [device, host]
-    return []
+    device = compiled("device/half.cu", f"{above}\n", halves.device_includes, f"{halves.device}{wanted}\n", flags)
+    if not instances or instances != _instances(device, halves.kernels):
+        raise BuildError(MISMATCH)
+    return [device, host]

@@ -21,15 +21,19 @@ _ON_DEVICE = re.compile(r"\b__(?:global|device)__\b")
 _OPENS_SCOPE = re.compile(r"\s*(namespace\s+[\w:]+|extern)\s*{")
 _TEMPLATE = r"\s*(?:template\s*<[^;{}]*?>\s*)?"
 _TYPE = re.compile(rf"{_TEMPLATE}(struct|class|union|enum|typedef|using|static_assert)\b")
-_CONSTANT = re.compile(r"[^(=]*\bconstexpr\b|\s*((static|inline)\s+)*const\b")
+# Both halves initialise a constant, so that must call nothing which could have an effect.
+_CONSTANT = re.compile(r"[^(=]*\bconstexpr\b|\s*((static|inline)\s+)*const\b(?![^;]*\w\s*\()")
 _FUNCTION = re.compile(rf"(?:\s*template\s*<[^;{{}}]*?>)?[^=(]*?(\w+)\s*{_PARENTHESES}[^=]*")
 _SPACING = r"[\s\\]*"
 _LAUNCH = re.compile(rf"((?:\w+::)*\w+{_SPACING}(?:<[^;{{}}]*?>{_SPACING})??)<<<([^;]*?)>>>")
 # State that the halves would share, and what would tell a half that it is alone.
 _UNSAFE = re.compile(
-    r"\b(__constant__|__managed__|__CUDACC\w*|__NVCC\w*|__COUNTER__|__has_include|_Pragma|R\""
+    r"\b(__constant__|__managed__|__CUDA(?!_ARCH__)\w*|__NVCC\w*|__COUNTER__|__has_include|_Pragma|R\""
     r"|namespace\s*{|using\s+namespace\s+(?!nvcuda|cooperative_groups))|#\s*pragma\s+(?!unroll|once)"
 )
+# The host's compiler would take these for nothing, where nvcc may object.
+_NOT_FOR_THE_HOST = re.compile(r"\b__(?!(host|restrict|inline|forceinline|func|FILE|LINE)__)\w+__\b")
+_CONDITION = re.compile(r"#\s*(?:el)?if\w*((?:\\\n|.)*)")
 _NEEDS_TORCH = re.compile(r"\b(torch|at|c10|py)\s*::(?!\s*(Half|BFloat16)\b)|<<<")
 
 
@@ -71,7 +75,6 @@ class _Text:
         self._characters[start] = text + self._characters[start]
 
     def has_directive(self, start: int, end: int) -> bool:
-        start = end - len(self.code[start:end].lstrip())
         return not self._directives.isdisjoint(range(start, end))
 
     def head_end(self, start: int) -> int:
@@ -97,6 +100,7 @@ def _host_functions(text: _Text, macros: set[str]) -> Iterator[tuple[str, int, i
     """Yields the name and the span of each. All else must be a function for the device, a type or a constant."""
     code, start = text.code, 0
     while code[start:].strip():
+        start = len(code) - len(code[start:].lstrip())
         end = text.head_end(start)
         head = code[start:end]
         if _OPENS_SCOPE.fullmatch(code, start, end + 1) or not head.strip():
@@ -109,7 +113,7 @@ def _host_functions(text: _Text, macros: set[str]) -> Iterator[tuple[str, int, i
             end = text.past(end)
         elif function and not _words(head[: function.end(1)]) & macros:
             yield function[1], start, (end := text.past(end))
-        elif _TYPE.match(head) or _CONSTANT.match(head):
+        elif _TYPE.match(head) or _CONSTANT.match(code, start):
             while code[end] != ";":
                 end = text.head_end(text.past(end))
             end += 1
@@ -130,14 +134,23 @@ def _without_device_code(text: _Text) -> str:
         if not re.search(r"\)(\s*(const|noexcept))*\s*$", head) or {"static", "__global__"} <= words:
             raise _Unsplittable
         if "__global__" in words and is_defined:
-            # Each instance is kept, as nvcc would keep it, and gives way to nvcc's own when the two are linked.
-            text.replace(*found.span(), "__attribute__((used, weak, noinline))")
+            # Each instance is kept, as nvcc would keep it. No caller may count on its body, since it gives way to
+            # nvcc's own when the two are linked.
+            text.replace(*found.span(), "__attribute__((used, weak, noipa))")
             text.replace(body, done, "{ __builtin_trap(); }")
         elif "__host__" in words and not words & {"inline", "__inline__", "__forceinline__"}:
             text.replace(*found.span(), "inline")  # Both halves define it.
         elif not words & {"__host__", "__global__"}:
             text.replace(body, done, "= delete;") if is_defined else text.replace(start, done)
     return str(text)
+
+
+def _is_an_argument(code: str, at: int) -> bool:
+    """Says whether a macro may part its arguments at a comma there. Torch's dispatch macros take any number."""
+    callers: list[str] = []
+    for found in re.finditer(r"(\w*)\s*\(|\)", code[:at]):
+        callers = callers[:-1] if found[0] == ")" else [*callers, found[1]]
+    return any(name and not name.startswith("AT_DISPATCH_") for name in callers[-1:])
 
 
 def _with_plain_launches(text: str, kernels: set[str]) -> str:
@@ -148,6 +161,8 @@ def _with_plain_launches(text: str, kernels: set[str]) -> str:
     if _words(re.sub(allowed, " ", _LAUNCH.sub(r" \2 ", code))) & kernels:
         raise _Unsplittable
     for found in reversed(launches):
+        if _is_an_argument(code, found.start()):
+            raise _Unsplittable
         callee, settings = (text[slice(*found.span(group))] for group in (1, 2))
         call = f"(__cudaPushCallConfiguration({settings})) ? (void)0 : {callee}"
         text = text[: found.start()] + call + text[found.end() :]
@@ -156,7 +171,7 @@ def _with_plain_launches(text: str, kernels: set[str]) -> str:
 
 def _used_code(text: _Text) -> str:
     """Returns the code and its conditions, with the bodies of the macros that they use, directly or not."""
-    used = "\n".join([text.code, *re.findall(r"#\s*(?:el)?if\w*((?:\\\n|.)*)", text.whole)])
+    used = "\n".join([text.code, *_CONDITION.findall(text.whole)])
     unused = _DEFINITION.findall(text.whole)
     while reached := [each for each in unused if each[0] in _words(used)]:
         used += "".join(f"\n{body}" for _, body in reached)
@@ -168,16 +183,20 @@ def _halves(unit: str) -> Halves:
     includes = _LEADING.match(unit)[0]  # type: ignore[index]
     body = unit[len(includes) :]
     device, kernels = _Text(body), kernel_names(body)
+    macros = {name for name, _ in _DEFINITION.findall(device.whole)}
     if (
         not kernels
         or _UNSAFE.search(device.whole)
         or _INCLUDE.search(device.whole)
         or not all(re.fullmatch(rf"\s*(<\w+(\.h)?>|{_TORCH_HEADER})\s*", each) for each in _INCLUDE.findall(includes))
-        or any(_ON_DEVICE.search(each) for each in _DIRECTIVE.findall(device.whole))
+        or any(_NOT_FOR_THE_HOST.search(body) for _, body in _DEFINITION.findall(device.whole))
+        or _words(" ".join(_CONDITION.findall(device.whole))) - {*macros, "defined", "__CUDA_ARCH__"}
     ):
         raise _Unsplittable
-    functions = list(_host_functions(device, {name for name, _ in _DEFINITION.findall(device.whole)}))
+    functions = list(_host_functions(device, macros))
     for _, start, end in functions:
+        if _NOT_FOR_THE_HOST.search(device.whole, start, end):
+            raise _Unsplittable
         device.replace(start, end)
     used = _used_code(_Text(str(device)))
     if _NEEDS_TORCH.search(used) or _words(used) & {name for name, _, _ in functions}:
