@@ -3,6 +3,7 @@
 python -m benchmarks.batch_rate [--solutions 32] [--serial 32]
 
 The solutions are in the usual style, with `torch/extension.h` in both sources, and each needs its own build.
+The rate after the first verdict leaves out what a batch does once: precompiling headers and timing the baselines.
 """
 
 import argparse
@@ -52,16 +53,23 @@ class ModelNew(torch.nn.Module):
 """
 
 
-def rate(count: int, cache: Path, *command: object) -> float:
-    environment, began = os.environ | {"KERNELGAUGE_CACHE": str(cache)}, time.monotonic()
-    subprocess.run([sys.executable, "-m", *map(str, command)], env=environment, stdout=subprocess.DEVNULL, check=True)
-    return count / (time.monotonic() - began) * 60
+def minutes(cache: Path, out: Path, *command: object) -> tuple[float, float]:
+    """Returns the time that a command takes, and the time until it has written to `out`."""
+    environment = os.environ | {"KERNELGAUGE_CACHE": str(cache)}
+    words, began = [sys.executable, "-m", *map(str, command)], time.monotonic()
+    with subprocess.Popen(words, env=environment, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None and not (out.exists() and out.stat().st_size):
+            time.sleep(0.05)
+        first = time.monotonic()
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, words)
+    return (time.monotonic() - began) / 60, (first - began) / 60
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--solutions", type=int, default=32, choices=range(1, 1001), metavar="N")
-    parser.add_argument("--serial", type=int, default=32, choices=range(1, 1001), metavar="N", help="for harness.eval")
+    parser.add_argument("--serial", type=int, default=32, choices=range(1001), metavar="N", help="for harness.eval")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
@@ -71,13 +79,17 @@ def main() -> None:
         for index, file in enumerate(files):
             file.write_text(SOLUTION.format(kernel=KERNEL.replace("THREADS", str(1024 - index))))
         out, some = root / "out.jsonl", files[: arguments.serial]
-        batch = rate(len(files), root / "a", "harness.batch", problem, "--solutions", root / "run", "--out", out)
-        records = results.read(out)
+        whole, first = minutes(root / "a", out, "harness.batch", problem, "--solutions", root / "run", "--out", out)
+        batch, records = len(files) / whole, results.read(out)
         correct = sum(record.status == "correct" for record in records)
         print(f"{records[0].device}, {len(os.sched_getaffinity(0))} cores")
-        print(f"harness.batch: {batch:.2f} a minute over {len(files)} solutions, {correct} correct", flush=True)
-        serial = rate(len(some), root / "b", "harness.eval", problem, *(f"--solution={file}" for file in some))
-        print(f"harness.eval: {serial:.2f} a minute over {len(some)} solutions\nratio: {batch / serial:.1f}x")
+        print(f"harness.batch: {batch:.2f} a minute over {len(files)} solutions, {correct} correct")
+        later = (len(files) - 1) / (whole - first)
+        print(f"  the first verdict after {first * 60:.0f} s, and then {later:.2f} a minute", flush=True)
+        if some:
+            flags = (f"--solution={file}" for file in some)
+            serial = len(some) / minutes(root / "b", out, "harness.eval", problem, *flags)[0]
+            print(f"harness.eval: {serial:.2f} a minute over {len(some)} solutions\nratio: {batch / serial:.1f}x")
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ class Resources:
     blocks: int
     threads: int
     registers: int
-    spill_bytes: int | None
+    spill_bytes: int | None  # A thread's local memory, which also holds the arrays that no register can.
     shared_bytes: int
     occupancy: float
     limited_by: str

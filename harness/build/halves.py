@@ -45,9 +45,9 @@ _DEVICE_HEADERS = _HALF_TYPES | {
 
 
 def host_flags(sources: Sources) -> list[str]:
-    """Returns the flags that nvcc would pass to the host's compiler."""
+    """Returns the flags that nvcc would pass to the host's compiler, and one against extensions that nvcc lacks."""
     words = [*cpp_extension.COMMON_NVCC_FLAGS, *sources.cuda_cflags]
-    return [word for word in words if re.fullmatch(_FOR_BOTH, word)]
+    return [word for word in words if re.fullmatch(_FOR_BOTH, word)] + ["-pedantic-errors"]
 
 
 def of(unit: str, sources: Sources) -> Halves | None:
@@ -90,8 +90,7 @@ def objects(halves: Halves, top: str, file: Path, sources: Sources, compile_: Co
         for word in sorted(halves.device_words - {"__launch_bounds__", "defined"})
     )
     includes = re.sub("#line .*", "", halves.includes)
-    strict = [*host_flags(sources), "-pedantic-errors"]  # nvcc lacks some of GCC's extensions.
-    host = compiled("host/half.cpp", f"{top}{includes}\n{probes}", halves.includes, halves.host, strict)
+    host = compiled("host/half.cpp", f"{top}{includes}\n{probes}", halves.includes, halves.host, host_flags(sources))
 
     instances = _instances(host, halves.kernels)
     macros = [name.removeprefix("kg_macro_") for name in _symbols(host, "--demangle") if name.startswith("kg_macro_")]

@@ -54,7 +54,7 @@ def precompiled(text: str, flags: Sequence[str], depends_on: object, compile_: C
     """Returns a header that holds `text` and has a precompiled form, which is made on first use."""
     compiler = toolchain.host_compiler_version()
     # Most of a build's own macros mean nothing to these headers, and GCC notices those that do.
-    shared = [flag for flag in flags if re.match(r"-([Ofmg]|std=|U_FORTIFY|w$)", flag)]
+    shared = [flag for flag in flags if re.match(r"-([Ofmg]|std=|pedantic|U_FORTIFY|w$)", flag)]
     header = folder() / digest(text, shared, depends_on, compiler, torch.__version__, torch.__file__) / "prefix.h"
     made = header.with_suffix(".h.gch")
     if "clang" not in compiler and not _fixed_folder:

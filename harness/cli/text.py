@@ -14,7 +14,7 @@ def printable(text: object, keep: str = "") -> str:
 def kernel_notes(kernel: KernelTime) -> Iterator[str]:
     """Says what a kernel takes and what bounds it, as far as these are known."""
     if used := kernel.resources:
-        spills = "" if used.spill_bytes is None else f" and spills {used.spill_bytes} bytes"
+        spills = "" if used.spill_bytes is None else f" and spills {used.spill_bytes} bytes to local memory"
         yield (
             f"It runs {used.blocks} block(s) of {used.threads} threads and {used.shared_bytes} bytes of shared memory. "
             f"A thread takes {used.registers} registers{spills}. "

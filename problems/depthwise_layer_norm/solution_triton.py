@@ -13,10 +13,11 @@ TILE = 2048  # Sums in one program: 16 for each thread of its four warps, since 
 
 
 @triton.jit
-def depthwise_layer_norm(  # type: ignore[no-untyped-def]
-    x, taps, bias, scale, shift, y, strides, pixels, channels, height, width, eps,
+def depthwise_layer_norm(
+    x: tl.tensor, taps: tl.tensor, bias: tl.tensor, scale: tl.tensor, shift: tl.tensor, y: tl.tensor,
+    strides: tl.tuple, pixels: tl.tensor, channels: tl.tensor, height: tl.tensor, width: tl.tensor, eps: tl.tensor,
     SIZE: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     pixel = tl.program_id(0).to(tl.int64) * PIXELS + tl.arange(0, PIXELS)[:, None]
     channel = tl.arange(0, CHANNELS)[None, :]
     exists = channel < channels

@@ -18,7 +18,9 @@ def test_every_solution_is_correct_on_the_check_cases(reference, device):
     if not cases and records[0].reason == "too_large":
         pytest.skip(f"it has no CHECK_CASES, and {records[0].message}")
     assert {record.case for record in records} >= set(cases)
-    assert [(record.case, record.message) for record in records if record.status != "correct"] == []
+    for record in records:
+        not_emulated = device == "cpu" and "import triton" in reference.with_name(record.solution).read_text()
+        assert record.reason == ("needs_gpu" if not_emulated else "ok"), (record.case, record.message)
 
 
 @each_problem

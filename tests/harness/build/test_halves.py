@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from harness import evaluate
-from harness.build import BuildError, ToolchainError, halves, toolchain
+from harness.build import BuildError, ToolchainError, halves, headers, toolchain
 from harness.build.sources import Sources
 from harness.build.splitting import split
 
@@ -76,7 +76,7 @@ def compile_():
     return compile_
 
 
-def test_the_halves_make_the_launches_that_the_whole_makes(compile_, write, tmp_path):
+def test_the_halves_make_the_launches_that_the_whole_makes(compile_, write, tmp_path, monkeypatch):
     def printed(objects):
         subprocess.run(["c++", *objects, runtime, "-o", tmp_path / "program"], check=True)
         return subprocess.check_output(tmp_path / "program", text=True).splitlines()
@@ -84,7 +84,12 @@ def test_the_halves_make_the_launches_that_the_whole_makes(compile_, write, tmp_
     whole, runtime = write("whole.cu", PROGRAM), compile_(write("runtime.cpp", RUNTIME), [])
     expected = printed([compile_(whole, [])])
     assert [line.split()[1:5] for line in expected] == [["2", "3", "16", "64"]] * 2 + [["4", "1", "9", "0"], []]
-    assert printed(halves.objects(split(PROGRAM), "", whole, Sources("one", {}), compile_)) == expected
+    monkeypatch.setenv("KERNELGAUGE_CACHE", str(tmp_path / "cache"))
+    header = headers.precompiled("#include <stddef.h>\n", halves.host_flags(sources := Sources("one", {})), 0, compile_)
+    header.write_text("#error The precompiled form was not used.")
+    assert (
+        printed(halves.objects(split(PROGRAM), headers.inclusion(header, "one"), whole, sources, compile_)) == expected
+    )
 
 
 @pytest.mark.parametrize(
