@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -48,6 +49,7 @@ def profiled(source: Path, device: torch.device, with_resources: bool) -> Iterat
     """Yields a list that is filled with the kernels on leaving. On a CPU it gets PyTorch's operators."""
     rows: list[KernelTime] = []
     on_gpu = device.type == "cuda"
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler's own lines would pass for the solution's output.
     with profiler.profile(use_device="cuda" if on_gpu else None, use_kineto=True) as session:
         yield rows
     events = session.kineto_results.events()

@@ -88,6 +88,7 @@ def test_only_the_second_call_of_the_pass_is_profiled(gradients, expected, write
 def test_ncu_changes_no_verdict_where_it_cannot_count(judge):
     record = judge(ncu=True)
     assert record.status == "correct" and record.kernels and "none of the solution's own kernels" in record.ncu_error
+    assert record.output is None
 
 
 def test_ncu_would_leave_the_sandbox(reference):
