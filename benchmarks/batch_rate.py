@@ -2,8 +2,9 @@
 
 python -m benchmarks.batch_rate [--solutions 32] [--serial 32]
 
-The solutions are in the usual style, with `torch/extension.h` in both sources, and each needs its own build.
+The solutions are in the usual style, with torch's headers in both sources, and each needs its own build.
 The rate after the first verdict leaves out what a batch does once: precompiling headers and timing the baselines.
+It also leaves out the builds that ended meanwhile, so it is the most that a long batch can reach.
 """
 
 import argparse
