@@ -15,6 +15,7 @@ from harness.profiling.occupancy import Multiprocessor
 from harness.record import NAME_LENGTH, Resources
 
 _USAGE = re.compile(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)")
+LEAST_REGISTERS = 16  # The profiler reports this many for a kernel whose binary asks for fewer.
 
 
 def recorded_name(symbol: str) -> str:
@@ -38,7 +39,7 @@ def by_kernel(trace: Mapping[str, Any], listing: str, multiprocessor: Multiproce
     """Describes each kernel's longest launch in a trace of Chrome's format."""
     local = defaultdict(set)  # Triton's variants of a kernel share its name, so their registers tell them apart.
     for symbol, registers, stack, further in _USAGE.findall(listing):
-        local[recorded_name(symbol), int(registers)].add(int(stack) + int(further))
+        local[recorded_name(symbol), max(int(registers), LEAST_REGISTERS)].add(int(stack) + int(further))
     found = {}
     for event in sorted((e for e in trace["traceEvents"] if e.get("cat") == "kernel"), key=lambda e: e["dur"]):
         name, launch = event["name"][:NAME_LENGTH], event["args"]

@@ -19,6 +19,8 @@ LISTING = """
   REG:32 STACK:0 SHARED:0 LOCAL:0 CONSTANT[0]:536
  Function tuned:
   REG:255 STACK:16 SHARED:0 LOCAL:0 CONSTANT[0]:536
+ Function tiny:
+  REG:10 STACK:0 SHARED:0 LOCAL:0 CONSTANT[0]:536
 """
 
 
@@ -48,11 +50,13 @@ def test_a_kernel_is_described_by_its_longest_launch_and_its_own_variant():
         return {"cat": "kernel", "name": name, "dur": duration, "args": arguments}
 
     launches = [("void rows<float>(float*)", 9, 64, 5), ("tuned", 8, 255, 7), ("tuned", 1, 32, 1), ("other", 1, 32, 1)]
+    launches.append(("tiny", 1, 16, 1))
     trace = {"traceEvents": [{"name": "cudaLaunchKernel"}, *(launch(*each) for each in launches)]}
     assert resources.by_kernel(trace, LISTING, HOPPER) == {
         "void rows<float>(float*)": Resources(10, 128, 64, 96, 64, 0.5, "registers"),
         "tuned": Resources(14, 128, 255, 16, 64, 0.125, "registers"),
         "other": Resources(2, 128, 32, None, 64, 1, "threads"),
+        "tiny": Resources(2, 128, 16, 0, 64, 1, "threads"),
     }
 
 
