@@ -66,11 +66,11 @@ def _call(row: Row, run: Pass, x: Any, dy: Any, weight: Any) -> tuple[Callable[[
 
 
 def _expected(row: Row, x: Any, dy: Any, weight: Any) -> Any:
-    x, dy, weight = (None if tensor is None else tensor.float().contiguous() for tensor in (x, dy, weight))
-    if row.pass_ == "forward":
-        return routes.forward(row.arguments, False, x, weight, None)
-    wanted = row.pass_ == "input", row.pass_ == "weight", False
-    return routes.gradients(row.arguments, False, (dy, x, weight), wanted)[row.pass_ == "weight"]
+    x, dy, weight = (None if tensor is None else tensor.float().contiguous().detach() for tensor in (x, dy, weight))
+    operand = {"input": x, "weight": weight}.get(row.pass_)
+    operand = None if operand is None else operand.requires_grad_()
+    y = routes.forward(row.arguments, False, x, weight, None)
+    return y if operand is None else torch.autograd.grad(y, operand, dy)[0]
 
 
 def measure(rows: Sequence[Row], families: Sequence[str], count: int, path: Path) -> None:

@@ -26,6 +26,8 @@ class Arguments(NamedTuple):
     divisor: int | None = None
     eps: Any = None  # A fused norm's. A float here would become a symbol under `torch.compile(dynamic=True)`.
     output_size: Sequence[int] = ()  # An adaptive pool's. A 0 stands for the input's extent.
+    indices: bool = False  # Whether a max pool returns them too.
+    border: tuple[Any, ...] = ()  # The mode and the amounts of a padded copy that a routed layer makes first.
 
 
 def _is_plain(value: Any, axes: int, least: int) -> bool:

@@ -10,7 +10,10 @@ from solutions.ops import binding, library
 from solutions.ops.checks import check_alike, check_shape
 from solutions.ops.families import FAMILIES, FEW_BUILDS
 from solutions.ops.operator import Launch, Operator, Tensors, Values, layer_of
+from solutions.ops.replaying import Passes
+from solutions.replay.recording import flags
 from solutions.runtime.cache import bound
+from solutions.runtime.kernel import is_observed
 
 MaybeTensors = list[torch.Tensor | None]
 
@@ -110,6 +113,16 @@ class Convolution(Operator):
         if direct:
             return bound(self._bind_backward, tensors, (wanted, *values))(*tensors)
         return spread(self._backward(*tensors, wanted, *values) if any(wanted) else [], wanted)
+
+    def passes(self, arguments: Arguments, x: torch.Tensor) -> Passes:
+        values = self.values(arguments)
+        return Passes(
+            self.forward.name(),
+            lambda tensors, _: [self.run(*tensors, *values)],
+            lambda tensors, wanted: self.gradients(values, tensors, flags(wanted), direct=is_observed()),
+            keeps_input=True,
+            autocast=self.autocast,
+        )
 
     def save(self, ctx: Any, values: Sequence[Any], result: Any) -> None:
         ctx.save_for_backward(*values[:2])

@@ -26,6 +26,12 @@ def is_autocast(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != torch.float64
 
 
+def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
+    """Returns None where autocast is off, and on a device that we do not serve, which may not have it."""
+    kind = "cuda" if tensor.is_cuda else tensor.device.type
+    return torch.get_autocast_dtype(kind) if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind) else None
+
+
 def define(
     name: str,
     signature: str,

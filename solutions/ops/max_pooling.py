@@ -12,15 +12,22 @@ from solutions.ops import binding, library
 from solutions.ops.checks import check_alike, check_shape
 from solutions.ops.operator import Tensors, Values, layer_of
 from solutions.ops.pooling import Pool, pooled_size
+from solutions.ops.replaying import Passes
 from solutions.pool.maximum import choice_bytes
 from solutions.runtime import Operands
 from solutions.runtime.cache import bound
+from solutions.runtime.kernel import is_observed
 
 INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _choice_type(arguments: Arguments, like: torch.Tensor) -> torch.dtype:
     return INTEGERS[choice_bytes(like.itemsize, math.prod(arguments.kernel_size))]
+
+
+def _keeps_choices(arguments: Arguments, x: torch.Tensor) -> bool:
+    """Says whether the indices or a gradient will need them."""
+    return arguments.indices or (torch.is_grad_enabled() and x.requires_grad)
 
 
 def _launcher(layer: Layer) -> Callable[[Operands], None]:
@@ -53,7 +60,7 @@ class MaxPool(Pool):
         self.choosing = library.define(
             f"{name}_choosing",
             f"(Tensor input, bool indices, {self.schema_fields}) -> Tensor[]",
-            lambda x, *values: bound(self._bind_choosing, (x,), values)(x),
+            self._run_choosing,
             self._fake_choosing,
             library.Derivative(
                 lambda ctx, values, result: self._save(ctx, values[0], result[1], values[2:]), self._spread
@@ -62,7 +69,7 @@ class MaxPool(Pool):
         self._backward = library.define(
             f"{name}_backward",
             f"(Tensor grad, Tensor choices, SymInt[] size, bool channels_last, {self.schema_fields}) -> Tensor",
-            lambda *values: bound(self._bind_backward, values[:2], values[2:])(*values[:2]),
+            self._run_backward,
             lambda dy, choices, size, channels_last, *values: dense(size, channels_last).empty(dy),
             library.Derivative(
                 self._save_backward, lambda ctx, dx: [self._chosen(dx, *ctx.saved_tensors, *ctx.values)]
@@ -78,17 +85,35 @@ class MaxPool(Pool):
             ),
         )
 
-    def pool(self, arguments: Arguments, out: torch.Tensor | None, x: torch.Tensor, indices: bool) -> Any:
-        """Keeps the choices only where the indices or a gradient will need them."""
-        if indices and out is not None:
+    def call(self, arguments: Arguments, out: torch.Tensor | None, x: torch.Tensor, *parameters: Any) -> Any:
+        if arguments.indices and out is not None:
             raise ValueError("out cannot be used with return_indices")
-        if out is not None or not (indices or (torch.is_grad_enabled() and x.requires_grad)):
-            return self.call(arguments, out, x)
-        self.check_tensors(x)
-        batched = x.dim() == len(arguments.stride) + 2
-        found = self.choosing(x if batched else x[None], indices, *self.values(arguments))
-        found = found if batched else [each[0] for each in found]
-        return (found[0], found[2]) if indices else found[0]
+        return super().call(arguments, out, x)
+
+    def dispatch(self, arguments: Arguments, tensors: Tensors) -> Any:
+        if not _keeps_choices(arguments, x := tensors[0]):
+            return super().dispatch(arguments, tensors)
+        found = self.choosing(x, arguments.indices, *self.values(arguments))
+        return (found[0], found[2]) if arguments.indices else found[0]
+
+    def passes(self, arguments: Arguments, x: torch.Tensor) -> Passes:
+        values, of_x, keeps = self.values(arguments), (x.shape, is_channels_last(x)), _keeps_choices(arguments, x)
+
+        def forward(tensors: Tensors, _: int) -> Tensors:
+            x = tensors[0]
+            return self._run_choosing(x, arguments.indices, *values) if keeps else [self.run(x, *values)]
+
+        def gradients(tensors: Tensors, _: int) -> Tensors:
+            dy, _, choices = tensors
+            return [(self._run_backward if is_observed() else self._backward)(dy, choices, *of_x, *values)]
+
+        return Passes(self.forward.name(), forward, gradients, keeps_input=False)
+
+    def _run_choosing(self, x: torch.Tensor, *values: Any) -> list[torch.Tensor]:
+        return bound(self._bind_choosing, (x,), values)(x)
+
+    def _run_backward(self, *values: Any) -> torch.Tensor:
+        return bound(self._bind_backward, values[:2], values[2:])(*values[:2])
 
     def _fake_choosing(self, x: torch.Tensor, indices: bool, *values: Any) -> list[torch.Tensor]:
         y, choice = self._fake(x, *values), _choice_type(self.arguments(values), x)

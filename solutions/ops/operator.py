@@ -19,7 +19,7 @@ from solutions.geometry import (
     dense,
     windows_of,
 )
-from solutions.ops import library
+from solutions.ops import library, replaying
 from solutions.ops.checks import check_alike, check_tensor
 from solutions.runtime import torch_private
 from solutions.runtime.cache import bound
@@ -80,24 +80,34 @@ class Operator:
     def derivative(self, ctx: Any, dy: torch.Tensor) -> Sequence[torch.Tensor | None]:
         raise NotImplementedError(f"{self.forward.name().partition('::')[2]} has no backward pass")
 
+    def passes(self, arguments: Arguments, x: torch.Tensor) -> replaying.Passes | None:
+        """Returns what a tape records of calls like this one, or None if they cannot be replayed."""
+        return None
+
     def arguments(self, values: Sequence[Any]) -> Arguments:
         return Arguments(self.kind, **dict(zip(self.fields, values, strict=True)))
 
     def call(self, arguments: Arguments, out: torch.Tensor | None, x: torch.Tensor, *parameters: Any) -> Any:
-        """Goes through the dispatcher. `x` and `out` may lack the batch axis."""
-        batched, rest = x.dim() == len(arguments.stride) + 2, parameters + self.values(arguments)
+        """Runs a user's call, under autograd. `x` and `out` may lack the batch axis."""
+        batched = x.dim() == len(arguments.stride) + 2
         if out is None:
             try:
-                return self.forward(x, *rest) if batched else self.forward(x[None], *rest)[0]
+                tensors = x if batched else x[None], *parameters
+                node = replaying.node_for(self.passes, arguments, tensors)
+                found = node(*tensors) if node else self.dispatch(arguments, tensors)
             except Exception:
                 self.check_tensors(x, *parameters)  # Only now, so that a good call does not pay for it.
                 raise
+            return found if batched else (found[0][0], found[1][0]) if arguments.indices else found[0]
         self.check_tensors(x, *parameters)
         check_tensor("out", out)
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (out, x, *parameters)):
             raise ValueError("out cannot be used while an argument requires grad: leave it out, or use torch.no_grad()")
-        self._into(*((out, x) if batched else (out[None], x[None])), *rest)
+        self._into(*((out, x) if batched else (out[None], x[None])), *parameters, *self.values(arguments))
         return out
+
+    def dispatch(self, arguments: Arguments, tensors: Tensors) -> Any:
+        return self.forward(*tensors, *self.values(arguments))
 
     def check_tensors(self, *tensors: Any) -> None:
         for (kind, name), tensor in zip(map(str.split, self.tensors.split(",")), tensors, strict=True):

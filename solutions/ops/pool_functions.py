@@ -31,9 +31,9 @@ def _adaptive(axes: int, input: torch.Tensor, output_size: OutputSize) -> Argume
     return Arguments("adaptive_pool", stride=(1,) * axes, output_size=checked_output_size(output_size, axes))
 
 
-def _maximum(windows: tuple[Any, Any, Any], dilation: Sizes, ceil_mode: bool) -> Arguments:
-    gaps = per_axis("dilation", dilation, len(windows[0]))
-    return Arguments("max_pool", *windows, gaps, (), 1, checked_flag("ceil_mode", ceil_mode))
+def _maximum(windows: tuple[Any, Any, Any], dilation: Sizes, ceil_mode: bool, indices: bool) -> Arguments:
+    gaps, indices = per_axis("dilation", dilation, len(windows[0])), checked_flag("return_indices", indices)
+    return Arguments("max_pool", *windows, gaps, (), 1, checked_flag("ceil_mode", ceil_mode), indices=indices)
 
 
 def avg_pool1d(
@@ -116,8 +116,8 @@ def max_pool1d(
     out: torch.Tensor | None = None,
 ) -> Any:
     """Computes `torch.nn.functional.max_pool1d`. With `return_indices`, it returns the maxima and their indices."""
-    arguments = _maximum(_windows(1, input, kernel_size, stride, padding), dilation, ceil_mode)
-    return MAX_POOL.pool(arguments, out, input, checked_flag("return_indices", return_indices))
+    windows = _windows(1, input, kernel_size, stride, padding)
+    return MAX_POOL.call(_maximum(windows, dilation, ceil_mode, return_indices), out, input)
 
 
 def max_pool2d(
@@ -132,8 +132,8 @@ def max_pool2d(
     out: torch.Tensor | None = None,
 ) -> Any:
     """Computes `torch.nn.functional.max_pool2d`. With `return_indices`, it returns the maxima and their indices."""
-    arguments = _maximum(_windows(2, input, kernel_size, stride, padding), dilation, ceil_mode)
-    return MAX_POOL.pool(arguments, out, input, checked_flag("return_indices", return_indices))
+    windows = _windows(2, input, kernel_size, stride, padding)
+    return MAX_POOL.call(_maximum(windows, dilation, ceil_mode, return_indices), out, input)
 
 
 def max_pool3d(
@@ -148,5 +148,5 @@ def max_pool3d(
     out: torch.Tensor | None = None,
 ) -> Any:
     """Computes `torch.nn.functional.max_pool3d`. With `return_indices`, it returns the maxima and their indices."""
-    arguments = _maximum(_windows(3, input, kernel_size, stride, padding), dilation, ceil_mode)
-    return MAX_POOL.pool(arguments, out, input, checked_flag("return_indices", return_indices))
+    windows = _windows(3, input, kernel_size, stride, padding)
+    return MAX_POOL.call(_maximum(windows, dilation, ceil_mode, return_indices), out, input)

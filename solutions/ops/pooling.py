@@ -9,7 +9,9 @@ from solutions.geometry import Arguments, Layout, dense, is_channels_last, machi
 from solutions.ops import binding, library
 from solutions.ops.checks import check_alike, check_shape
 from solutions.ops.operator import Launch, Operator, Tensors, Values, layer_of
+from solutions.ops.replaying import Passes
 from solutions.runtime.cache import bound
+from solutions.runtime.kernel import is_observed
 
 
 def pooled_size(arguments: Arguments, size: Sequence[int]) -> tuple[int, ...]:
@@ -24,6 +26,9 @@ class Pool(Operator):
     def bind(self, arguments: Arguments, tensors: Tensors, y: Layout) -> Launch:
         (x,) = tensors
         return binding.bind(layer_of(arguments, Layout.of(x), y, None, x.dtype, machine_of(x.device))).convolve
+
+    def passes(self, arguments: Arguments, x: torch.Tensor) -> Passes:
+        raise NotImplementedError
 
 
 class AveragePool(Pool):
@@ -48,6 +53,14 @@ class AveragePool(Pool):
 
     def _run_backward(self, dy: torch.Tensor, *values: Any) -> Any:
         return bound(self._bind_backward, (dy,), values)(dy, None, None)[0]
+
+    def passes(self, arguments: Arguments, x: torch.Tensor) -> Passes:
+        values, of_x = self.values(arguments), (x.shape, is_channels_last(x))
+
+        def gradients(tensors: Tensors, _: int) -> Tensors:
+            return [(self._run_backward if is_observed() else self.backward)(tensors[0], *of_x, *values)]
+
+        return Passes(self.forward.name(), lambda t, _: [self.run(t[0], *values)], gradients, keeps_input=False)
 
     def save(self, ctx: Any, values: Sequence[Any], result: Any) -> None:
         ctx.values = values[0].shape, is_channels_last(values[0]), *values[1:]

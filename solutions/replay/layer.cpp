@@ -1,6 +1,7 @@
 #include "layer.h"
 
 #include <ATen/ops/from_blob.h>
+#include <ATen/record_function.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 namespace kernelgauge {
@@ -13,16 +14,22 @@ Handle Handle::of(Layer layer) {
   return {at::from_blob(&kept->second, {1}, [kept](void*) {}, at::dtype(at::kLong))};
 }
 
-struct RoutedConvolution : torch::autograd::Function<RoutedConvolution> {
+static Tensors play(const Handle& layer, const at::Tensor& x, const Parameter& weight, const Parameter& bias) {
+  return layer->forward->run({x, weight.value_or(at::Tensor()), bias.value_or(at::Tensor())}).value();
+}
+
+struct Replayed : torch::autograd::Function<Replayed> {
   // The cast weights are an output, so that a second derivative finds its way from them to the parameter.
-  static Tensors forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& weight,
-                         const std::optional<at::Tensor>& bias, const Handle& layer) {
-    Tensors outputs = layer->forward->run({x, weight, bias.value_or(at::Tensor())}).value();
-    const bool cast = outputs.size() > 1;
-    if (cast && !weight.requires_grad()) context->mark_non_differentiable({outputs[1]});
-    context->save_for_backward({x, cast ? outputs[1] : weight});
+  static Tensors forward(AutogradContext* context, const at::Tensor& x, const Parameter& weight, const Parameter& bias,
+                         const Handle& layer) {
+    Tensors outputs = play(layer, x, weight, bias);
+    const bool keeps = outputs.size() > 1;
+    if (keeps && !(weight && weight->requires_grad()))
+      context->mark_non_differentiable({outputs.begin() + 1, outputs.end()});
+    context->save_for_backward(
+        {layer->keeps_input ? x : at::Tensor(), keeps ? outputs[1] : weight.value_or(at::Tensor())});
     context->saved_data["layer"] = layer.owner;
-    context->saved_data["inputs"] = bias ? 3 : 2;
+    context->saved_data["inputs"] = 1 + weight.has_value() + bias.has_value();
     context->set_materialize_grads(false);
     return outputs;
   }
@@ -31,6 +38,7 @@ struct RoutedConvolution : torch::autograd::Function<RoutedConvolution> {
     Tensors gradients;
     if (const at::Tensor& dy = cotangents[0]; dy.defined()) {
       const Handle layer{context->saved_data["layer"].toTensor()};
+      RECORD_FUNCTION(layer->backward_name.c_str(), std::vector<c10::IValue>({dy}));
       int64_t wanted = 0;
       for (int i = context->saved_data["inputs"].toInt(); i--;) wanted |= context->needs_input_grad(i) << i;
       Tensors operands = context->get_saved_variables();
@@ -46,10 +54,9 @@ struct RoutedConvolution : torch::autograd::Function<RoutedConvolution> {
   }
 };
 
-at::Tensor call(const Handle& layer, const at::Tensor& x, const at::Tensor& weight,
-                const std::optional<at::Tensor>& bias) {
-  if (at::GradMode::is_enabled()) return RoutedConvolution::apply(x, weight, bias, layer)[0];
-  return layer->forward->run({x, weight, bias.value_or(at::Tensor())}).value()[0];
+Tensors call(const Handle& layer, const at::Tensor& x, const Parameter& weight, const Parameter& bias) {
+  RECORD_FUNCTION(layer->forward_name.c_str(), std::vector<c10::IValue>({x, weight, bias}));
+  return at::GradMode::is_enabled() ? Replayed::apply(x, weight, bias, layer) : play(layer, x, weight, bias);
 }
 
 }  // namespace kernelgauge

@@ -60,11 +60,15 @@ py::object run_tapes(Tapes& tapes, const py::handle& operands, int64_t variant) 
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
-at::Tensor call_layer(const Handle& layer, const at::Tensor& x, const at::Tensor& weight,
-                      const std::optional<at::Tensor>& bias) {
+// Returns the output, or a pair if there is a further one.
+py::object call_layer(const Handle& layer, const at::Tensor& x, const Parameter& weight, const Parameter& bias) {
   HANDLE_TH_ERRORS
-  const py::gil_scoped_release unlocked;
-  return call(layer, x, weight, bias);
+  const Tensors results = [&] {
+    const py::gil_scoped_release unlocked;
+    return call(layer, x, weight, bias);
+  }();
+  if (results.size() > 2) return py::make_tuple(results[0], results[2]);
+  return py::cast(results[0]);
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
@@ -93,10 +97,12 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       }))
       .def("__call__", run_tapes);
   py::class_<Handle>(module, "Layer", py::module_local())
-      .def(py::init([](std::shared_ptr<Tapes> forward, std::shared_ptr<Tapes> backward, py::object derive) {
-        return Handle::of({std::move(forward), std::move(backward), callback(std::move(derive), tensors_of)});
+      .def(py::init([](const std::string& name, std::shared_ptr<Tapes> forward, std::shared_ptr<Tapes> backward,
+                       py::object derive, bool keeps_input) {
+        return Handle::of({name, name + "_backward", std::move(forward), std::move(backward),
+                           callback(std::move(derive), tensors_of), keeps_input});
       }))
-      .def("__call__", call_layer);
+      .def("__call__", call_layer, py::arg(), py::arg() = py::none(), py::arg() = py::none());
 }
 
 }  // namespace kernelgauge

@@ -25,7 +25,7 @@ def _load() -> Any:
     try:
         built = loader.load("kernelgauge_replay", FILES, extra_cflags=FLAGS)
     except (BuildError, ToolchainError) as error:
-        warnings.warn(f"routed layers cost the host more, because their C++ cannot be built: {error}", stacklevel=2)
+        warnings.warn(f"calls cost the host more, because their C++ cannot be built: {error}", stacklevel=2)
         return None
     signature = built.signature
     return built

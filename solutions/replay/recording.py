@@ -16,9 +16,19 @@ from solutions.runtime.kernel import Kernel, observed
 Tensors = Sequence[Any]  # Each is a tensor or None.
 # It may look at the tensors' shapes, strides, types and alignments, and at the number, but at no value.
 Function = Callable[[Tensors, int], Tensors]
+Node = Callable[..., Any]  # It takes the input, and then the weights and the bias if the layer has them.
 
 _ALLOCATORS = (torch.ops.aten.new_empty.default, torch.ops.aten.new_empty_strided.default)
 _ONE_MODE = threading.RLock()  # A dispatch mode saves and restores flags that all threads share.
+
+
+def bits(wanted: Sequence[bool]) -> int:
+    """Packs which of the three gradients are wanted into a tape's number."""
+    return sum(want << index for index, want in enumerate(wanted))
+
+
+def flags(wanted: int) -> tuple[bool, ...]:
+    return tuple(bool(wanted >> index & 1) for index in range(3))
 
 
 def address_of(kernel: Kernel) -> int | None:
@@ -86,6 +96,7 @@ class _Recorder(torch_private.TorchDispatchMode):
         return result
 
 
+@torch_private.disable_dynamo
 def _record(function: Function, operands: Tensors, number: int) -> tuple[int, list[Any], list[int]]:
     # One tensor in two places must not share a slot: the next call may bring two.
     operands = [None if each is None else each.detach() for each in operands]
@@ -102,3 +113,8 @@ def _record(function: Function, operands: Tensors, number: int) -> tuple[int, li
 def tapes(function: Function) -> Callable[[Tensors, int], Any]:
     """The result does what `function` does without gradients, or returns None if the tensors may not be taped."""
     return native.module().Tapes(lambda operands, number: _record(function, operands, number))
+
+
+def node(name: str, forward: Function, backward: Function, derive: Function, keeps_input: bool = True) -> Node:
+    """Makes one autograd node of a layer's passes, which layer.h describes. Its tensors must have a `signature`."""
+    return native.module().Layer(name, tapes(forward), tapes(backward), derive, keeps_input)

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from solutions.geometry import dense
+from solutions.geometry import POOLS, dense
 from solutions.graph import model as fused
-from solutions.routing import compiled, examples, modules, rules
+from solutions.routing import compiled, examples, kinds, modules, rules
 from solutions.routing.router import Choice, staying
-from solutions.routing.routes import PASSES
+from solutions.routing.routes import PASSES, POOL_CALLS
 from solutions.routing.selection import GENERAL
 from solutions.routing.settings import arguments_of
 
@@ -20,11 +20,11 @@ COMPILED = "under torch.compile"
 
 def _layers(model: nn.Module) -> dict[str, nn.Module]:
     fused.check_model(model)
-    return {name or "(the model)": each for name, each in model.named_modules() if isinstance(each, modules.KINDS)}
+    return {name or "(the model)": each for name, each in model.named_modules() if isinstance(each, kinds.KINDS)}
 
 
 def accelerate(model: Model, example_inputs: Any = None) -> Model:
-    """Routes the Conv2d, Conv3d, ConvTranspose3d and AvgPool3d layers of `model` in place, and returns it.
+    """Routes the convolutions, average pools and max pools of `model` in place, and returns it.
 
     `example_inputs` is a tensor, a tuple of arguments or a dict of keywords for the model. With it, kernels are built
     now, and each pass of each layer goes the way that is timed as faster: call this under the autocast and the cuDNN
@@ -63,7 +63,7 @@ def _choices(module: nn.Module) -> Iterator[tuple[str, Choice | None]]:
     known = {(timed.size, timed.dtype, timed.channels_last): timed.choice for timed in router.timed}
     known |= {(seen.size, seen.form.dtype, seen.channels_last): seen.choice for seen in router.seen.values()}
     found = {_label(*kind): choice for kind, choice in known.items()}
-    weight = modules.parameters_of(module)[0]
+    weight = kinds.parameters_of(module)[0]
     for size, dtype, last in known:
         x = dense(size, last).empty(torch.empty(0, dtype=dtype, device="meta"))
         if any(known[size, dtype, last].route) and (why := rules.left_to_compiler(arguments, x, weight)):
@@ -91,7 +91,7 @@ def report(model: nn.Module) -> str:
                 lines.append(f"{name}: it has not run yet, or rules have left it to torch.compile")
                 continue
             verdicts: dict[str, list[str]] = {}
-            passes = PASSES[: 2 if isinstance(module, nn.AvgPool3d) else 3]
+            passes = POOL_CALLS if kinds.kind_of(type(module))[0] in POOLS else PASSES
             for pass_, ours, reason in zip(passes, *choice, strict=False):
                 moved |= {name} if ours else set()
                 verdict = f"{'ours' if ours else 'PyTorch'} ({reason or 'by rule'})"

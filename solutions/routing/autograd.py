@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 
-from solutions.geometry import Arguments
+from solutions.geometry import POOLS, Arguments
 from solutions.ops.convolution import MaybeTensors, present, spread
 from solutions.ops.library import define
 from solutions.ops.operator import Tensors
+from solutions.replay import recording
 from solutions.routing import compiled, passes, routes
 from solutions.routing.routes import Route
 from solutions.runtime import torch_private
@@ -35,7 +36,7 @@ def _taped_gradients(arguments: Arguments, ours: bool, tensors: Tensors, wanted:
     if not (ours and any(wanted)) or torch.is_grad_enabled():
         return routes.gradients(arguments, ours, tensors, wanted)
     torch_private.align_in_inductor(_BACKWARD)
-    return spread(_BACKWARD(*tensors, routes.bits(wanted), str(tuple(arguments))), wanted)
+    return spread(_BACKWARD(*tensors, recording.bits(wanted), str(tuple(arguments))), wanted)
 
 
 class _Routed(torch.autograd.Function):
@@ -65,13 +66,15 @@ _BACKWARD = define(
     "routed_backward",
     "(Tensor grad, Tensor input, Tensor weight, int wanted, str layer) -> Tensor[]",
     lambda dy, x, weight, bits, text: present(_passes(text).gradients((dy, x, weight), bits)),
-    lambda *v: present(routes.gradients(_arguments(v[4]), True, v[:3], routes.flags(v[3]))),
+    lambda *v: present(routes.gradients(_arguments(v[4]), True, v[:3], recording.flags(v[3]))),
     tags=[],
 )
 
 
 def _call(arguments: Arguments, route: Route, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
-    if not torch.is_grad_enabled() or (arguments.kind == "pool" and all(route[:2])):
+    if arguments.kind in POOLS:
+        return routes.routed_pool(arguments, route, x)
+    if not torch.is_grad_enabled():
         return routes.forward(arguments, route[0], x, weight, bias)
     return _Routed.apply(x, weight, bias, arguments, route, False)
 
@@ -80,8 +83,8 @@ def _traced(x: torch.Tensor, weight: Any, bias: Any, text: str, route: Route) ->
     arguments = _arguments(text)
     if not any(route := compiled.tuned_route(arguments, route, x, weight, bias)):
         return routes.forward(arguments, False, x, weight, bias)
-    if arguments.kind == "pool":
-        return _call(arguments, route, x, None, None)
+    if arguments.kind in POOLS:
+        return routes.routed_pool(arguments, route, x)
     return _Routed.apply(x, weight, bias, arguments, route, True)
 
 
@@ -106,4 +109,4 @@ def run(arguments: Arguments, route: Route, x: torch.Tensor, weight: Any, bias: 
     if not torch.compiler.is_compiling():
         return _call(arguments, route, x, weight, bias)
     text = str(tuple(arguments))
-    return _ROUTED_POOL(x, text, route) if arguments.kind == "pool" else _ROUTED(x, weight, bias, text, route)
+    return _ROUTED_POOL(x, text, route) if arguments.kind in POOLS else _ROUTED(x, weight, bias, text, route)

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from solutions.geometry import is_channels_last
 from solutions.replay import native
-from solutions.routing import modules, played, race, rules, selection
+from solutions.routing import kinds, modules, played, race, rules, selection
 from solutions.routing.router import Choice, Timed
 from solutions.runtime.kernel import Kernel, build_all
 
@@ -47,9 +47,9 @@ def _observe(model: nn.Module, layers: Sequence[nn.Module], inputs: Any) -> dict
     def note(module: nn.Module, given: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
         if obstacle := modules.obstacle(module):
             return reasons.update([obstacle])
-        x, *rest = given or [keywords["input"]]
+        x, *rest = given or [keywords["input" if "input" in keywords else "x"]]
         arguments = modules.arguments_for(module, x, rest[0] if rest else keywords.get("output_size"))
-        parameters = modules.parameters_of(module)
+        parameters = kinds.parameters_of(module)
         if isinstance(arguments, str):
             return reasons.update([arguments])
         if reason := rules.unsupported(arguments, x, *parameters) or "its input is empty" * (not x.numel()):
@@ -93,9 +93,9 @@ def measure(model: nn.Module, layers: Sequence[nn.Module], inputs: Any) -> list[
                 passes = race.passes(entry.arguments, entry.operands(), (True, *wanted))
                 plans[call] = [race.tuned_kernels(each) for each in passes]
                 yield from (kernel for planned in plans[call] for kernel in planned or ())
-            yield from played.casts(entry.dtype, *modules.parameters_of(module))
+            yield from played.casts(entry.dtype, *kinds.parameters_of(module))
 
-    if any(timed.arguments.kind != "pool" for timed in found.values()):
+    if found:
         native.start()
     build_all(kernels(), progress=True)
     # cuDNN tunes on a first call. That can share the time of the C++ build, but not the cores of all the others.

@@ -4,19 +4,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from solutions.geometry import Arguments, is_channels_last, last_format
-from solutions.ops.library import is_autocast
-
-
-def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
-    """Returns None where autocast is off, and on a device that we do not serve, which may not have it."""
-    kind = "cuda" if tensor.is_cuda else tensor.device.type
-    return torch.get_autocast_dtype(kind) if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind) else None
+from solutions.geometry import POOLS, Arguments, is_channels_last, last_format
+from solutions.ops.library import autocast_dtype, is_autocast
 
 
 def dtype_of(arguments: Arguments, tensor: torch.Tensor) -> torch.dtype:
     """Returns the type in which the layer takes this operand."""
-    lower = autocast_dtype(tensor) if arguments.kind != "pool" and is_autocast(tensor) else None
+    lower = autocast_dtype(tensor) if arguments.kind not in POOLS and is_autocast(tensor) else None
     return tensor.dtype if lower is None else lower
 
 
@@ -24,11 +18,16 @@ class Form(NamedTuple):
     """What a call's operands must become."""
 
     dtype: torch.dtype  # Autocast's, if that is on.
-    reorders: bool  # As in PyTorch, weights can make the input channels last.
+    layout: torch.memory_format | None  # The one that the input is copied to, if any.
+    border: tuple[Any, ...]
+
+    def changes(self, x: torch.Tensor) -> bool:
+        return x.dtype != self.dtype or self.layout is not None or bool(self.border)
 
     def input(self, x: torch.Tensor) -> torch.Tensor:
+        x = torch.nn.functional.pad(x, self.border[1:], self.border[0]) if self.border else x
         x = x.to(dtype=self.dtype)
-        return x.contiguous(memory_format=last_format(x)) if self.reorders else x
+        return x if self.layout is None else x.contiguous(memory_format=self.layout)
 
     def operands(self, x: torch.Tensor, weight: Any, bias: Any) -> list[Any]:
         return [self.input(x), *[None if t is None else t.to(dtype=self.dtype) for t in (weight, bias)]]
@@ -39,6 +38,14 @@ def _asks_for_channels_last(arguments: Arguments, weight: torch.Tensor) -> bool:
     return is_channels_last(weight) or (arguments.kind == "pointwise" and weight.stride(1) == 1 < weight.stride(-1))
 
 
+def _layout(arguments: Arguments, x: torch.Tensor, weight: torch.Tensor) -> torch.memory_format | None:
+    """As in PyTorch, a sequence is made contiguous, and weights can make an image or a volume channels last."""
+    padded = bool(arguments.border)  # A padded copy may have either layout.
+    if x.dim() == 3:
+        return torch.contiguous_format if padded or not x.is_contiguous() else None
+    reorders = _asks_for_channels_last(arguments, weight) and (padded or not is_channels_last(x))
+    return last_format(x) if reorders else None
+
+
 def form_of(arguments: Arguments, x: torch.Tensor, weight: Any) -> Form:
-    reorders = weight is not None and _asks_for_channels_last(arguments, weight) and not is_channels_last(x)
-    return Form(dtype_of(arguments, x), reorders)
+    return Form(dtype_of(arguments, x), None if weight is None else _layout(arguments, x, weight), arguments.border)

@@ -1,8 +1,8 @@
 """Gives a layer a subclass of its own class that routes its calls, and takes it away again."""
 
+import copy
 import functools
 import operator
-import types
 from typing import Any
 
 import torch
@@ -11,23 +11,10 @@ from torch.nn.utils import parametrize
 
 from solutions.geometry import Arguments
 from solutions.replay import native
-from solutions.routing import autograd, forms, rules
+from solutions.routing import autograd, forms, kinds, rules
 from solutions.routing.router import Router
 from solutions.routing.settings import arguments_of, settings_of
 from solutions.runtime import torch_private
-
-KINDS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose3d, nn.AvgPool3d)
-# A method that was patched before this import was not written in torch.nn, and so is not among them.
-_TORCH_METHODS = tuple(
-    method
-    for kind in KINDS
-    for method in (kind.forward, getattr(kind, torch_private.CONV_FORWARD, None))
-    if getattr(method, "__globals__", {}).get("__name__") == kind.__module__
-)
-
-
-def parameters_of(module: Any) -> tuple[Any, Any]:
-    return (None, None) if isinstance(module, nn.AvgPool3d) else (module.weight, module.bias)
 
 
 def _is_plain_call(x: Any, weight: Any) -> bool:
@@ -42,7 +29,9 @@ def arguments_for(module: Any, x: torch.Tensor, output_size: Any = None) -> Argu
     arguments = arguments_of(module)
     if output_size is None or isinstance(arguments, str):
         return arguments
-    geometry = arguments.stride, arguments.padding, arguments.kernel_size, 3, arguments.dilation
+    if arguments.kind != "transposed":
+        return "it was called with too many arguments"
+    geometry = arguments.stride, arguments.padding, arguments.kernel_size, len(arguments.stride), arguments.dilation
     return arguments_of(module, torch_private.output_padding(module, x, output_size, *geometry))
 
 
@@ -66,7 +55,8 @@ def _eager(
         return None
     signature, moves = native.signature(x, weight, bias), any(seen.choice.route)
     if signature and usual and (seen.played or not moves):
-        self._router.shortcuts[signature] = self._settings(self), seen.played
+        # A setting may be a list, which can change in place.
+        self._router.shortcuts[signature] = copy.deepcopy(self._settings(self)), seen.played
     if signature and seen.played:
         return seen.played(x, weight, bias)
     return autograd.run(arguments, seen.choice.route, *seen.form.operands(x, weight, bias)) if moves else None
@@ -74,15 +64,15 @@ def _eager(
 
 def _forward(self: Any, input: torch.Tensor, *rest: Any, **keywords: Any) -> torch.Tensor:
     """Another tool may keep this method and call it after `restore`, so it must also serve a layer with no router."""
-    router, unrouted = getattr(self, "_router", None), _unrouted(self)
-    if router is None or replaced_method(self, unrouted):
+    router, unrouted = getattr(self, "_router", None), kinds.unrouted(self)
+    if router is None or kinds.replaced_method(self, unrouted):
         return unrouted.forward(self, input, *rest, **keywords)
-    (weight, bias), compiling = parameters_of(self), torch.compiler.is_compiling()
+    (weight, bias), compiling = kinds.parameters_of(self), torch.compiler.is_compiling()
     usual = len(rest) + len(keywords) == 0  # The compiler cannot trace `not` of a tuple that holds traced sizes.
     if usual and not compiling:
-        settings, played = router.shortcuts.get(native.signature(input, weight, bias), (None, None))
-        if settings == self._settings(self):
-            return played(input, weight, bias) if played else unrouted.forward(self, input)
+        shortcut = router.shortcuts.get(native.signature(input, weight, bias))
+        if shortcut and shortcut[0] == self._settings(self):
+            return shortcut[1](input, weight, bias) if shortcut[1] else unrouted.forward(self, input)
     arguments, y = arguments_for(self, input, *rest, **keywords), None
     if isinstance(arguments, Arguments):
         operands = input, weight, bias
@@ -90,21 +80,8 @@ def _forward(self: Any, input: torch.Tensor, *rest: Any, **keywords: Any) -> tor
     return unrouted.forward(self, input, *rest, **keywords) if y is None else y
 
 
-def _unrouted(module: Any) -> Any:
-    """Returns the class that the module had before `accelerate`."""
-    return getattr(type(module), "_unrouted", type(module))
-
-
-def replaced_method(module: Any, unrouted: Any) -> str:
-    """Names a method that no longer does what torch.nn's does. It may be replaced at any time, and on any class."""
-    if unrouted.forward not in _TORCH_METHODS:
-        return "forward"
-    if isinstance(module, nn.AvgPool3d):
-        return ""
-    # The compiler watches a method that is looked up on the layer, but not the layer's dict.
-    inner = getattr(module, torch_private.CONV_FORWARD)
-    stock = isinstance(inner, types.MethodType) and inner.__self__ is module and inner.__func__ in _TORCH_METHODS
-    return "" if stock else torch_private.CONV_FORWARD
+def _timm_forward(self: Any, x: torch.Tensor) -> torch.Tensor:
+    return _forward(self, x)
 
 
 def _blank(base: type) -> Any:
@@ -125,7 +102,8 @@ def _routed_class(base: Any) -> Any:
             return base.__reduce_ex__(self, protocol)
         return _blank if "_router" in vars(self) else object.__new__, (base,), self.__getstate__()
 
-    members = {"__init__": initialize, "__reduce_ex__": reduce, "__module__": base.__module__, "forward": _forward}
+    members = {"__init__": initialize, "__reduce_ex__": reduce, "__module__": base.__module__}
+    members |= {"forward": _timm_forward if kinds.pads_same(base) else _forward}
     members |= {"_unrouted": base, "_settings": operator.attrgetter(*settings_of(base))}
     return type(base.__name__, (base,), members)
 
@@ -136,7 +114,7 @@ def router_of(module: nn.Module) -> Router | None:
 
 def obstacle(module: nn.Module) -> str:
     """Says why a layer of one of the KINDS cannot be routed, or returns ""."""
-    if name := replaced_method(module, _unrouted(module)):
+    if name := kinds.replaced_method(module, kinds.unrouted(module)):
         return f"it has its own {name}"
     if hasattr(module, "_unrouted"):  # What has wrapped our `forward` since then still calls it.
         return ""

@@ -1,4 +1,4 @@
-"""Runs our passes of a layer without gradients, as cheaply as the host can launch them."""
+"""Runs our passes of a convolution without gradients, as cheaply as the host can launch them."""
 
 from typing import NamedTuple
 
@@ -28,6 +28,6 @@ def ours(arguments: Arguments, taped: bool = True) -> Ours:
         return [routes.forward(arguments, True, *operands)]
 
     def gradients(operands: Tensors, wanted: int) -> Tensors:
-        return routes.gradients(arguments, True, operands, routes.flags(wanted))
+        return routes.gradients(arguments, True, operands, recording.flags(wanted))
 
-    return Ours(_taped(forward), _taped(gradients)) if taped and arguments.kind != "pool" else Ours(forward, gradients)
+    return Ours(_taped(forward), _taped(gradients)) if taped else Ours(forward, gradients)

@@ -1,12 +1,12 @@
-"""A routed convolution, with autocast's casts of its parameters, as one autograd node that plays tapes."""
+"""A routed layer, with autocast's casts of its parameters, as one autograd node that plays tapes."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from solutions.geometry import Arguments
-from solutions.replay import native, recording
+from solutions.geometry import POOLS, Arguments
+from solutions.replay import recording
 from solutions.replay.cast import cast
 from solutions.replay.recording import Tensors
 from solutions.routing import routes
@@ -29,6 +29,8 @@ def casts(dtype: torch.dtype, weight: Any, bias: Any) -> list[Kernel]:
 
 def played(arguments: Arguments, route: Route, form: Form, x: torch.Tensor, weight: torch.Tensor) -> Played:
     """The result takes an input, weights and a bias with the same `signature` as those of this call."""
+    if arguments.kind in POOLS:  # Its operator replays it.
+        return lambda x, weight, bias: routes.routed_pool(arguments, route, x)
     stored = weight.dtype
 
     def forward(operands: Tensors, _: int) -> Tensors:
@@ -37,14 +39,14 @@ def played(arguments: Arguments, route: Route, form: Form, x: torch.Tensor, weig
         return [y] if stored == form.dtype else [y, weight]
 
     def derive(operands: Tensors, wanted: int) -> Tensors:
-        return routes.routed_gradients(arguments, route, operands, routes.flags(wanted))
+        return routes.routed_gradients(arguments, route, operands, recording.flags(wanted))
 
     def backward(operands: Tensors, wanted: int) -> Tensors:
         dx, dweight, dbias = derive(operands, wanted)
         return [dx, *cast(dweight, dbias, stored)]
 
-    call: Played = native.module().Layer(recording.tapes(forward), recording.tapes(backward), derive)
-    if x.dtype == form.dtype and not form.reorders:
+    call: Played = recording.node("kernelgauge::routed", forward, backward, derive)
+    if not form.changes(x):
         return call
     # The input's cast is a node of its own, so that the saved input is gone before the wide gradient is made.
     return lambda x, weight, bias: call(form.input(x), weight, bias)

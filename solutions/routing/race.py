@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from solutions.geometry import Arguments, Layout
+from solutions.geometry import POOLS, Arguments, Layout
+from solutions.replay import recording
 from solutions.routing import forms, routes
 from solutions.routing.passes import ours as ours_of
 from solutions.routing.routes import Route
@@ -47,22 +48,47 @@ def wanted_gradients(*operands: torch.Tensor | None) -> tuple[bool, ...]:
     return tuple(torch.is_grad_enabled() and each is not None and each.requires_grad for each in operands)
 
 
+def _first(result: Any) -> torch.Tensor:
+    return result[0] if isinstance(result, tuple) else result
+
+
+def _pool_step(arguments: Arguments, x: torch.Tensor, dy: torch.Tensor, taped: bool) -> Callable[[bool], object]:
+    """Returns a pool's call with gradients, its backward pass included."""
+    with torch.inference_mode(False):
+        leaf = (x.clone() if x.is_inference() else x.detach()).requires_grad_()
+
+    def step(ours: bool) -> object:
+        # The engine's own threads would add the same wait to both sides.
+        with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            if taped or not ours:
+                return torch.autograd.grad(_first(routes.forward(arguments, ours, leaf, None, None)), leaf, dy)
+            # Planning may happen inside a checkpoint, which would count what autograd saves.
+            planned = routes.POOLING[arguments.kind].passes(arguments, leaf)
+            kept = [*planned.forward([x.detach()], 0), None][1]
+            return planned.gradients([dy, None, kept], 1)
+
+    return step
+
+
 def passes(
     arguments: Arguments, operands: Sequence[Any], wanted: tuple[bool, ...], taped: bool = False
 ) -> list[Callable[[bool], object]]:
     """Returns the three passes, and then the last two in one call, which may have kernels of its own.
 
     Each takes whether to go by our route. `wanted` says which operands have gradients. Only passes that
-    are not `taped` can be planned.
+    are not `taped` can be planned. A pool's call with gradients stands for all but the first.
     """
     x, weight, bias = operands
     with observed(lambda kernel, operands: None):
-        dy = routes.forward(arguments, True, x, weight, bias)
+        dy = _first(routes.forward(arguments, True, x, weight, bias))
     dy.normal_(generator=torch.Generator(dy.device))
+    if arguments.kind in POOLS:
+        step = _pool_step(arguments, x, dy, taped) if wanted[0] else lambda ours: None
+        return [lambda ours: routes.forward(arguments, ours, x, None, None), step, step, step]
     own = ours_of(arguments, taped)
 
     def gradients(*asked: bool) -> Callable[[bool], object]:
-        bits = routes.bits(asked)
+        bits = recording.bits(asked)
         return lambda ours: (
             own.gradients((dy, x, weight), bits) if ours else routes.gradients(arguments, False, (dy, x, weight), asked)
         )

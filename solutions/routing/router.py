@@ -7,6 +7,7 @@ import torch
 
 from harness.build import BuildError, ToolchainError
 from solutions.geometry import Arguments, is_channels_last
+from solutions.ops.library import autocast_dtype
 from solutions.replay import native
 from solutions.routing import compiled, forms, race, rules
 from solutions.routing.played import Played, casts, played
@@ -79,7 +80,7 @@ class Router:
         """Chooses a route and builds its kernels. Returns None if a graph's capture keeps them from being built."""
         grad = torch.is_grad_enabled()
         types = [t is None or (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in (x, weight, bias)]
-        key = (arguments, grad, forms.autocast_dtype(x), x.data_ptr() & 15, torch_private.tf32_allowed(), *types)
+        key = (arguments, grad, autocast_dtype(x), x.data_ptr() & 15, torch_private.tf32_allowed(), *types)
         if (seen := self.seen.get(key)) is None:
             choice, form = self.choose(arguments, x, weight, bias), forms.form_of(arguments, x, weight)
             if any(choice.route):
@@ -90,7 +91,7 @@ class Router:
                     choice = _built(choice, arguments, [x, weight, bias], form, wanted)
             if len(self.seen) >= MOST_SEEN:
                 self.forget()
-            plays = any(choice.route) and arguments.kind != "pool" and native.module()
+            plays = any(choice.route) and native.module()
             call = played(arguments, choice.route, form, x, weight) if plays else None
             seen = self.seen[key] = Seen(choice, form, tuple(x.shape), is_channels_last(x), call)
         return seen
@@ -103,7 +104,7 @@ def _built(
     try:
         found = race.routed_kernels(arguments, choice.route, form.operands(*operands), wanted)
         needed = [kernel for kernels in found for kernel in kernels or ()]
-        if needed and arguments.kind != "pool":
+        if needed:
             native.start()
             needed += casts(form.dtype, *operands[1:])
         build_all(needed, progress=False)

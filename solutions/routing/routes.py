@@ -4,28 +4,42 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.nn import functional
 
-from solutions.geometry import Arguments, is_channels_last
+from solutions.geometry import POOLS, Arguments, paddings_of
 from solutions.ops.convolution import DENSE, DEPTHWISE, POINTWISE, TRANSPOSED, MaybeTensors
+from solutions.ops.max_pooling import MAX_POOL
 from solutions.ops.operator import Tensors
-from solutions.ops.pooling import POOL
+from solutions.ops.pooling import ADAPTIVE_POOL, POOL
 from solutions.runtime import kernel, torch_private
 
 PASSES = ("forward", "input", "weight")  # The bias's gradient goes with the weights'.
-Route = tuple[bool, ...]  # For each pass, whether it is ours.
+# A pool moves whole, because each side's backward pass reads what its own forward pass has kept.
+POOL_CALLS = ("without gradients", "with gradients")
+Route = tuple[bool, ...]  # For each pass, or each of a pool's calls, whether it is ours.
 CONVOLUTIONS = {each.kind: each for each in (DENSE, DEPTHWISE, POINTWISE, TRANSPOSED)}
+POOLING = {each.kind: each for each in (POOL, ADAPTIVE_POOL, MAX_POOL)}
 
 
-def bits(wanted: Sequence[bool]) -> int:
-    return sum(want << index for index, want in enumerate(wanted))
+def _their_pool(a: Arguments, x: torch.Tensor) -> Any:
+    axes = len(a.stride)
+    if a.kind == "adaptive_pool":
+        size = [wanted or extent for wanted, extent in zip(a.output_size, x.shape[2:], strict=True)]
+        return getattr(functional, f"adaptive_avg_pool{axes}d")(x, size)
+    if a.kind == "max_pool":
+        return getattr(functional, f"max_pool{axes}d")(x, *MAX_POOL.values(a), return_indices=a.indices)
+    return getattr(functional, f"avg_pool{axes}d")(x, *POOL.values(a)[: 6 if axes > 1 else 5])
 
 
-def flags(wanted: int) -> tuple[bool, ...]:
-    return tuple(bool(wanted >> index & 1) for index in range(3))
-
-
-def _theirs(a: Arguments) -> tuple[Any, ...]:
-    return a.stride, a.padding, a.dilation, a.kind == "transposed", a.output_padding, a.groups
+def _theirs(a: Arguments, x: torch.Tensor) -> tuple[tuple[Any, ...], list[int]]:
+    """Returns the settings of `torch.convolution`, which pads both sides alike, and what `pad` must add before it."""
+    padding, further = a.padding, []
+    if not padding:
+        pairs = paddings_of(x.shape[2:], a.kernel_size, a.stride, (), a.dilation)
+        padding = [before for before, _ in pairs]
+        further = [amount for before, after in reversed(pairs) for amount in (0, after - before)]
+    settings = a.stride, padding, a.dilation, a.kind == "transposed", a.output_padding, a.groups
+    return settings, further if any(further) else []
 
 
 def _is_direct(tensor: torch.Tensor) -> bool:
@@ -36,29 +50,33 @@ def _is_direct(tensor: torch.Tensor) -> bool:
     return kernel.is_observed() if watched else type(tensor) is torch.Tensor and not tensor.is_neg()
 
 
-def forward(arguments: Arguments, ours: bool, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
-    if arguments.kind == "pool":
-        return (POOL.forward if ours else torch.nn.functional.avg_pool3d)(x, *POOL.values(arguments))
+def forward(arguments: Arguments, ours: bool, x: torch.Tensor, weight: Any, bias: Any) -> Any:
+    if arguments.kind in POOLS:
+        return POOLING[arguments.kind].call(arguments, None, x) if ours else _their_pool(arguments, x)
     if not ours:
-        return torch.convolution(x, weight, bias, *_theirs(arguments))
+        settings, further = _theirs(arguments, x)
+        return torch.convolution(functional.pad(x, further) if further else x, weight, bias, *settings)
     operator = CONVOLUTIONS[arguments.kind]
     return (operator.run if _is_direct(x) else operator.forward)(x, weight, bias, *operator.values(arguments))
 
 
+def routed_pool(arguments: Arguments, route: Route, x: torch.Tensor) -> Any:
+    return forward(arguments, route[torch.is_grad_enabled() and x.requires_grad], x, None, None)
+
+
 def gradients(arguments: Arguments, ours: bool, tensors: Tensors, wanted: Sequence[bool]) -> MaybeTensors:
-    """Takes dy, the input and the weights. Returns the gradients of the input, the weights and the bias."""
-    dy, x, _ = tensors
+    """Takes a convolution's dy, input and weights. Returns the gradients of the input, the weights and the bias."""
+    dy, x, weight = tensors
     if not any(wanted):
         return [None] * 3
-    if arguments.kind == "pool" and ours:
-        return [POOL.backward(dy, x.shape, is_channels_last(x), *POOL.values(arguments)), None, None]
-    if arguments.kind == "pool":
-        return [torch.ops.aten.avg_pool3d_backward(dy, x, *POOL.values(arguments)), None, None]
     if ours:
         operator = CONVOLUTIONS[arguments.kind]
         return operator.gradients(operator.values(arguments), tensors, wanted, _is_direct(dy))
-    found = torch.ops.aten.convolution_backward(*tensors, [dy.shape[1]], *_theirs(arguments), wanted)
-    return [gradient if wanted[index] else None for index, gradient in enumerate(found)]
+    settings, further = _theirs(arguments, x)
+    x = functional.pad(x, further) if further else x
+    found = torch.ops.aten.convolution_backward(dy, x, weight, [dy.shape[1]], *settings, wanted)
+    dx, *rest = [gradient if wanted[index] else None for index, gradient in enumerate(found)]
+    return [functional.pad(dx, [-n for n in further]) if further and dx is not None else dx, *rest]
 
 
 def routed_gradients(

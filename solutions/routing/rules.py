@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from solutions.geometry import INT32_LIMIT, Arguments, is_channels_last
+from solutions.geometry import INT32_LIMIT, POOLS, Arguments, is_channels_last
 from solutions.routing.forms import dtype_of
 from solutions.runtime.plan import C_TYPES
 
@@ -17,13 +17,14 @@ MOST_TAPS, MOST_MULTIPLIER, MOST_STRIDE = 31 * 31, 8, 4
 # Of a group at stride 1, of a strided layer's input, and of a transposed layer's output. Wider ones need a race.
 MOST_NARROW_CHANNELS, MOST_IMAGE_CHANNELS, MOST_UPSAMPLED_CHANNELS = 32, 4, 128
 MOST_POINTWISE_CHANNELS = 64  # On the narrower side.
+MOST_SEQUENCE_CHANNELS = 512  # PyTorch has no channels-last sequences, so cuDNN copies each one both ways.
 
 
 def unsupported(arguments: Arguments, x: torch.Tensor, weight: Any, bias: Any) -> str:
     """Input that is wrong stays too, so that its error is PyTorch's."""
     if x.device.type not in DEVICES:
         return f"its input is on the {x.device.type}"
-    if x.dim() != len(arguments.kernel_size) + 2:
+    if x.dim() != len(arguments.stride) + 2:
         return "its input has no batch axis"
     if weight is not None:
         if x.shape[1] != (weight.shape[0] if arguments.kind == "transposed" else weight.shape[1] * arguments.groups):
@@ -44,6 +45,8 @@ def unsupported(arguments: Arguments, x: torch.Tensor, weight: Any, bias: Any) -
 
 
 def _stencil(arguments: Arguments, x: torch.Tensor, weight: Any) -> str:
+    if arguments.kind == "adaptive_pool":
+        return "PyTorch may be as fast on an adaptive pool (example inputs would time it)"
     if arguments.kind == "pool" and arguments.kernel_size == tuple(x.shape[2:]) and not any(arguments.padding):
         return ""
     taps, multiplier = math.prod(arguments.kernel_size), 1
@@ -60,8 +63,12 @@ def _dense(arguments: Arguments, x: torch.Tensor, weight: Any, bias: Any) -> str
         # A wider layer still gains where we spare PyTorch's passes for the bias, or cuDNN's transposes of a volume.
         spares = bias is not None or (x.dim() == 5 and not is_channels_last(x))
         gains = min(weight.shape[:2]) <= MOST_POINTWISE_CHANNELS * (2 if spares else 1)
+    elif x.dim() == 3 and arguments.groups == 1:
+        gains = max(weight.shape[:2]) <= MOST_SEQUENCE_CHANNELS
     elif arguments.kind == "transposed":
-        gains = max(arguments.stride) == 2 and arguments.groups == 1 and weight.shape[1] <= MOST_UPSAMPLED_CHANNELS
+        # On images in channels last, cuDNN catches up sooner.
+        most = MOST_UPSAMPLED_CHANNELS // (2 if x.dim() == 4 and is_channels_last(x) else 1)
+        gains = max(arguments.stride) == 2 and arguments.groups == 1 and weight.shape[1] <= most
     elif max(arguments.stride) == 1:
         gains = max(weight.shape[0] // arguments.groups, weight.shape[1]) <= MOST_NARROW_CHANNELS
     else:
@@ -73,6 +80,8 @@ def _dense(arguments: Arguments, x: torch.Tensor, weight: Any, bias: Any) -> str
 
 def left_to_compiler(arguments: Arguments, x: torch.Tensor, weight: Any) -> str:
     """A compiler fuses the bias and spares the host, so a pointwise layer must win without either."""
+    if arguments.kind in POOLS and (arguments.kind != "pool" or x.dim() != 5):
+        return "the compiler fuses such a pool with its neighbours"
     stays = arguments.kind == "pointwise" and any(slower(arguments, x, weight, bias=None))
     return "it is pointwise, and the compiler fuses its bias" if stays else ""
 
@@ -82,5 +91,5 @@ def slower(arguments: Arguments, x: torch.Tensor, weight: Any, bias: Any = None)
     if x.numel() * (math.prod(arguments.stride) if arguments.kind == "transposed" else 1) < LEAST_ELEMENTS:
         return ("it is too small to gain much (example inputs would time it)",) * 3
     transposed_stencil = arguments.kind == "transposed" and arguments.groups == x.shape[1] > 1
-    stencil = transposed_stencil or arguments.kind in ("depthwise", "pool")
+    stencil = transposed_stencil or arguments.kind in ("depthwise", *POOLS)
     return (_stencil(arguments, x, weight) if stencil else _dense(arguments, x, weight, bias),) * 3

@@ -13,6 +13,13 @@ CALLS: dict[tuple[Any, ...], Any] = {}
 Bound = TypeVar("Bound")
 
 
+def keep(key: tuple[Any, ...], value: Bound) -> Bound:
+    if len(CALLS) >= MOST_CALLS:
+        CALLS.clear()
+    CALLS[key] = value
+    return value
+
+
 def bound(bind: Callable[[Any, Any], Bound], tensors: Sequence[torch.Tensor | None], values: Sequence[Any]) -> Bound:
     """Returns `bind(tensors, values)`, which may depend on the tensors' layouts and types but must not keep them."""
     # Plain loops cost the host less than comprehensions do. Only a call with weights can depend on TF32.
@@ -22,7 +29,5 @@ def bound(bind: Callable[[Any, Any], Bound], tensors: Sequence[torch.Tensor | No
     for value in values:
         parts.append(tuple(value) if type(value) is list else value)
     if (found := CALLS.get(key := tuple(parts))) is None:
-        if len(CALLS) >= MOST_CALLS:
-            CALLS.clear()
-        found = CALLS[key] = bind(tensors, values)
+        found = keep(key, bind(tensors, values))
     return found

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 ConvNd = torch.nn.modules.conv._ConvNd
 output_padding: Any = torch.nn.modules.conv._ConvTransposeNd._output_padding
 CONV_FORWARD = torch.nn.Conv2d._conv_forward.__name__
+BORDER = "_reversed_padding_repeated_twice"  # What a convolution pads by, in a mode other than zeros.
 disable_dynamo = torch._disable_dynamo
 leaves = tree_leaves
 without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes

@@ -8,7 +8,7 @@ import torch
 
 from harness.build.journal import JOURNAL
 from solutions.geometry import Machine
-from solutions.ops import binding
+from solutions.ops import binding, replaying
 from solutions.ops.families import FAMILIES
 from solutions.replay import recording
 from solutions.routing import autograd, rules
@@ -108,6 +108,7 @@ def launches(monkeypatch):
         return ctypes.cast(SPIES[-1], ctypes.c_void_p).value
 
     monkeypatch.setattr(rules, "DEVICES", ("cuda", "cpu"))
+    monkeypatch.setattr(replaying, "DEVICES", ("cuda", "cpu"))
     monkeypatch.setattr(rules, "LEAST_ELEMENTS", 1)
     monkeypatch.setattr(Kernel, "launch", lambda self, *given: files.append(self.plan.file) or launch(self, *given))
     monkeypatch.setattr(recording, "address_of", address_of)

@@ -78,8 +78,8 @@ def test_by_rules_it_is_the_same_model_and_can_be_undone(device, launches):
     assert (list(model.state_dict()), repr(model)) == (keys, text)
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
     report = solutions.report(model)
-    assert report.startswith("3 of 6 layers") and "1 on 2x2x2x4x4 float64: ours (by rule)" in report
-    assert all(words in report for words in ("pointwise", "padding_mode is 'reflect'", "has its own forward"))
+    assert report.startswith("4 of 6 layers") and "1 on 2x2x2x4x4 float64: ours (by rule)" in report
+    assert all(words in report for words in ("pointwise", "has its own forward"))
     launches.clear()
     torch.testing.assert_close(step(solutions.restore(model), x), expected)
     assert not launches and type(model[1]) is Named
@@ -330,7 +330,8 @@ def test_a_dispatch_mode_sees_the_operators_that_plain_calls_skip(launches):
     model, x, names = solutions.accelerate(network("cpu")[1]), sample("cpu"), []
     with torch.autograd.profiler.profile() as profile:
         expected = step(model, x)
-    assert launches and not any(event.name.startswith("kernelgauge::") for event in profile.function_events)
+    scopes = {event.name for event in profile.function_events if event.name.startswith("kernelgauge::")}
+    assert launches and scopes == {"kernelgauge::routed", "kernelgauge::routed_backward"}
     with Names():
         torch.testing.assert_close(step(model, x), expected, rtol=0, atol=0)
     assert {"kernelgauge::depthwise_conv", "kernelgauge::depthwise_conv_backward"} <= set(names)

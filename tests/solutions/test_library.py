@@ -1,5 +1,7 @@
 """The functions as registered operators."""
 
+import weakref
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -8,6 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import solutions
+from solutions.ops import replaying
+from solutions.replay import native
 from tests.solutions.oracle import arrange
 
 # Ours, PyTorch's, the shapes of the operands, and keywords.
@@ -40,6 +44,12 @@ OPERATORS = {
     "sequence": ("conv_transpose3d", [1, [2], [0], [0], [1]]),
 }
 each_call = pytest.mark.parametrize("name", CALLS)
+
+
+@pytest.fixture(params=["dispatched", "replayed"])
+def either_way(request, monkeypatch):
+    monkeypatch.setattr(replaying, "DEVICES", ("cpu", "cuda") * (request.param == "replayed"))
+    native.module()
 
 
 def prepare(name, device, dtype=torch.float64):
@@ -75,7 +85,7 @@ def test_compiles_whole_with_dynamic_shapes(name, device):
 
 
 @each_call
-def test_second_derivatives(name, device):
+def test_second_derivatives(name, device, either_way):
     ours, theirs, operands = prepare(name, device)
 
     def penalty(function):
@@ -86,7 +96,51 @@ def test_second_derivatives(name, device):
 
 
 @each_call
-def test_checkpointing_in_deterministic_mode(name, device):
+def test_a_warm_call_is_replayed_on_new_values_and_a_profile_names_it(name, device, launches, monkeypatch):
+    ours, theirs, operands = prepare(name, device)
+    answers(ours, operands)
+    operands = prepare(name, device)[2]
+    monkeypatch.delattr("solutions.runtime.kernel.Kernel.launch")
+    with torch.autograd.profiler.profile() as profile:
+        found = answers(ours, operands)
+    torch.testing.assert_close(found, answers(theirs, operands))
+    operator = f"kernelgauge::{OPERATORS[name][0]}"
+    assert {operator, f"{operator}_backward"} <= {event.name for event in profile.function_events}
+
+
+@each_call
+def test_a_replayed_call_may_be_unbatched_empty_frozen_or_wrong(name, device, launches):
+    ours, theirs, (x, *parameters) = prepare(name, device)
+    for given in (x[0], x[:0], x):
+        torch.testing.assert_close(*(answers(each, [given, *parameters]) for each in (ours, theirs)))
+    frozen = [each.detach() for each in parameters]
+    torch.testing.assert_close(*(answers(lambda x, f=each: f(x, *frozen), [x]) for each in (ours, theirs)))
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            torch.testing.assert_close(ours(x, *parameters), theirs(x, *parameters))
+    with pytest.raises(ValueError, match="input must be float32"):
+        ours(x.long(), *parameters)
+
+
+@pytest.mark.parametrize("name", ["pool", "adaptive", "maximum"])
+def test_a_pool_does_not_keep_its_input(name, either_way):
+    ours, _, (leaf,) = prepare(name, "cpu")
+    y, storage = ours(x := leaf + 1), weakref.ref(x.untyped_storage())
+    del x
+    assert storage() is None and y.requires_grad
+
+
+def test_only_a_call_that_needs_gradients_builds_the_cpp(launches, monkeypatch):
+    ours, _, (x,) = prepare("pool", "cpu")
+    asked = []
+    monkeypatch.setattr(native, "signature", lambda *tensors: None)
+    monkeypatch.setattr(native, "module", lambda: asked.append(True))
+    ours(x.detach())
+    assert not asked and ours(x).requires_grad and asked
+
+
+@each_call
+def test_checkpointing_in_deterministic_mode(name, device, either_way):
     ours, theirs, operands = prepare(name, device)
     expected = answers(theirs, operands)
     torch.use_deterministic_algorithms(True)
@@ -97,7 +151,7 @@ def test_checkpointing_in_deterministic_mode(name, device):
     torch.testing.assert_close(found, expected)
 
 
-def test_autocast_lowers_a_convolution_and_gives_gradients_in_the_given_type(device):
+def test_autocast_lowers_a_convolution_and_gives_gradients_in_the_given_type(device, either_way):
     ours, theirs, operands = prepare("depthwise", device, torch.float32)
     with torch.autocast(device, torch.bfloat16):
         found, expected = answers(ours, operands), answers(theirs, operands)
@@ -126,7 +180,7 @@ def test_out_may_be_the_input_and_may_be_compiled(device):
     torch.testing.assert_close(ours(*operands, out=operands[0]), expected)
 
 
-def test_forward_mode_is_refused_and_a_dispatch_mode_sees_the_operator():
+def test_forward_mode_is_refused_and_a_dispatch_mode_sees_the_operator(either_way):
     ours, _, operands = prepare("pool", "cpu")
     x, seen = operands[0].detach(), []
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
@@ -163,7 +217,7 @@ def test_a_bad_out_is_named():
 
 @each_call
 @pytest.mark.gpu
-def test_a_cuda_graph_replays_both_passes_on_new_values(name):
+def test_a_cuda_graph_replays_both_passes_on_new_values(name, either_way):
     ours, theirs, operands = prepare(name, "cuda")
     with torch.cuda.stream(torch.cuda.Stream()):
         answers(ours, operands)
