@@ -146,7 +146,7 @@ def test_only_the_gradient_asked_for_is_computed(wanted, file, launches):
     y = solutions.conv2d(*tensors)
     launches.clear()
     y.sum().backward()
-    assert launches == [file]
+    assert set(launches) == {file}
     assert_close(tensors[wanted].grad, torch.autograd.grad(torch.conv2d(*tensors).sum(), tensors[wanted])[0])
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import solutions
+from solutions.ops import replaying
 from solutions.ops.families import FAMILIES
 from solutions.runtime import Plan
 from solutions.runtime.kernel import Kernel
@@ -96,6 +97,7 @@ def test_the_visitor_knows_each_site(case, device, force, monkeypatch):
 
     monkeypatch.setattr(Plan, "source", lambda plan: source(replace(plan, fused=FUSED)))
     monkeypatch.setattr(Kernel, "launch", launch_fused)
+    monkeypatch.setattr(replaying, "DEVICES", ())  # A tape would leave that struct out.
     ours, theirs = getattr(solutions, kind)(*arguments).to(device, dtype), getattr(nn, kind)(*arguments).double()
     theirs.load_state_dict(ours.state_dict())
     x = torch.randn(shape).to(dtype)

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import importlib.util
 import itertools
 import pickle
 
@@ -21,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 
 class Conv2dSame(nn.Conv2d):
-    """Stands in for timm's class where timm is not installed."""
+    """Stands in for timm's class, which is no dependency."""
 
     def forward(self, x):
         amounts = []
@@ -32,9 +31,6 @@ class Conv2dSame(nn.Conv2d):
 
     forward.__module__ = "timm.layers.conv2d_same"
 
-
-if importlib.util.find_spec("timm"):
-    from timm.layers import Conv2dSame
 
 SEQUENCE, IMAGE = (2, 2, 9), (2, 2, 6, 5)
 LAYERS = {

@@ -1,0 +1,61 @@
+"""The networks, each from its own library and with random weights."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from solutions.geometry import last_format
+
+
+def _mednext(kernel_size: int) -> nn.Module:
+    from monai.networks.nets import MedNeXt
+
+    return MedNeXt(in_channels=1, out_channels=3, kernel_size=kernel_size)
+
+
+def _dynunet() -> nn.Module:
+    from monai.networks.nets import DynUNet
+
+    return DynUNet(3, 1, 3, kernel_size=[3] * 5, strides=[1, 2, 2, 2, 2], upsample_kernel_size=[2] * 4)
+
+
+def _hifigan() -> nn.Module:
+    from transformers import SpeechT5HifiGan, SpeechT5HifiGanConfig
+
+    return SpeechT5HifiGan(SpeechT5HifiGanConfig())
+
+
+def _torchvision(name: str) -> nn.Module:
+    from torchvision.models import get_model
+
+    return get_model(name, weights=None)
+
+
+class Network(NamedTuple):
+    make: Callable[[], nn.Module]
+    shape: tuple[int, ...]
+
+    def prepared(self, channels_last: bool) -> tuple[Any, torch.Tensor]:
+        """Returns the model and an input, in float32 on the GPU. A sequence has no format for channels last."""
+        torch.manual_seed(0)
+        model: Any = self.make().cuda()
+        x = torch.randn(self.shape, device="cuda")
+        if channels_last and x.dim() > 3:
+            return model.to(memory_format=last_format(x)), x.to(memory_format=last_format(x))
+        return model, x
+
+
+IMAGES = (128, 3, 224, 224)
+NETWORKS = {
+    "mednext_k5": Network(lambda: _mednext(5), (2, 1, 96, 96, 96)),
+    "mednext_k3": Network(lambda: _mednext(3), (2, 1, 96, 96, 96)),
+    "resnet50": Network(lambda: _torchvision("resnet50"), IMAGES),
+    "efficientnet_b0": Network(lambda: _torchvision("efficientnet_b0"), IMAGES),
+    "mobilenet_v3_large": Network(lambda: _torchvision("mobilenet_v3_large"), IMAGES),
+    "convnext_tiny": Network(lambda: _torchvision("convnext_tiny"), IMAGES),
+    "mvit_v2_s": Network(lambda: _torchvision("mvit_v2_s"), (8, 3, 16, 224, 224)),
+    "dynunet": Network(_dynunet, (2, 1, 128, 128, 128)),
+    "hifigan": Network(_hifigan, (16, 512, 80)),
+}
