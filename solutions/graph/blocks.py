@@ -1,6 +1,7 @@
 """Finds the blocks that one convolution could become, from the one that holds the most to the bare layer."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -11,12 +12,13 @@ from solutions.epilogue.chain import Chain
 from solutions.geometry import INT32_LIMIT, Arguments, dense
 from solutions.graph import lowering, pools
 from solutions.graph.cutting import FLOATS, Cut, constant_of
-from solutions.graph.editing import Refused, arguments_of, aten, kind_of, layout_of, value_of
+from solutions.graph.editing import Refused, arguments_of, aten, base_of, kind_of, layout_of, value_of
 from solutions.graph.grid import Grid
 from solutions.ops.convolution import DENSE, DEPTHWISE, TRANSPOSED
-from solutions.ops.fused import Block
+from solutions.ops.fused import FUSED, Block
 
 OURS = {each.forward: each for each in (DENSE, DEPTHWISE, TRANSPOSED)}
+_STORING = {FUSED, *(each.forward for each in pools.OPERATORS.values())}
 ABILITIES = "pool", "across", "totals", "elementwise"  # Each is given up in turn.
 
 
@@ -30,6 +32,13 @@ class Candidate(NamedTuple):
 
 def is_convolution(node: fx.Node) -> bool:
     return node.target is aten.convolution.default or node.target in OURS
+
+
+def is_in_memory(node: Any) -> bool:
+    """Says whether the value is stored whatever follows. PyTorch's compiler extends any other for free."""
+    node = base_of(node)
+    node = node.args[0] if node.target is operator.getitem else node
+    return node.op == "placeholder" or is_convolution(node) or node.target in _STORING
 
 
 def _arguments(node: Any) -> Arguments:
@@ -70,7 +79,8 @@ def _prologue(last: Any) -> tuple[Chain, list[fx.Node]]:
         value = lowering.LOWERINGS[kind_of(node)](*arguments, **keywords)
         arguments, keywords = _given(node, zero, zero.new_tensor)
         zero = node.target(*arguments, **keywords)
-    return (Chain(steps.frozen(), kept=value.index), [last, *nodes]) if nodes and zero == 0 else (Chain(), [])
+    saves_a_pass = nodes and zero == 0 and is_in_memory(last)
+    return (Chain(steps.frozen(), kept=value.index), [last, *nodes]) if saves_a_pass else (Chain(), [])
 
 
 def _pool_after(cut: Cut) -> pools.Pooled:

@@ -1,23 +1,20 @@
 """Rewrites a traced graph, so that each convolution runs as a block and each pool that is left runs as our operator."""
 
 import contextlib
-import operator
 from typing import Any, NamedTuple
 
 from torch import fx
 
 from solutions.geometry import machine_of
 from solutions.graph import choosing, pools, splicing
-from solutions.graph.blocks import is_convolution
+from solutions.graph.blocks import is_convolution, is_in_memory
 from solutions.graph.cutting import IDENTITIES
 from solutions.graph.decompositions import simplify
-from solutions.graph.editing import VIEWS, Editor, Refused, base_of, kind_of, layout_of, name_of, tidy, value_of
+from solutions.graph.editing import VIEWS, Editor, Refused, kind_of, layout_of, name_of, tidy, value_of
 from solutions.ops.families import FAMILIES
 from solutions.ops.fused import FUSED
 from solutions.ops.operator import layer_of
 from solutions.runtime import Plan, planner
-
-_POOLING = {each.forward for each in pools.OPERATORS.values()}
 
 
 class Note(NamedTuple):
@@ -69,17 +66,10 @@ def _fuse(node: Any, found: Rewritten, may_run_twice: bool = True, role: str = "
     splicing.splice(node, chosen.candidate)
 
 
-def _is_in_memory(node: Any) -> bool:
-    """PyTorch's compiler would fuse a pool with the elementwise operators before it, which must then not be stored."""
-    node = base_of(node)
-    node = node.args[0] if node.target is operator.getitem else node
-    return node.op == "placeholder" or node.target is FUSED or is_convolution(node) or node.target in _POOLING
-
-
 def _pool(node: Any, found: Rewritten) -> None:
     (arguments, result), x = pools.pool_of(node), node.args[0]
     given, own = value_of(x), pools.OPERATORS[arguments.kind]
-    if not _is_in_memory(x) or not given.numel() or given.dim() != pools.KINDS[kind_of(node)][1] + 2:
+    if not is_in_memory(x) or not given.numel() or given.dim() != pools.KINDS[kind_of(node)][1] + 2:
         return
     y = own.describe(arguments, [given])
     choice = planner.choose(layer_of(arguments, layout_of(x), y, None, given.dtype, machine_of(given.device)), FAMILIES)

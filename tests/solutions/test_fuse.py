@@ -8,11 +8,12 @@ import tomllib
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import solutions
 from harness import evaluate
 from harness.problem.locate import ROOT
-from solutions.graph import compiling
+from solutions.graph import compiling, rewriting
 
 STAGED = "became dense/staged/gemm.cu"
 
@@ -72,6 +73,20 @@ def test_it_sees_new_weights_attributes_hooks_and_sizes(pair):
         change(model), change(plain)
         assert_alike(model(x, flip=True), plain(x, flip=True))
     assert_alike(model(x[:1]), plain(x[:1]))
+
+
+def test_an_activation_moves_into_a_convolution_only_if_that_saves_a_pass(fusing):
+    class Activated(nn.Conv2d):
+        def forward(self, x, scale=None):
+            return super().forward((x if scale is None else x * scale).relu())
+
+    def fused(*given):
+        graph = make_fx(Activated(8, 8, 3).requires_grad_(False), tracing_mode="fake", _allow_non_fake_inputs=True)
+        return rewriting.rewrite(graph(*given).graph, "cpu").notes[0].text
+
+    fusing("staged")
+    x = torch.randn(2, 8, 6, 8)
+    assert "relu, convolution" in fused(x) and "relu" not in fused(x, x[:, :, :1, :1])
 
 
 def test_results_share_memory_only_where_pytorchs_do(pair):
