@@ -1,6 +1,6 @@
 """Times the operators on layers that are not scored, against PyTorch with `cudnn.benchmark`. Needs a GPU.
 
-python -m benchmarks.layers [LAYER...] [--dtype bfloat16]
+python -m benchmarks.layers [LAYER...] [--dtype bfloat16] [--mma-sync]
 """
 
 import argparse
@@ -16,6 +16,7 @@ import solutions
 from benchmarks.stopwatch import milliseconds
 from harness.options import DTYPES
 from harness.problem.models import convert
+from solutions.geometry import Machine
 
 # In the form of the problems' cases. One with `out_channels` is dense, with `groups` depthwise, and else pooling.
 LAYERS: dict[str, dict[str, Any]] = {
@@ -81,7 +82,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("layers", nargs="*", default=list(LAYERS))
     parser.add_argument("--dtype", choices=DTYPES, default="bfloat16")
+    parser.add_argument("--mma-sync", action="store_true", help="on Hopper, take the kernels that other GPUs get")
     arguments = parser.parse_args()
+    if arguments.mma_sync:
+        Machine.has_wgmma = Machine.overlaps_launches = False  # type: ignore[assignment, method-assign]
     dtype, torch.backends.cudnn.benchmark = getattr(torch, arguments.dtype), True
     rows = [(name, channels_last) for name in arguments.layers for channels_last in (False, True)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from solutions.geometry import Layout
 from solutions.replay import native
 from solutions.runtime import Operands, torch_private
-from solutions.runtime.kernel import Kernel, observed
+from solutions.runtime.kernel import Kernel, build_all, observed
 
 Tensors = Sequence[Any]  # Each is a tensor or None.
 # It may look at the tensors' shapes, strides, types and alignments, and at the number, but at no value.
@@ -64,7 +64,8 @@ def _caller(operator: Any, arguments: Sequence[Any], keywords: dict[str, Any], r
 class _Recorder(torch_private.TorchDispatchMode):
     def __init__(self, operands: Tensors) -> None:
         super().__init__()
-        self.steps: list[Any] = []
+        # Each is a step or a kernel that is not built yet, with the slots that it reads and writes.
+        self.actions: list[tuple[Any, list[int], list[int]]] = []
         self.count, self._device = 0, operands[0].device
         self._slots = WeakIdKeyDictionary()  # Weak, so that recording takes no more memory than the call.
         self._assign(operands)
@@ -78,13 +79,11 @@ class _Recorder(torch_private.TorchDispatchMode):
     def slots_of(self, found: Tensors) -> list[int]:
         return [-1 if tensor is None else self._slots[tensor] for tensor in found]
 
-    def add(self, step: Any, reads: Tensors, writes: Tensors) -> None:
-        step.reads, step.writes = self.slots_of(reads), self._assign(writes)
-        self.steps.append(step)
+    def add(self, action: Any, reads: Tensors, writes: Tensors) -> None:
+        self.actions.append((action, self.slots_of(reads), self._assign(writes)))
 
     def add_launch(self, kernel: Kernel, operands: Operands) -> None:
-        step = native.module().launch(address_of(kernel), *kernel.structs, kernel.plan.file)
-        self.add(step, (*operands, kernel.scratch(operands.source)), ())
+        self.add(kernel, (*operands, kernel.scratch(operands.source)), ())
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         result = operator(*arguments, **(keywords := keywords or {}))
@@ -96,6 +95,13 @@ class _Recorder(torch_private.TorchDispatchMode):
         return result
 
 
+def _step(action: Any, reads: list[int], writes: list[int]) -> Any:
+    if isinstance(action, Kernel):
+        action = native.module().launch(address_of(action), *action.structs, action.plan.file)
+    action.reads, action.writes = reads, writes
+    return action
+
+
 @torch_private.disable_dynamo
 def _record(function: Function, operands: Tensors, number: int) -> tuple[int, list[Any], list[int]]:
     # One tensor in two places must not share a slot: the next call may bring two.
@@ -103,11 +109,14 @@ def _record(function: Function, operands: Tensors, number: int) -> tuple[int, li
     recorder = _Recorder(operands)
     with _ONE_MODE, observed(recorder.add_launch), recorder:
         results = function(operands, number)
+    # Outside the lock, so that other threads can build meanwhile.
+    build_all([action for action, _, _ in recorder.actions if isinstance(action, Kernel)], progress=False)
+    steps = [_step(*each) for each in recorder.actions]
     kept = set(outputs := recorder.slots_of(results)) | {-1}
-    for step in reversed(recorder.steps):
+    for step in reversed(steps):
         step.frees = sorted({*step.reads, *step.writes} - kept)
         kept.update(step.frees)
-    return recorder.count, recorder.steps, outputs
+    return recorder.count, steps, outputs
 
 
 def tapes(function: Function) -> Callable[[Tensors, int], Any]:

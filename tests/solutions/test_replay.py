@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -146,6 +148,20 @@ def test_a_tape_keeps_apart_operands_that_were_one_tensor_and_frees_as_it_goes()
     torch.testing.assert_close([tapes([a, b], 3), tapes([a, b], 2)], [function([a, b], n) for n in (3, 2)])
     assert [step.frees for step in recording._record(function, [a, b], 3)[1]] == [[0, 1], [2]]
     assert tapes([a, torch._neg_view(b)], 3) is None
+
+
+def test_two_threads_that_record_build_side_by_side(launches, monkeypatch):
+    def build(kernel):
+        if not kernel.launcher:
+            both.wait(timeout=60)
+        return usual(kernel)
+
+    inputs, both, usual = [torch.randn(n, 2, 8) for n in (1, 2)], threading.Barrier(2), Kernel.build
+    native.module()
+    monkeypatch.setattr(Kernel, "build", build)
+    with ThreadPoolExecutor(2) as threads:
+        found = list(threads.map(lambda x: solutions.avg_pool1d(x, 2), inputs))
+    torch.testing.assert_close(found, [torch.avg_pool1d(x, 2) for x in inputs])
 
 
 @pytest.mark.parametrize("count", [1, 1024, 2500])
