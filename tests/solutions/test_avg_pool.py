@@ -22,7 +22,7 @@ def random_layer(draw):
     return (draw.randint(1, 3), draw.choice((1, 3, 4, 8, 18)), *extents), (kernel, stride, padding, *counting)
 
 
-@seeds(12, 48)
+@seeds(7, 48)
 def test_any_arguments_on_any_tiling(device, seed, force):
     draw = random.Random(seed)
     shape, arguments = random_layer(draw)

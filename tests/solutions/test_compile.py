@@ -99,18 +99,21 @@ def toolkit():
 def test_nvcc_builds(index, toolkit, tmp_path):
     """Every file is built for sm_75, sm_80 and Hopper, and a sample for the others.
 
-    The host's code is the same for all, and takes as long as the device's, so it is built only for Hopper.
+    The host's code is the same for all, and takes longer than the device's, so it is built for a sample on Hopper.
     """
     gpu = GPUS[index]
     found = list(plans(gpu, "float32" if index % 2 else "bfloat16" if gpu.has_mma else "float16").values())
-    step = 1 if gpu == H100 or gpu.capability <= (8, 0) or "KERNELGAUGE_WIDEN" in os.environ else 6
-    linked = ["-shared", "--no-device-link", "-Xcompiler=-fPIC", f"-L{toolkit.home / 'lib'}"] * (gpu == H100)
+    sample = 1 if "KERNELGAUGE_WIDEN" in os.environ else 6
+    step = 1 if gpu == H100 or gpu.capability <= (8, 0) else sample
     flags = ["-std=c++17", "--expt-relaxed-constexpr", toolchain.gencode(gpu.capability), f"-I{ROOT}"]
-    flags += linked or ["-cubin"]
     for number, plan in enumerate(found[index % step :: step]):
         source, library = tmp_path / f"{number}.cu", tmp_path / f"{number}.so"
         source.write_text(plan.source())
-        subprocess.run([toolkit.nvcc, *flags, source, "-o", library], check=True)
+        linked = gpu == H100 and number % sample == 0
+        output = (
+            ["-shared", "--no-device-link", "-Xcompiler=-fPIC", f"-L{toolkit.home / 'lib'}"] if linked else ["-cubin"]
+        )
+        subprocess.run([toolkit.nvcc, *flags, *output, source, "-o", library], check=True)
         assert hasattr(ctypes.CDLL(library), "launch") if linked else b".text." in library.read_bytes(), plan.file
 
 

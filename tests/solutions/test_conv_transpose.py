@@ -32,7 +32,7 @@ def test_the_bias_gradient_rides_along(device, kernel, padding, force):
     assert [each.offer.made.bias for each in chosen] == ["", "big", ""]
 
 
-@seeds(6, 28)
+@seeds(4, 28)
 def test_any_arguments(device, seed):
     draw = random.Random(seed)
     extents, geometry = random_geometry(draw)

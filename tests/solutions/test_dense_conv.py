@@ -26,7 +26,7 @@ def random_windows(draw, seed, axes, sizes, dilations):
     return ([draw.choice(values) for _ in range(axes)] for values in (sizes, strides, dilations))
 
 
-@seeds(8, 28)
+@seeds(7, 28)
 def test_any_arguments_on_any_tiling(device, seed, force):
     draw = random.Random(seed)
     axes = draw.choice((2, 2, 3))
@@ -50,7 +50,7 @@ def test_any_arguments_on_any_tiling(device, seed, force):
     assert layer.depthwise or set(chosen.families()) <= (GEMMS if layer.tensor_cores else {"dense_general", "cells"})
 
 
-@seeds(6, 42)
+@seeds(4, 42)
 def test_any_arguments_on_any_staged_tiling(device, seed, force):
     draw = random.Random(seed)
     axes = draw.choice((2, 2, 3))

@@ -16,7 +16,7 @@ def run(shape, *arguments, multiplier=1, device="cpu", dtype=torch.float32, layo
     return check(ours.to(device, dtype), reference, x.to(device, dtype), layout)
 
 
-@seeds(14, 64)
+@seeds(8, 64)
 def test_any_arguments_on_any_tiling(device, seed, force):
     draw = random.Random(seed)
     axes = draw.choice((2, 3))

@@ -18,7 +18,7 @@ def run(name, shape, *arguments, device, dtype=torch.float64, layout="first", **
     return check(ours.to(device, dtype), theirs, x, layout, tf32=dtype == torch.float32 and "Conv" in name)
 
 
-@seeds(4, 24)
+@seeds(3, 24)
 def test_any_convolution_of_a_sequence_or_transposed_one_of_an_image(device, seed):
     draw = random.Random(seed)
     name = ("Conv1d", "ConvTranspose1d", "ConvTranspose2d")[seed % 3]

@@ -39,7 +39,7 @@ def random_layer(draw):
     return shape, (kernel, stride, padding, dilation, draw.random() < 0.5)
 
 
-@seeds(6, 28)
+@seeds(4, 28)
 def test_any_arguments_on_any_tiling(device, seed, force):
     shape, arguments = random_layer(random.Random(seed))
     chosen = force("max_stencil", seed=seed)

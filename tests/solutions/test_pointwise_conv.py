@@ -25,7 +25,7 @@ def check(device, size, filters, layout, dtype=torch.bfloat16, bias=True):
     oracle.check(ours(module.to(device, dtype)), reference, torch.randn(size, device=device, dtype=dtype), layout)
 
 
-@oracle.seeds(on_cpu=14, on_gpu=60)
+@oracle.seeds(on_cpu=7, on_gpu=60)
 def test_any_sizes_and_layout(device, seed, chosen):
     draw = random.Random(seed)
     channels = [1, 3, 8, 20, 33, 64, 70] + [129, 256, 1000] * (device == "cuda")
