@@ -77,13 +77,19 @@ def stream(job: Job, options: Options) -> Iterator[Judged | Progress | UsageErro
             yield reference_ended(ended, job)
 
 
-def measured(job: Job, options: Options) -> Iterator[tuple[Record, Samples | None]]:
-    """Yields each record with its samples, and raises the first error."""
+def judged(job: Job, options: Options) -> Iterator[Judged]:
+    """Yields what the judge says of each run, and raises the first error."""
     for item in stream(job, options):
         if isinstance(item, UsageError):
             raise item
         if isinstance(item, Judged):
-            yield item.record, item.samples
+            yield item
+
+
+def measured(job: Job, options: Options) -> Iterator[tuple[Record, Samples | None]]:
+    """Yields each record with its samples, and raises the first error."""
+    for item in judged(job, options):
+        yield item.record, item.samples
 
 
 def is_path(given: object) -> bool:

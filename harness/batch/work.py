@@ -8,8 +8,8 @@ from pathlib import Path
 from harness.batch.tasks import Task
 from harness.build.cache import FAILED_BUILDS
 from harness.errors import MachineFault, UsageError
-from harness.evaluation import messages, stream
-from harness.judge.messages import BuildRequest, End, Judged
+from harness.evaluation import judged, messages
+from harness.judge.messages import BuildRequest, End
 from harness.options import Options
 from harness.problem.locate import Job
 from harness.process.channel import Ended
@@ -54,16 +54,13 @@ def build(job: Job, options: Options, capability: Capability) -> None:
 def judge(job: Job, options: Options) -> Outcome:
     outcome = Outcome()
     try:
-        for item in stream(job, options):
-            if isinstance(item, UsageError):
-                raise item
-            if isinstance(item, Judged):
-                if item.record.reason == "no_toolchain":
-                    return Outcome(error=item.record.message)
-                outcome.records.append(item.record)
-                outcome.memory_share = max(outcome.memory_share, item.memory_share)
-                if item.samples and item.samples.baselines:
-                    outcome.baselines[item.record.run] = item.samples.baselines
+        for item in judged(job, options):
+            if item.record.reason == "no_toolchain":
+                return Outcome(error=item.record.message)
+            outcome.records.append(item.record)
+            outcome.memory_share = max(outcome.memory_share, item.memory_share)
+            if item.samples and item.samples.baselines:
+                outcome.baselines[item.record.run] = item.samples.baselines
     except UsageError as error:
         return Outcome(error=str(error), broken=not isinstance(error, MachineFault))
     return outcome

@@ -16,9 +16,10 @@ from solutions.graph.editing import Refused, arguments_of, aten, base_of, kind_o
 from solutions.graph.grid import Grid
 from solutions.ops.convolution import DENSE, DEPTHWISE, TRANSPOSED
 from solutions.ops.fused import FUSED, Block
+from solutions.ops.max_pooling import POOLING
 
 OURS = {each.forward: each for each in (DENSE, DEPTHWISE, TRANSPOSED)}
-_STORING = {FUSED, *(each.forward for each in pools.OPERATORS.values())}
+_STORING = {FUSED, *(each.forward for each in POOLING.values())}
 ABILITIES = "pool", "across", "totals", "elementwise"  # Each is given up in turn.
 
 

@@ -12,10 +12,7 @@ from solutions.geometry.arguments import per_axis
 from solutions.graph.editing import Refused, arguments_of, aten, kind_of, value_of
 from solutions.graph.grid import Grid, probe_of
 from solutions.ops.fused import Pool
-from solutions.ops.max_pooling import MAX_POOL
-from solutions.ops.pooling import ADAPTIVE_POOL, POOL
 
-OPERATORS = {each.kind: each for each in (POOL, MAX_POOL, ADAPTIVE_POOL)}
 _NAMES = {"avg_pool{}d": "pool", "max_pool{}d_with_indices": "max_pool", "_adaptive_avg_pool{}d": "adaptive_pool"}
 KINDS = {getattr(aten, name.format(axes)): (kind, axes) for name, kind in _NAMES.items() for axes in (2, 3)}
 REDUCTIONS = {aten.sum: "sum", aten.mean: "sum", aten.amax: "max", aten.amin: "min"}

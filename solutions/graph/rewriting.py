@@ -13,6 +13,7 @@ from solutions.graph.decompositions import simplify
 from solutions.graph.editing import VIEWS, Editor, Refused, kind_of, layout_of, name_of, tidy, value_of
 from solutions.ops.families import FAMILIES
 from solutions.ops.fused import FUSED
+from solutions.ops.max_pooling import POOLING
 from solutions.ops.operator import layer_of
 from solutions.runtime import Plan, planner
 
@@ -68,7 +69,7 @@ def _fuse(node: Any, found: Rewritten, may_run_twice: bool = True, role: str = "
 
 def _pool(node: Any, found: Rewritten) -> None:
     (arguments, result), x = pools.pool_of(node), node.args[0]
-    given, own = value_of(x), pools.OPERATORS[arguments.kind]
+    given, own = value_of(x), POOLING[arguments.kind]
     if not is_in_memory(x) or not given.numel() or given.dim() != pools.KINDS[kind_of(node)][1] + 2:
         return
     y = own.describe(arguments, [given])

@@ -11,7 +11,7 @@ from solutions.geometry import Arguments, Layer, Layout, Pooling, dense, is_chan
 from solutions.ops import binding, library
 from solutions.ops.checks import check_alike, check_shape
 from solutions.ops.operator import Tensors, Values, layer_of
-from solutions.ops.pooling import Pool, pooled_size
+from solutions.ops.pooling import ADAPTIVE_POOL, POOL, Pool, pooled_size
 from solutions.ops.replaying import Passes
 from solutions.pool.maximum import choice_bytes
 from solutions.runtime import Operands
@@ -183,3 +183,4 @@ class MaxPool(Pool):
 
 
 MAX_POOL = MaxPool("max_pool", lambda a: (a.kernel_size, a.stride, a.padding, a.dilation, a.ceil_mode))
+POOLING = {each.kind: each for each in (POOL, ADAPTIVE_POOL, MAX_POOL)}

@@ -98,7 +98,9 @@ class Operator:
             except Exception:
                 self.check_tensors(x, *parameters)  # Only now, so that a good call does not pay for it.
                 raise
-            return found if batched else (found[0][0], found[1][0]) if arguments.indices else found[0]
+            if batched:
+                return found
+            return found[0] if isinstance(found, torch.Tensor) else tuple([each[0] for each in found])
         self.check_tensors(x, *parameters)
         check_tensor("out", out)
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (out, x, *parameters)):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from solutions.geometry import POOLS, Arguments, Layout
+from solutions.ops.max_pooling import POOLING
 from solutions.replay import recording
 from solutions.routing import forms, routes
 from solutions.routing.passes import ours as ours_of
@@ -63,7 +64,7 @@ def _pool_step(arguments: Arguments, x: torch.Tensor, dy: torch.Tensor, taped: b
             if taped or not ours:
                 return torch.autograd.grad(_first(routes.forward(arguments, ours, leaf, None, None)), leaf, dy)
             # Planning may happen inside a checkpoint, which would count what autograd saves.
-            planned = routes.POOLING[arguments.kind].passes(arguments, leaf)
+            planned = POOLING[arguments.kind].passes(arguments, leaf)
             kept = [*planned.forward([x.detach()], 0), None][1]
             return planned.gradients([dy, None, kept], 1)
 

@@ -8,9 +8,9 @@ from torch.nn import functional
 
 from solutions.geometry import POOLS, Arguments, paddings_of
 from solutions.ops.convolution import DENSE, DEPTHWISE, POINTWISE, TRANSPOSED, MaybeTensors
-from solutions.ops.max_pooling import MAX_POOL
+from solutions.ops.max_pooling import MAX_POOL, POOLING
 from solutions.ops.operator import Tensors
-from solutions.ops.pooling import ADAPTIVE_POOL, POOL
+from solutions.ops.pooling import POOL
 from solutions.runtime import kernel, torch_private
 
 PASSES = ("forward", "input", "weight")  # The bias's gradient goes with the weights'.
@@ -18,7 +18,6 @@ PASSES = ("forward", "input", "weight")  # The bias's gradient goes with the wei
 POOL_CALLS = ("without gradients", "with gradients")
 Route = tuple[bool, ...]  # For each pass, or each of a pool's calls, whether it is ours.
 CONVOLUTIONS = {each.kind: each for each in (DENSE, DEPTHWISE, POINTWISE, TRANSPOSED)}
-POOLING = {each.kind: each for each in (POOL, ADAPTIVE_POOL, MAX_POOL)}
 
 
 def _their_pool(a: Arguments, x: torch.Tensor) -> Any:
