@@ -108,7 +108,7 @@ def test_a_warm_call_is_replayed_on_new_values_and_a_profile_names_it(name, devi
     assert {operator, f"{operator}_backward"} <= {event.name for event in profile.function_events}
 
 
-@pytest.mark.parametrize("name", ["dense", "pool", "maximum"])
+@each_call
 def test_a_replayed_call_may_be_unbatched_empty_frozen_or_wrong(name, device, launches):
     ours, theirs, (x, *parameters) = prepare(name, device)
     for given in (x[0], x[:0], x):

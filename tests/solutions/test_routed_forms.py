@@ -132,11 +132,7 @@ def test_a_pool_is_raced_with_gradients_and_without(trains, launches, wins):
 @each_layer
 def test_it_compiles_whole_and_the_compiler_keeps_its_pools(name, launches):
     layer, x = prepare(name)
-    # The padding of timm's layer depends on the input's size.
-    inputs = (
-        x,
-        (torch.cat([x, x[..., :1]], -1) if name == "timm" else x.repeat_interleave(2, 0)).detach().requires_grad_(),
-    )
+    inputs = x, torch.cat([x, x[..., :1]], -1).detach().requires_grad_()
     expected = [step(layer, each) for each in inputs]
     torch.compiler.reset()
     compiled = torch.compile(solutions.accelerate(layer), fullgraph=True, dynamic=True, backend="aot_eager")
