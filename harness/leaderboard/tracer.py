@@ -4,12 +4,14 @@ Models run on CPU tensors whose memory is never touched. PyTorch's operators are
 launches are noted through `harness.build.dry_run`.
 """
 
+import functools
 import mmap
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._guards import active_fake_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -40,6 +42,11 @@ class Tracer(TorchDispatchMode):
         self.storages: list[torch.UntypedStorage] = []  # They are kept alive, so that no address is used twice.
         self.notes_strides = True
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Lets Dynamo run, so that the graphs which the library rewrites are noted as they would run."""
+        return True
+
     def _index(self, address: int) -> int | None:
         inside = (i for i, each in enumerate(self.storages) if 0 <= address - each.data_ptr() < each.nbytes())
         return next(inside, None)
@@ -68,6 +75,8 @@ class Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords = keywords or {}
+        if active_fake_mode():  # A compiler is tracing.
+            return operator(*arguments, **keywords)
         if operator.namespace != "aten":
             with self:
                 return operator.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *arguments, **keywords)
@@ -75,6 +84,10 @@ class Tracer(TorchDispatchMode):
         device = keywords.get("device") or next((t.device for t in leaves if isinstance(t, torch.Tensor)), CPU)
         if operator.is_view or device != CPU:
             return operator(*arguments, **keywords)
+        if torch.Tag.data_dependent_output in operator.tags:
+            if any(self._index(t.data_ptr()) is not None for t in leaves if isinstance(t, torch.Tensor)):
+                raise NotEmulated("it reads a value that it has computed")
+            return operator(*arguments, **keywords)  # A tensor that was made from Python's numbers holds them.
         given, named = tree_map_only(torch.Tensor, _on_meta, (arguments, keywords))
         written = {id(copy): leaf for copy, leaf in zip(tree_leaves([given, named]), leaves, strict=True)}
         shapes = operator(*given, **named | ({"device": "meta"} if "device" in named else {}))
@@ -113,6 +126,13 @@ def _refuse_builds(event: str) -> None:
     raise NotEmulated("it builds an extension of its own")
 
 
+def _without_inductor(compile_: Callable[..., Any], *given: Any, backend: Any = "inductor", **keywords: Any) -> Any:
+    """Stands in for `torch.compile`. Inductor's kernels would run on the CPU, and no trace would show them."""
+    if backend == "inductor":
+        raise NotEmulated("it has Inductor compile a part of its own")
+    return compile_(*given, backend=backend, **keywords)
+
+
 def main(parent: Parent) -> None:
     request: TraceRequest = parent.receive()
     job = request.job
@@ -120,6 +140,7 @@ def main(parent: Parent) -> None:
     loader.install()
     no_gpu.pose_as_gpu()
     JOURNAL.notify = _refuse_builds
+    torch.compile = functools.partial(_without_inductor, torch.compile)  # type: ignore[assignment]
     tracer = Tracer()
     dry_run.current = dry_run.DryRun(request.gpu, tracer.note_launch)
     try:

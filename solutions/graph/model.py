@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from harness.build import NotEmulated, dry_run
 from solutions.graph import compiling
 from solutions.runtime import torch_private
 
@@ -52,8 +51,6 @@ class FusedForward:
         # Another tool may have wrapped this `forward`, and still call it after `restore`.
         if torch.compiler.is_compiling() or torch_private.is_transformed() or _own(self.model) is not self:
             return self.__wrapped__(*arguments, **keywords)
-        if dry_run.current and torch_private.dispatch_modes():  # Dynamo would pass the model by, and list no launch.
-            raise NotEmulated("it is compiled as it runs")
         leaves = torch_private.leaves((arguments, keywords, next(self.model.parameters(), None)))
         traced = any(isinstance(each, torch.fx.Proxy) for each in leaves)
         call = self._compiled if compiling.device_type(leaves) and not traced else _call

@@ -8,7 +8,10 @@ import pytest
 
 from harness import leaderboard
 from harness.build import ToolchainError, toolchain
+from harness.build.dry_run import Gpu
 from harness.leaderboard.ledger import Checkout
+from harness.leaderboard.trace import Row, traces
+from harness.options import Run
 from harness.problem.locate import ROOT
 from harness.record import Record
 from harness.scoring import results
@@ -143,6 +146,12 @@ def test_other_work_is_listed_and_stays_stale_until_it_is_undone(project, name, 
     assert project.stale() == []
 
 
+@pytest.mark.parametrize("new", ["return torch.compile(torch.abs)(y)", "return y if y.sum().item() else x"])
+def test_work_that_planning_cannot_show_is_compared_by_its_source(project, new):
+    project.edit("solutions/__init__.py", "return y", new)
+    assert "its source has changed" in project.revalidate() and project.stale() == ["small", "large"]
+
+
 def test_another_timing_method_makes_every_row_stale(project, monkeypatch):
     for module in ("ledger", "revalidation"):
         monkeypatch.setattr(f"harness.leaderboard.{module}.TIMING_METHOD", 0)
@@ -195,3 +204,18 @@ def test_the_library_still_plans_the_work_of_its_stored_rows(bundled, monkeypatc
     assert bundled.stale()
     bundled.revalidate()
     assert bundled.stale() == []
+
+
+def test_a_fused_row_outlives_a_rename_but_not_another_activation(bundled):
+    def work():
+        (trace,) = traces(solution, bundled.root / "solutions", Gpu.from_dict(GPU), [Row(run, "eval", tf32=True)])
+        return trace.text_digest(), [unit.source for unit in trace.units()]
+
+    problem, run = "problems/leaky_conv1d_residual", Run("hifigan", "float32", "channels_first", backward=False)
+    solution = shutil.copytree(ROOT / problem, bundled.root / problem) / "solution.py"
+    stored, (source,) = work()
+    assert "0.1" in source  # The activation's slope is in the convolution's kernel.
+    bundled.edit("solutions/graph/rewriting.py", "_label", "_caption")
+    assert work()[0] == stored
+    bundled.edit("solutions/epilogue/source.py", "torch.tensor(number,", "torch.tensor(2 * number,")
+    assert work()[0] != stored
