@@ -36,6 +36,11 @@ def test_a_layer_gets_the_family_that_suits_it(row, family):
     assert planner.choose(row.layer(H100), FAMILIES).family.name == family
 
 
+@pytest.mark.parametrize(("name", "senders"), [("first_of_image", 1), ("wav2vec_first", 0)])
+def test_the_consumers_start_their_own_stores_where_a_sender_would_fall_behind(name, senders):
+    assert planner.choose(Row(name, "float32", False, "forward").layer(H100), FAMILIES).offer.senders == senders
+
+
 def test_a_transposed_convolution_is_the_input_gradient_of_its_convolution(chosen):
     x, weight = torch.randn(1, 8, 4, 4, 4, dtype=torch.float64), torch.randn(6, 8, 2, 2, 2, dtype=torch.float64)
     y = solutions.conv3d(x.requires_grad_(), weight, stride=2)

@@ -19,6 +19,8 @@ MOST_PHASES = 32
 MOST_TURNS = 9  # Points of a line that a loader keeps the addresses of.
 # The next size of shared memory leaves L1 too little room for the loads of two warpgroups. A sender leaves only one.
 MOST_SHARED_BYTES = 195 << 10
+# Short stretches with few products leave the consumers waiting for one warpgroup, where all of them could start copies.
+MOST_SENDER_LAG = 1.5
 
 
 class Settings(NamedTuple):
@@ -232,7 +234,8 @@ class Tiling(Offer):
             return False
         return min(self.line_threads, *self._cut) > 0 and max(2 * self.items, self.packed_vectors) < INT32_LIMIT
 
-    def clocks(self, r: Rates) -> float:
+    def _summing(self, r: Rates) -> float:
+        """Estimates an item's products."""
         (d, h, _), layer, products, lines = self.axes, self.layer, self.products, self.lines
         stages = sum(self._stages(taps * count) for taps in d.count for count in h.count) / d.phases
         stages *= d.reaching_share * self.phases_h / h.phases
@@ -250,15 +253,30 @@ class Tiling(Offer):
         loading = norm(sectors, issue + trips * r.latency / self.ring.teams)
         lap = (r.sender_ring if self.senders else r.ring) * (multiplying + loading + r.latency)
         stage = norm(multiplying, loading, lap / self.ring.stages)
+        return self.sweeps * (stages * stage + (r.sender_item if self.senders else r.item))
 
-        values = 64 * self.consumers * self.outputs * self.phases_h * self.columns
-        conflicts = min(max(self.outputs / self.store * layer.itemsize / 4, 1), 8)
-        depositing = values / 32 / self.store * (r.deposit + r.conflict * conflicts)
-        stretches = (1 + (self.items_h > 1) * self.room / self._cut[0]) * (1 if self.target_last else self.columns)
-        item = self.sweeps * (stages * stage + (r.sender_item if self.senders else r.item))
+    @property
+    def _values(self) -> int:
+        return 64 * self.consumers * self.outputs * self.phases_h * self.columns
+
+    @property
+    def _copies(self) -> float:
+        """Counts the bulk copies of an average item."""
+        return (1 + (self.items_h > 1) * self.room / self._cut[0]) * (1 if self.target_last else self.columns)
+
+    def _depositing(self, r: Rates) -> float:
+        conflicts = min(max(self.outputs / self.store * self.layer.itemsize / 4, 1), 8)
+        return self._values / 32 / self.store * (r.deposit + r.conflict * conflicts)
+
+    def sender_keeps_up(self, r: Rates) -> bool:
+        """Compares the time that a sender takes to start an item's copies with the consumers' time for the item."""
+        return self._copies * r.sender_stretch <= MOST_SENDER_LAG * (self._summing(r) + self._depositing(r))
+
+    def clocks(self, r: Rates) -> float:
+        layer, item = self.layer, self._summing(r)
         if layer.fusion.stores:
             with_stores = self._with_sender if self.senders else self._without_sender
-            item = with_stores(item, depositing, values * layer.itemsize / 32, stretches, r)
+            item = with_stores(item, self._depositing(r), self._values * layer.itemsize / 32, self._copies, r)
         busy = ceil_div(self.items, layer.machine.multiprocessors) * item
         return norm(busy, self.ring.dram_clocks(layer.nbytes, r)) + r.block
 
@@ -347,10 +365,11 @@ def _tilings(layer: Layer, axes: tuple[Axis, ...], crews: Iterable[int], senders
 
 
 def tilings(layer: Layer) -> list[Tiling]:
-    """A sender is quicker wherever it fits. It leaves one loader, which suffices only for asynchronous copies."""
+    """A sender is quicker wherever it keeps up. It leaves one loader, which suffices only for asynchronous copies."""
     if not (_takes(layer) and _fits_int32(layer) and (axes := axes_of(layer))):
         return []
     if any(axis.window.size > MOST_TAPS or axis.phases > MOST_PHASES for axis in axes):
         return []
     sending = list(_tilings(layer, axes, [2], 1)) if layer.itemsize == 4 and layer.fusion.stores else []
-    return sending or list(_tilings(layer, axes, MOST_SUMS, 0))
+    best = min((each for each in sending if each.fuses), key=lambda each: each.clocks(each.rates), default=None)
+    return sending if best and best.sender_keeps_up(best.rates) else list(_tilings(layer, axes, MOST_SUMS, 0))
