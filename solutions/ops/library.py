@@ -10,9 +10,9 @@ from solutions.runtime import torch_private
 LIBRARY = torch.library.Library("kernelgauge", "FRAGMENT")
 _bits = torch_private.bits_of_keys
 # Under autograd, a plain tensor's call would only come back to `run`. Any other key has something to do on the way.
-_OTHER_KEYS = _bits(torch_private.AFTER_AUTOGRAD)
-for _name in ("CPU", "CUDA", "ADInplaceOrView", "BackendSelect"):
-    _OTHER_KEYS &= ~_bits(torch_private.key_set(_name))
+_PASSED_KEYS = _bits(torch_private.key_set("CPU", "CUDA", "ADInplaceOrView", "BackendSelect"))
+_OTHER_KEYS = _bits(torch_private.AFTER_AUTOGRAD) & ~_PASSED_KEYS
+_PLAIN_KEYS = _PASSED_KEYS | _bits(torch_private.key_set("AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA"))
 
 
 class Derivative(NamedTuple):
@@ -30,6 +30,28 @@ def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
     """Returns None where autocast is off, and on a device that we do not serve, which may not have it."""
     kind = "cuda" if tensor.is_cuda else tensor.device.type
     return torch.get_autocast_dtype(kind) if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind) else None
+
+
+def autocast_to(dtype: torch.dtype, values: Sequence[Any]) -> list[Any]:
+    return [each.to(dtype) if is_autocast(each) else each for each in values]
+
+
+def _needs_autograd(values: Sequence[Any]) -> bool:
+    """In forward mode our autograd function raises an error, where the plain call would drop the tangent."""
+    return (torch.is_grad_enabled() and torch_private.any_requires_grad(*values)) or torch_private.in_forward_mode()
+
+
+def is_plain_call(tensors: Sequence[Any]) -> bool:
+    """Says whether the dispatcher would only apply autocast and call `run`. It costs the host a third of a call."""
+    if torch.compiler.is_compiling() or _needs_autograd(tensors):
+        return False
+    if torch.overrides.has_torch_function(tensors) or torch_private.is_profiling():
+        return False
+    keys = _bits(torch_private.keys_of_thread())
+    for each in tensors:
+        if each is not None:
+            keys |= _bits(torch_private.keys_of(each))
+    return not keys & ~_PLAIN_KEYS
 
 
 def define(
@@ -78,8 +100,7 @@ def _autograd_kernel(operator: Any, run: Callable[..., Any], derivative: Derivat
     apply = super(torch.autograd.Function, function).apply
 
     def kernel(keys: Any, *values: Any) -> Any:
-        # In forward mode the function raises an error, where the plain call would drop the tangent.
-        if (torch.is_grad_enabled() and torch_private.any_requires_grad(*values)) or torch_private.in_forward_mode():
+        if _needs_autograd(values):
             return (function.apply if torch_private.in_functorch() else apply)(*values, keys)
         return below(keys, values) if _bits(keys) & _OTHER_KEYS else run(*values)
 
@@ -93,6 +114,6 @@ def _autocast_kernel(operator: Any, device: str) -> Callable[..., Any]:
     def kernel(*values: Any) -> Any:
         dtype = torch.get_autocast_dtype(device_type)
         with torch_private.excluding(excluded):
-            return operator(*[each.to(dtype) if is_autocast(each) else each for each in values])
+            return operator(*autocast_to(dtype, values))
 
     return kernel

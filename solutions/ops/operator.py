@@ -109,7 +109,11 @@ class Operator:
         return out
 
     def dispatch(self, arguments: Arguments, tensors: Tensors) -> Any:
-        return self.forward(*tensors, *self.values(arguments))
+        if not library.is_plain_call(tensors):
+            return self.forward(*tensors, *self.values(arguments))
+        if self.autocast and (lower := library.autocast_dtype(tensors[0])):
+            tensors = library.autocast_to(lower, tensors)
+        return self.run(*tensors, *self.values(arguments))
 
     def check_tensors(self, *tensors: Any) -> None:
         for (kind, name), tensor in zip(map(str.split, self.tensors.split(",")), tensors, strict=True):

@@ -1,6 +1,8 @@
 """Every private name of torch that the library uses. A test looks each one up, and names any that torch has dropped."""
 
+import functools
 import sys
+from operator import or_
 from typing import Any
 
 import torch
@@ -21,6 +23,9 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 excluding = torch._C._ExcludeDispatchKeyGuard
 any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
 bits_of_keys = torch._C.DispatchKeySet.raw_repr  # type: ignore[attr-defined]
+keys_of = torch._C._dispatch_keys
+keys_of_thread = torch._C._dispatch_tls_local_include_set
+is_profiling = torch._C._autograd._profiler_enabled
 dispatch_modes = torch._C._len_torch_dispatch_stack
 in_functorch = torch._C._are_functorch_transforms_active
 # A build of torch without CUDA lacks these two.
@@ -30,8 +35,8 @@ current_stream: Any = torch.backends.cuda.is_built() and torch._C._cuda_getCurre
 _EXPORT_FLAG = "_is_exporting_flag" if torch.__version__ < "2.13" else ""
 
 
-def key_set(name: str) -> Any:
-    return torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name))
+def key_set(*names: str) -> Any:
+    return functools.reduce(or_, (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, n)) for n in names))
 
 
 def tf32_allowed() -> bool:

@@ -5,12 +5,14 @@ import weakref
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import solutions
 from solutions.ops import replaying
+from solutions.ops.convolution import DEPTHWISE
 from solutions.replay import native
 from tests.solutions.oracle import arrange
 
@@ -194,6 +196,37 @@ def test_forward_mode_is_refused_and_a_dispatch_mode_sees_the_operator(either_wa
     with Listing():
         ours(*operands)
     assert seen == ["kernelgauge::avg_pool3d"]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_without_the_cpp_a_call_that_nothing_watches_skips_the_dispatcher(mode, device, monkeypatch):
+    ours, theirs, operands = prepare("depthwise", device, torch.float32)
+    monkeypatch.setattr(native, "signature", lambda *tensors: None)
+    monkeypatch.delattr(DEPTHWISE, "forward")
+    with mode():
+        torch.testing.assert_close(ours(*operands), theirs(*operands))
+        with torch.autocast(device, torch.bfloat16):
+            assert torch.equal(ours(*operands), ours(*[each.bfloat16() for each in operands]))
+
+
+@torch.no_grad()
+def test_without_the_cpp_whatever_watches_a_call_still_sees_its_operator(device, monkeypatch):
+    class Listing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args, kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    (ours, theirs, (x,)), seen = prepare("pool", device), []
+    monkeypatch.setattr(native, "signature", lambda *tensors: None)
+    with Listing():
+        ours(x)
+    with torch.autograd.profiler.profile() as profile:
+        ours(x)
+    assert torch.ops.kernelgauge.avg_pool3d.default in seen
+    assert "kernelgauge::avg_pool3d" in {event.name for event in profile.function_events}
+    assert "kernelgauge.avg_pool3d" in make_fx(lambda x: ours(x))(x).code
+    assert ours(x.to("meta")).shape == theirs(x).shape
+    torch.testing.assert_close(ours(torch._neg_view(x)), theirs(-x))
 
 
 def test_a_backward_operator_refuses_a_gradient_of_another_shape():
