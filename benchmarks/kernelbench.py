@@ -2,18 +2,21 @@
 
 With --fuse, each problem runs as it is under `solutions.fuse`. Without it, our module takes the place of each layer
 that has one, and of level 2 only the first convolution runs. Results are appended to a file, and a second run does what
-is missing or was wrong.
+is missing or was wrong. With --jobs, as many problems are checked side by side as fit in the GPU's memory.
 
 python -m benchmarks.kernelbench CLONE RESULTS.jsonl [--level 2] [--fuse] [--no-baselines] [--jobs N] [--match REGEX]
 """
 
 import argparse
+import math
 import re
 import statistics
 import sys
+import threading
 from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -21,9 +24,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import sweep
 from harness import Record, UsageError, evaluate
+from harness.batch.seats import Seats
 from harness.cli.table import number
+from harness.device.memory import CONTEXTS_BYTES
 from harness.problem.source import run_module
 
+_TRACING = threading.Lock()  # The counter of products hooks every module, in every thread.
 NAMES = re.compile("conv|pooling", re.IGNORECASE)
 SOLUTION = """
 import solutions
@@ -72,15 +78,36 @@ def reference_of(problem: Path, alone: bool) -> str:
     return f"{source}\n\ndef get_flops(case=None):\n    return {counter.get_total_flops()}\n"
 
 
+def memory_of(reference: str) -> int:
+    """Estimates the GPU memory of an evaluation. The oracle, the shared buffers and each runner hold the tensors."""
+    names, outputs = dict[str, Any](), list[int]()
+    with torch.device("meta"):
+        exec(reference, names)
+        model, inputs = names["Model"](*names["get_init_inputs"]()), names["get_inputs"]()
+        for layer in model.modules():
+            layer.register_forward_hook(lambda layer, given, output: outputs.append(getattr(output, "nbytes", 0)))
+        model(*inputs)
+    return CONTEXTS_BYTES + 3 * (sum(getattr(each, "nbytes", 0) for each in inputs) + max(outputs))
+
+
+def _device_bytes() -> float:
+    return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else math.inf
+
+
 @cache
 def _judged(reference: str, fuse: bool, baselines: tuple[str, ...]) -> list[Record]:
     """Several problems of level 2 start with the same convolution."""
     return evaluate(reference, reference + (FUSED if fuse else SWAPPED), baselines=baselines, timing_seconds=0.5)
 
 
-def attempt(problem: Path, level: int, fuse: bool, baselines: tuple[str, ...]) -> sweep.Row:
+def attempt(problem: Path, level: int, fuse: bool, baselines: tuple[str, ...], seats: Seats) -> sweep.Row:
+    """Waits until the problem fits beside the others. Short of memory, cuDNN would choose among fewer engines."""
     try:
-        (record,) = _judged(reference_of(problem, level == 2 and not fuse), fuse, baselines)
+        with _TRACING:
+            reference = reference_of(problem, level == 2 and not fuse)
+            wanted = seats.for_memory(memory_of(reference) / _device_bytes())
+        with seats.taken(lambda: wanted):
+            (record,) = _judged(reference, fuse, baselines)
     except UsageError as error:
         return {"right": False, "summary": str(error)}
     summary = f"{record.time_ms:.3f} ms" if record.time_ms else f"{record.status}: {record.message}"
@@ -126,7 +153,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not (problems := sweep.matching(files, arguments)):
         parser.error(f"{arguments.clone} has no folder level{arguments.level} with such problems")
     baselines = () if arguments.no_baselines else ("cudnn", "compile")
-    each = partial(attempt, level=arguments.level, fuse=arguments.fuse, baselines=baselines)
+    seats = Seats(["the GPU"], arguments.jobs)
+    each = partial(attempt, level=arguments.level, fuse=arguments.fuse, baselines=baselines, seats=seats)
     rows = sweep.run(problems, each, arguments)
     right = sum(row["right"] for row in rows)
     print(f"\n{table(rows)}\n\n{right} of {len(problems)} are correct, and {len(problems) - len(rows)} were not run.")

@@ -4,6 +4,8 @@ Each is judged with its own Model as ModelNew, which must be accepted, and with 
 Results are appended to a file, and a second run does what is missing, and then what was wrong.
 
 python -m benchmarks.self_check FOLDER RESULTS.jsonl [--jobs N] [--seconds S] [--match REGEX] [--time]
+
+With --jobs, that many problems must fit in memory together.
 """
 
 import argparse

@@ -17,7 +17,7 @@ Row = dict[str, Any]  # Each has the keys "problem", "right" and "summary".
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("results", type=Path, help="a JSON Lines file, to which each problem's row is appended")
-    parser.add_argument("--jobs", type=int, default=1, help="problems at once; they must fit in memory together")
+    parser.add_argument("--jobs", type=int, default=1, help="the most problems at once")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no problem after this long")
     parser.add_argument("--match", default="", type=re.compile, help="only the files whose names match")
 

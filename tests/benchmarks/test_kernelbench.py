@@ -1,9 +1,12 @@
 import json
+import threading
+import time
 
 import pytest
 
 from benchmarks import kernelbench
 from harness import Record
+from harness.device.memory import CONTEXTS_BYTES
 
 PROBLEM = """
 import torch
@@ -55,6 +58,30 @@ def test_level_2_takes_the_first_convolution_alone_and_counts_its_products(clone
     exec(kernelbench.reference_of(clone / "KernelBench/level2/7_Conv_Pool.py", alone=True), names := {})
     assert names["Model"]()(*names["get_inputs"]()).shape == (4, 5, 10)
     assert names["get_flops"]() == 2 * 4 * 5 * 10 * 2 * 3
+
+
+@pytest.mark.parametrize(("gigabytes", "together"), [(100, 4), (10, 2), (5, 1)])
+def test_problems_run_side_by_side_as_far_as_they_fit(clone, monkeypatch, gigabytes, together):
+    all_there, present, company = threading.Barrier(together, timeout=20), [], []
+
+    def judged(*arguments):
+        present.append(arguments)
+        all_there.wait()
+        time.sleep(0.05)
+        company.append(len(present))
+        all_there.wait()
+        return [Record(*"pscdlpd", status="correct")] * bool(present.pop())
+
+    for number in (1, 2, 3):
+        (clone / f"KernelBench/level1/{number}_Conv.py").write_text(PROBLEM)
+    monkeypatch.setattr(kernelbench, "_judged", judged)
+    monkeypatch.setattr(kernelbench, "_device_bytes", lambda: gigabytes << 30)
+    assert kernelbench.main([str(clone), str(clone / "results.jsonl"), "--jobs", "4"]) == 0
+    assert max(company) == together
+
+
+def test_the_memory_of_a_problem_grows_with_its_input_and_its_largest_result():
+    assert kernelbench.memory_of(PROBLEM) - CONTEXTS_BYTES == 3 * 4 * (4 * 2 * 12 + 4 * 5 * 10)
 
 
 def test_the_means_cover_the_floor_with_or_without_a_baseline():
