@@ -26,7 +26,7 @@ from benchmarks import sweep
 from harness import Record, UsageError, evaluate
 from harness.batch.seats import Seats
 from harness.cli.table import number
-from harness.device.memory import CONTEXTS_BYTES
+from harness.device.memory import evaluation_bytes
 from harness.problem.source import run_module
 
 _TRACING = threading.Lock()  # The counter of products hooks every module, in every thread.
@@ -79,7 +79,7 @@ def reference_of(problem: Path, alone: bool) -> str:
 
 
 def memory_of(reference: str) -> int:
-    """Estimates the GPU memory of an evaluation. The oracle, the shared buffers and each runner hold the tensors."""
+    """Estimates the GPU memory of an evaluation from its inputs and the largest output of any of its modules."""
     names, outputs = dict[str, Any](), list[int]()
     with torch.device("meta"):
         exec(reference, names)
@@ -87,7 +87,7 @@ def memory_of(reference: str) -> int:
         for layer in model.modules():
             layer.register_forward_hook(lambda layer, given, output: outputs.append(getattr(output, "nbytes", 0)))
         model(*inputs)
-    return CONTEXTS_BYTES + 3 * (sum(getattr(each, "nbytes", 0) for each in inputs) + max(outputs))
+    return evaluation_bytes(sum(getattr(each, "nbytes", 0) for each in inputs) + max(outputs))
 
 
 def _device_bytes() -> float:

@@ -17,12 +17,16 @@ def open_device() -> torch.device:
     return device
 
 
+def evaluation_bytes(in_judge: int) -> int:
+    """The shared buffers and the runner are each taken to need as much as the judge, which holds the oracle."""
+    return CONTEXTS_BYTES + 3 * in_judge
+
+
 def evaluation_share(device: torch.device) -> float:
     """Estimates, in a judge, the share of the GPU's memory that its evaluation has taken. It is 1 if that ran out."""
     if (counts := torch.cuda.memory_stats(device))["num_ooms"]:
         return 1.0
-    # The shared buffers and the runner are each taken to need as much as the judge, which holds the oracle.
-    taken = CONTEXTS_BYTES + 3 * counts["reserved_bytes.all.peak"]
+    taken = evaluation_bytes(counts["reserved_bytes.all.peak"])
     return min(taken / torch.cuda.get_device_properties(device).total_memory, 1.0)
 
 
