@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from harness.batch import work
+from harness.batch import control, work
 from harness.batch.seats import MOST_ON_A_GPU, Seats, stands_in_company
 from harness.batch.tasks import Task
 from harness.batch.work import Capability
@@ -53,7 +53,9 @@ class Local:
             with self._choosing:
                 self._under_way[capability] -= 1
 
-    def _judge(self, task: Task, job: Job, capability: Capability, alone: bool = False) -> work.Outcome:
+    def _judge(
+        self, task: Task, job: Job, options: Options, capability: Capability, alone: bool = False
+    ) -> work.Outcome:
         """A solution has its GPU alone until a correct one has shown how much memory the problem takes."""
         seats, problem = self._seats[capability], (task.reference, capability)
 
@@ -62,19 +64,17 @@ class Local:
 
         with seats.taken(wanted) as (name, count), contextlib.ExitStack() as stack:
             # Builds would disturb a time that is taken on the CPU.
-            for _ in range(self._builders if self._options.timing and not self.on_gpu else 0):
+            for _ in range(self._builders if options.timing and not self.on_gpu else 0):
                 stack.enter_context(self._cores)
             if broken := self._shared.broken(task):
                 return broken
             environment = {**job.environment, "CUDA_VISIBLE_DEVICES": name}
-            outcome = work.judge(
-                replace(job, baselines=self._shared.baselines(task), environment=environment), self._options
-            )
+            outcome = work.judge(replace(job, baselines=self._shared.baselines(task), environment=environment), options)
             if outcome.records and all(record.status == "correct" for record in outcome.records):
                 self._memory_shares[problem] = outcome.memory_share
             if not self.on_gpu or count == seats.each or stands_in_company(outcome):
                 return self._shared.learn(task, outcome)
-        return self._judge(task, job, capability, alone=True)
+        return self._judge(task, job, options, capability, alone=True)
 
     def _grade(self, task: Task) -> work.Outcome:
         with tempfile.TemporaryDirectory(dir=self._scratch) as scratch, self._kind_of_device() as capability:
@@ -82,7 +82,15 @@ class Local:
             if not self._shared.broken(task):
                 with self._cores:
                     work.build(job, self._options, capability)
-            return self._judge(task, job, capability)
+            return self._judge(task, job, self._options, capability)
+
+    def _start_control(self, tasks: Sequence[Task]) -> None:
+        """Uses a GPU while the first builds run, if that spares many solutions the wait for one of their own."""
+        first = [task for task in tasks if task.reference == tasks[0].reference]
+        if self.on_gpu and len(first) > MOST_ON_A_GPU:
+            job = control.job_of(first[0], Path(tempfile.mkdtemp(dir=self._scratch)))
+            arguments = first[0], job, control.options_of(self._options), next(iter(self._seats))
+            threading.Thread(target=self._judge, args=arguments, daemon=True).start()
 
     def grade(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, work.Outcome]]:
         """Yields each task's outcome. Its threads are daemons, so their workers end when this process does."""
@@ -100,6 +108,7 @@ class Local:
                 except Exception as error:
                     done.put((task, work.Outcome(error=one_line(error))))
 
+        self._start_control(tasks)
         for _ in range(min(AHEAD * self._builders + MOST_ON_A_GPU * len(self._gpus), len(tasks))):
             threading.Thread(target=serve, daemon=True).start()
         try:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.batch import local, work
+from harness.batch import control, local, work
 from harness.batch.tasks import Task
 from harness.judge.messages import VisibleGpu
 from harness.options import Options
@@ -95,3 +95,39 @@ def test_a_verdict_that_others_on_the_gpu_may_have_caused_is_settled_alone(grade
 
     statuses, company = grade_on_one_gpu(judge, 3)
     assert statuses == ["correct"] * 3 and company[3:] == [0, 0]
+
+
+def test_the_reference_gives_the_baselines_and_the_memory_while_the_first_solutions_build(monkeypatch, tmp_path):
+    measured, all_there, given = threading.Event(), threading.Barrier(3, timeout=20), []
+
+    def judge(job, options):
+        if job.solutions[0].parent.name == "control":
+            assert not options.require_custom
+            measured.set()
+        else:
+            given.append((job.baselines, options.require_custom))
+            all_there.wait()
+        return work.Outcome([Record(*"pscdlpd", status="correct")], {"run": {"eager": [1.0]}}, memory_share=0.01)
+
+    monkeypatch.setattr(local, "visible_gpus", lambda: [VisibleGpu("0", (9, 0))])
+    monkeypatch.setattr(work, "build", lambda *arguments: measured.wait(20))
+    monkeypatch.setattr(work, "judge", judge)
+    tasks = [Task("p", Path("p.py"), str(index), Path(str(index))) for index in range(9)]
+    graded = dict(local.Local(Options(require_custom=True), 3, tmp_path).grade(tasks))
+    assert set(graded) == set(tasks) and [outcome.error for outcome in graded.values()] == [None] * 9
+    assert given == [({"run": {"eager": [1.0]}}, True)] * 9
+
+
+def test_a_reference_with_a_helper_passes_as_its_own_solution(tmp_path):
+    (folder := tmp_path / "problem").mkdir()
+    (folder / "scale.py").write_text("SCALE = 3")
+    (folder / "reference.py").write_text(
+        "import torch\nfrom scale import SCALE\n"
+        "class Model(torch.nn.Module):\n    def forward(self, x):\n        return SCALE * x\n"
+        "def get_inputs():\n    return [torch.randn(8)]\n"
+        "def get_init_inputs():\n    return []\n"
+    )
+    job = control.job_of(Task("p", folder / "reference.py", "s", Path("s.py")), tmp_path)
+    outcome = work.judge(job, control.options_of(Options(require_custom=True, baselines="eager", timing_seconds=0.1)))
+    (record,) = outcome.records
+    assert record.status == "correct" and list(outcome.baselines[record.run]) == ["eager"]
