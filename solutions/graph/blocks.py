@@ -42,7 +42,7 @@ def is_in_memory(node: Any) -> bool:
     return node.op == "placeholder" or is_convolution(node) or node.target in _STORING
 
 
-def _arguments(node: Any) -> Arguments:
+def convolution_arguments(node: Any) -> Arguments:
     if node.target in OURS:
         return OURS[node.target].arguments([tuple(each) if isinstance(each, list) else each for each in node.args[3:]])
     x, _, _, stride, padding, dilation, transposed, extra, groups = node.args
@@ -84,7 +84,7 @@ def _prologue(last: Any) -> tuple[Chain, list[fx.Node]]:
     return (Chain(steps.frozen(), kept=value.index), [last, *nodes]) if saves_a_pass else (Chain(), [])
 
 
-def _pool_after(cut: Cut) -> pools.Pooled:
+def pool_after(cut: Cut) -> pools.Pooled:
     """A pool joins only if it is all that uses the chain, and reads a value of every channel."""
     (user, *others), chain = cut.left, cut.chain()[0]
     if others or cut.totals or kind_of(user) not in (*pools.KINDS, *pools.REDUCTIONS):
@@ -103,7 +103,7 @@ def _pool_after(cut: Cut) -> pools.Pooled:
 
 def _cropped(node: Any) -> tuple[Arguments, list[fx.Node]]:
     """Takes the slices that drop outputs which the padding has added, as in a causal layer, out of that padding."""
-    a, nodes, axes = _arguments(node), [node], value_of(node).dim() - 2
+    a, nodes, axes = convolution_arguments(node), [node], value_of(node).dim() - 2
     while a.kind == "dense" and a.padding and [kind_of(user) for user in nodes[-1].users] == [aten.slice]:
         (user,), padding = nodes[-1].users, list(a.padding) * (2 * axes // len(a.padding))
         given = arguments_of(user)
@@ -120,7 +120,7 @@ def _cropped(node: Any) -> tuple[Arguments, list[fx.Node]]:
 
 
 def _candidate(node: Any, abilities: Collection[str]) -> Candidate:
-    arguments, (*nodes, root) = _cropped(node) if "elementwise" in abilities else (_arguments(node), [node])
+    arguments, (*nodes, root) = _cropped(node) if "elementwise" in abilities else (convolution_arguments(node), [node])
     grid, dtype = Grid(tuple(value_of(root).shape)), value_of(root).dtype
     cut = Cut(root, grid, grid.probe(), dtype).grow(abilities)
     first, operands, target = cut.chain()
@@ -131,7 +131,7 @@ def _candidate(node: Any, abilities: Collection[str]) -> Candidate:
         )
     if "pool" in abilities and cut.left:
         try:
-            found = _pool_after(cut)
+            found = pool_after(cut)
         except Refused as reason:
             cut.left[next(iter(cut.left))] = str(reason)
         else:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from solutions.geometry import Layer
-from solutions.graph.blocks import Candidate, candidates, is_convolution
+from solutions.graph.blocks import Candidate, candidates, convolution_arguments, is_convolution
 from solutions.graph.cutting import WAITS
 from solutions.graph.editing import Refused, layout_of, value_of
 from solutions.ops.families import FAMILIES
@@ -19,6 +19,7 @@ VALUES_PER_CLOCK = 100  # That one instruction takes on a multiprocessor, whose 
 
 
 class Chosen(NamedTuple):
+    clocks: float  # They include the passes over memory that it leaves.
     candidate: Candidate
     choice: planner.Choice
 
@@ -38,6 +39,13 @@ def _pass_clocks(layer: Layer, nbytes: float) -> float:
 
 def _stored_bytes(block: Block, layer: Layer) -> int:
     return sum(layout.elements * dtype.itemsize for layout, dtype in block.results(layer.dtype))
+
+
+def bare_clocks(node: Any, nbytes: int, launches: int) -> float:
+    """Estimates a convolution with nothing fused, after some launches that move this many bytes in all."""
+    layer = _layer(Block(convolution_arguments(node), layout_of(node), layout_of(node)), *node.args[:2])
+    choice = _best(layer)
+    return choice.clocks + launches * _pass_clocks(layer, nbytes / launches) if choice else math.inf
 
 
 def choose(node: Any) -> Chosen:
@@ -67,7 +75,7 @@ def choose(node: Any) -> Chosen:
     wide = min(layer.source_channels, layer.target_channels) >= WIDE_CHANNELS and layout_of(x).channels_last
     if wide and not layer.fusion.source and layer.tensor_cores:
         raise Refused("nothing fuses with it, and cuDNN is as fast on so wide a layer")
-    return Chosen(*best[1:])
+    return Chosen(*best)
 
 
 def is_better_run_twice(chosen: Chosen) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from solutions.geometry import machine_of
-from solutions.graph import choosing, pools, splicing
+from solutions.graph import choosing, folding, pools, splicing
 from solutions.graph.blocks import is_convolution, is_in_memory
 from solutions.graph.cutting import IDENTITIES
 from solutions.graph.decompositions import simplify
@@ -16,6 +16,8 @@ from solutions.ops.fused import FUSED
 from solutions.ops.max_pooling import POOLING
 from solutions.ops.operator import layer_of
 from solutions.runtime import Plan, planner
+
+FOLDED = "folded into its taps"
 
 
 class Note(NamedTuple):
@@ -50,19 +52,30 @@ def _ends_chains(node: fx.Node) -> bool:
     return node.op == "output" or node.target is FUSED or is_convolution(node)
 
 
-def _fuse(node: Any, found: Rewritten, may_run_twice: bool = True, role: str = "") -> None:
-    label = _label(node) + role
+def _fold(node: Any, found: Rewritten) -> None:
+    weight, label = node.args[1], _label(node)
+    with contextlib.suppress(Refused, ValueError):
+        node, name = folding.fold(node)
+        label += f", with {name} {FOLDED}"
+    tidy(node.graph)
+    _fuse(node, found, Note(weight, label))
+
+
+def _fuse(node: Any, found: Rewritten, title: Note, may_run_twice: bool = True) -> None:
+    weight, label = title
     try:
         chosen = choosing.choose(node)
     except (Refused, ValueError) as reason:
         tidy(node.graph)
-        return found.notes.append(Note(node.args[1], f"{label}: left to PyTorch ({reason})"))
+        return found.notes.append(Note(weight, f"{label}: left to PyTorch ({reason})"))
     if may_run_twice and choosing.is_better_run_twice(chosen):
-        _fuse(splicing.copy_for_totals(chosen.candidate.cut), found, False, ", for the statistics")
-        return _fuse(node, found, False, ", once more")
+        _fuse(
+            splicing.copy_for_totals(chosen.candidate.cut), found, Note(weight, f"{label}, for the statistics"), False
+        )
+        return _fuse(node, found, Note(weight, f"{label}, once more"), False)
     joins = chosen.candidate.block.joins(chosen.choice)
     plans = [*_plans(chosen.choice), *(plan for _, launches in joins for plan, _ in launches)]
-    found.notes.append(Note(node.args[1], f"{label}: {_describe(chosen, plans)}"))
+    found.notes.append(Note(weight, f"{label}: {_describe(chosen, plans)}"))
     found.plans.extend(plans)
     splicing.splice(node, chosen.candidate)
 
@@ -86,7 +99,7 @@ def rewrite(graph: fx.Graph, device_type: str) -> Rewritten:
     simplify(graph)
     for node in [node for node in graph.nodes if is_convolution(node)]:
         if value_of(node).device.type == device_type:
-            _fuse(node, found)
+            _fold(node, found)
     for node in [node for node in graph.nodes if kind_of(node) in pools.KINDS]:
         with contextlib.suppress(Refused, ValueError):
             if value_of(node.args[0]).device.type == device_type:
