@@ -49,8 +49,8 @@ def split_sectors(layer: Layer, pitch: int) -> float:
 
     Stores from registers then each fill a part of a sector, and L2 takes several times as long over those.
     """
-    split = layer.fusion.stores and layer.target.stride[W] == 1 and pitch * layer.itemsize % 32 > 0
-    return split * layer.target.elements * layer.itemsize / 32 / layer.machine.multiprocessors
+    split = layer.fusion.stores and layer.stored.stride[W] == 1 and pitch * layer.itemsize % 32 > 0
+    return split * layer.stored.elements * layer.itemsize / 32 / layer.machine.multiprocessors
 
 
 def gemm_family(name: str, for_sums: Offers, for_weights: Offers = lambda layer: (), splits: bool = False) -> Family:

@@ -47,6 +47,17 @@ struct Access {
   }
 
   template <class Tile>
+  static __device__ __forceinline__ void prefetch(const Strided& tensor, const Tile& t) {
+#ifndef KG_EMULATED
+#pragma unroll
+    for (int j = 0; j < Tile::kChannels; j += kLikeTarget ? Tile::kChannelVector : 1)
+#pragma unroll
+      for (int i = 0; i < Tile::kCells; i += kLikeTarget ? Tile::kCellVector : 1)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(address(tensor, t, i, j)));
+#endif
+  }
+
+  template <class Tile>
   static __device__ __forceinline__ void store(const Strided& tensor, const Tile& t, int i, int j, float value) {
     const bool owned = kChannel == kNone && Tile::kFragments ? threadIdx.x % 4 == 0 : true;
     if (owned && t.cells[i].real && t.channel(j).real) *address(tensor, t, i, j) = narrow<Element>(value);

@@ -68,13 +68,14 @@ __device__ __forceinline__ float mish(float x) {
   return x * (n * normal_reciprocal(n + 2));
 }
 
-// The tail of the normal distribution is formula 7.1.26 of Abramowitz and Stegun.
+// The polynomial is a minimax fit to the logarithm of the normal distribution's tail, and falls without end.
 __device__ __forceinline__ float gelu(float x) {
-  const float t = normal_reciprocal(1 + 0.231641888f * fabsf(x));
-  const float series =
-      t * (0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576014f + t * 0.530702715f))));
-  const float tail = series * exp2(x * x * (-0.5f * kLog2E));
-  return x * (x < 0 ? tail : 1 - tail);
+  const float a = fabsf(x);
+  const float slope = -1.1510391f + a * (-0.45948055f + a * (-0.052266214f + a * (0.00725065f + a * -0.00049611053f)));
+  return fmaf(a, 0.5f - exp2(a * slope - 1), 0.5f * x);
 }
+
+// Saturation makes 0 of NaN, which the product brings back.
+__device__ __forceinline__ float hardswish(float x) { return x * __saturatef(x * (1.f / 6) + 0.5f); }
 
 }  // namespace fast

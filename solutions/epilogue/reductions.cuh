@@ -101,9 +101,10 @@ struct Total<OfMoments> {
     census.write(to, j, found);
   }
   __device__ __forceinline__ void join(const float (&other)[kWords]) {
-    const float distance = other[1] - words[1], share = other[0] / fmaxf(words[0] + other[0], 1);
+    const float distance = other[1] - words[1], count = words[0] + other[0];
+    const float share = words[0] ? other[0] * fast::normal_reciprocal(count) : 1;
     words[2] += other[2] + distance * share * words[0] * distance;
     words[1] += distance * share;
-    words[0] += other[0];
+    words[0] = count;
   }
 };

@@ -72,6 +72,12 @@ class _Writer:
     def is_computed(self, index: int) -> bool:
         return self.steps[index].operation not in ("constant", "value")
 
+    def prefetches(self) -> Iterator[str]:
+        """An operand with a value for each of the chain's comes from DRAM, and any other from the caches."""
+        for place, tensor in enumerate(self.chain.operands, self.first):
+            if min(tensor.layout.size[1:]) > 1:
+                yield f"{self.access(tensor)}::prefetch(tensors[{place}], t);"
+
     def stores(self, by_channel: bool) -> Iterator[str]:
         for place, (index, tensor) in enumerate(self.chain.outputs, self.first + len(self.chain.operands)):
             if self.by_channel[index] == by_channel:
@@ -136,6 +142,7 @@ def source_of(prologue: Chain, first: Chain, pool: str, second: Chain, target: S
     """`pool` names the kind of the pool between the two chains, if there is one. The last of them ends in `target`."""
     writers = _Writer(first, 0, None if pool else target), _Writer(second, tensors_of(first), target)
     bodies = ["\n".join(filter(None, writer.lines())) for writer in writers]
+    ahead = "\n".join(writers[0].prefetches())
     entry = _Writer(prologue)
     steps = range(len(prologue.steps))
     entering = "\n".join(filter(None, [*entry.define(steps, False, False), *entry.define(steps, True, True)]))
@@ -144,7 +151,7 @@ def source_of(prologue: Chain, first: Chain, pool: str, second: Chain, target: S
 {includes}namespace {{
 struct Fused {{
 static constexpr bool kExists = true, kStores = {int((second if pool else first).kept is not None)};
-static constexpr bool kPrologue = {int(not prologue.is_empty)};
+static constexpr bool kPrologue = {int(not prologue.is_empty)}, kPrefetches = {int(bool(ahead))};
 static constexpr int kTensors = {tensors_of(first) + tensors_of(second)};
 using Pool = {_kind(pool or "sum")};
 
@@ -153,9 +160,11 @@ static __device__ __forceinline__ float prologue(const float v0) {{
 return v{prologue.kept};
 }}
 
-template <bool kPooled, class Tile>
+template <Moment kMoment, class Tile>
 static __device__ __forceinline__ void run(const Tile& t, const Strided* tensors) {{
-if constexpr (!kPooled) {{
+if constexpr (kMoment == Moment::kAhead) {{
+{ahead}
+}} else if constexpr (kMoment == Moment::kSummed) {{
 {bodies[0]}
 }} else {{
 {bodies[1]}

@@ -52,6 +52,9 @@ struct SumTile : Shape {
   }
 };
 
+// When a kernel shows a tile to the chains. Before its sums exist, they can have their large operands brought into L2.
+enum class Moment { kAhead, kSummed, kPooled };
+
 // A tensor of samples by channels by positions. ops/fused.py packs these, and Further.
 struct Strided {
   void* data;

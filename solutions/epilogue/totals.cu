@@ -2,7 +2,8 @@
 // by the words of their partial results.
 //
 // A block takes kChannels channels and one piece of the partial results, and kLanes of its threads share a channel.
-// Adjacent threads take whichever lie closer together. It is bound by the latency of its loads.
+// Adjacent threads take whichever lie closer together. It is bound by the latency of its loads, so kBatch partial
+// results are loaded together.
 #include "epilogue/reductions.cuh"
 
 namespace {
@@ -21,13 +22,18 @@ __global__ void __launch_bounds__(kThreads) join_totals(const float* source, flo
   const int64_t n = blockIdx.x / pieces / blocks;
 
   Total<Kind> total;
-#pragma unroll 4
-  for (int part = piece * kLanes + lane; part < (c < in.size.c ? parts : 0); part += pieces * kLanes) {
-    float words[kWords];
+  const int apart = pieces * kLanes;
+  for (int first = piece * kLanes + lane; first < (c < in.size.c ? parts : 0); first += kBatch * apart) {
+    float words[kBatch][kWords];
 #pragma unroll
-    for (int i = 0; i < kWords; ++i)
-      words[i] = source[n * in.stride.n + c * in.stride.c + (part * kWords + i) * in.stride.w];
-    total.join(words);
+    for (int i = 0; i < kBatch * kWords; ++i) {
+      const int part = min(first + i / kWords * apart, parts - 1);
+      words[i / kWords][i % kWords] =
+          source[n * in.stride.n + c * in.stride.c + (part * kWords + i % kWords) * in.stride.w];
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      if (first + i * apart < parts) total.join(words[i]);
   }
   for (int half = kLanes / 2; half > 0; half /= 2) {
 #pragma unroll

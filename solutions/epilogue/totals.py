@@ -1,5 +1,7 @@
 """Plans totals.cu, which joins the partial results that a fused kernel leaves of a total over space."""
 
+import itertools
+
 import torch
 
 from solutions.epilogue.chain import TOTAL_WORDS
@@ -8,19 +10,26 @@ from solutions.runtime import Plan
 from solutions.runtime.structs import Call, Tensor
 
 THREADS = 256
+BATCH = 8  # Partial results that a thread loads together.
 LEAST_OWN_PARTS = 16  # Of a thread, before another launch pays.
+
+
+def _plan(kind: str, partial: Layout, target: Layout, machine: Machine) -> Plan:
+    """A block takes as many channels as leave each thread one batch, and in channels last at least a sector of them."""
+    (_, c, length), last = partial.size, partial.channels_last
+    lanes = 1 << (ceil_div(length // target.size[2], BATCH) - 1).bit_length()
+    channels = min(1 << (c - 1).bit_length(), max(THREADS // lanes, 8 if last else 1))
+    constants = {"kKind": list(TOTAL_WORDS).index(kind), "kThreads": THREADS, "kChannels": channels}
+    constants |= {"kChannelsLast": last, "kBatch": BATCH}
+    call = Call(Tensor.of(partial.as_volume()), Tensor.of(target.as_volume()), machine.multiprocessors)
+    return Plan("epilogue/totals.cu", torch.float32, machine, constants, None, call=call)
 
 
 def plans(kind: str, partial: Layout, machine: Machine) -> list[tuple[Plan, Layout]]:
     """Returns one or two launches, each with its target. The last target has one result for each sample and channel."""
     (n, c, length), words, last = partial.size, TOTAL_WORDS[kind], partial.channels_last
-    channels = min(1 << (c - 1).bit_length(), 32 if last else 8)
-    constants = {"kKind": list(TOTAL_WORDS).index(kind), "kThreads": THREADS, "kChannels": channels}
-    constants |= {"kChannelsLast": last}
+    channels = min(c, 8 if last else 1)
     useful = ceil_div(8 * machine.multiprocessors, n * ceil_div(c, channels))
-    pieces, found = min(useful, length // words * channels // (THREADS * LEAST_OWN_PARTS)), []
-    for target in [dense((n, c, pieces * words), last)] * (pieces > 1) + [dense((n, c, words), False)]:
-        call = Call(Tensor.of(partial.as_volume()), Tensor.of(target.as_volume()), machine.multiprocessors)
-        found.append((Plan("epilogue/totals.cu", torch.float32, machine, constants, None, call=call), target))
-        partial = target
-    return found
+    pieces = min(useful, length // words * channels // (THREADS * LEAST_OWN_PARTS))
+    layouts = [partial, *[dense((n, c, pieces * words), last)] * (pieces > 1), dense((n, c, words), False)]
+    return [(_plan(kind, source, target, machine), target) for source, target in itertools.pairwise(layouts)]

@@ -11,7 +11,7 @@ namespace {
 
 #ifndef KG_FUSED
 struct Fused {
-  static constexpr bool kExists = false, kStores = true, kPrologue = false;
+  static constexpr bool kExists = false, kStores = true, kPrologue = false, kPrefetches = false;
 
   static __device__ float prologue(float value) { return value; }
 };
@@ -59,11 +59,11 @@ struct Visitor {
     return bias && real ? widen(bias[group * kChannels + channel]) : Sum<T>(0);
   }
 
-  // Runs the chain that follows the sums, or with kPooled the one that follows the pool. See tile.cuh for the rest.
-  template <class Shape, bool kPooled = false, class Cells, class Channels, class Values>
+  // Runs what the chains do at that moment. See tile.cuh for the rest.
+  template <class Shape, Moment kMoment = Moment::kSummed, class Cells, class Channels, class Values>
   __device__ __forceinline__ void visit(Cells cell, Channels channel, Values at, Part part = {}) const {
 #ifdef KG_FUSED
-    Fused::template run<kPooled>(SumTile<Shape, Channels, Values>(cell, channel, at, part), further.tensors);
+    Fused::template run<kMoment>(SumTile<Shape, Channels, Values>(cell, channel, at, part), further.tensors);
 #endif
   }
 

@@ -87,6 +87,10 @@ def _gelu(x: Value, approximate: str = "none") -> Value:
     return x * apply("sigmoid", x * (x * x * (0.044715 * scale) + scale))
 
 
+def _leaky_relu(x: Value, slope: float = 0.01) -> Value:
+    return apply("maximum", x, x * slope) if 1e-30 < slope < 1 else _above(x, 0, x, x * slope)
+
+
 def _round(x: Value, decimals: int = 0) -> Value:
     if decimals:
         raise Refused("it rounds to decimals")
@@ -104,7 +108,7 @@ def _is_true(x: Any) -> Any:
 _SAME = "neg abs maximum minimum lt le eq ne where floor ceil trunc reciprocal rsqrt sqrt exp expm1 sigmoid tanh mish"
 # Each takes its operator's arguments, with a Value in place of each tensor.
 LOWERINGS: dict[Any, Callable[..., Value]] = {
-    **{getattr(aten, name): _plain(name) for name in f"{_SAME} log log1p erf sin cos".split()},
+    **{getattr(aten, name): _plain(name) for name in f"{_SAME} hardswish log log1p erf sin cos".split()},
     aten.add: lambda x, y, alpha=1: x + y * alpha,
     aten.sub: lambda x, y, alpha=1: x - y * alpha,
     aten.rsub: lambda x, y, alpha=1: y - x * alpha,
@@ -125,11 +129,10 @@ LOWERINGS: dict[Any, Callable[..., Value]] = {
     aten.clamp_max: lambda x, high: _clamp(x, None, high),
     aten.hardtanh: lambda x, low=-1, high=1: _clamp(x, low, high),
     aten.relu: lambda x: _clamp(x, 0),
-    aten.leaky_relu: lambda x, slope=0.01: _above(x, 0, x, x * slope),
+    aten.leaky_relu: _leaky_relu,
     aten._prelu_kernel: lambda x, slope: _above(x, 0, x, x * slope),
     aten.threshold: lambda x, border, value: apply("where", apply("le", x, border), value, x),
     aten.hardsigmoid: lambda x: _clamp(x * (1 / 6) + 0.5, 0, 1),
-    aten.hardswish: lambda x: x * _clamp(x * (1 / 6) + 0.5, 0, 1),
     aten.silu: lambda x: x * apply("sigmoid", x),
     aten.gelu: _gelu,
     aten.elu: lambda x, alpha=1, scale=1, rate=1: _above(x, 0, x * scale, apply("expm1", x * rate) * (alpha * scale)),

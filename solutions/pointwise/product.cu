@@ -99,6 +99,31 @@ struct Sums {
   }
 };
 
+// The weights' side of the product runs over the channels. Two adjacent columns are one aligned word if kPair is 2.
+template <Moment kMoment>
+__device__ __forceinline__ void visit(const Params& p, int slice, int row, int column, Sums& sums) {
+  constexpr int kRows = kWarpRows / 8, kColumns = kWarpColumns / 4;
+  const auto row_of = [&](int i) { return row + sums.first_row + 8 * i + int(threadIdx.x % 32 / 4); };
+  const auto column_of = [&](int j) {
+    return column + sums.first_column + j / 2 * 8 + int(threadIdx.x % 4 * 2) + j % 2;
+  };
+  const auto sum = [&](int i, int j) -> float& { return sums.of[i / 2][j / 2][i % 2 * 2 + j % 2]; };
+  const int rows = p.s.product.rows, columns = p.s.product.length;
+  if constexpr (Left::kWeights) {
+    p.visitor.visit<TileShape<kColumns, kRows, false, kPair>, kMoment>(
+        [&](int j) { return column_of(j) < columns ? Cell{slice, column_of(j), true} : Cell{slice, 0, false}; },
+        [&](int i) { return Channel::of(row_of(i), row_of(i) < rows); },
+        [&](int j, int i) -> float& { return sum(i, j); });
+  } else {
+    const auto cell = [&](int i) {
+      const unsigned at = min(row_of(i), rows - 1), positions = p.s.positions;
+      return Cell{int(at / positions), int(at % positions), row_of(i) < rows};
+    };
+    p.visitor.visit<TileShape<kRows, kColumns, false, 1, kPair>, kMoment>(
+        cell, [&](int j) { return Channel::of(column_of(j), column_of(j) < columns); }, sum);
+  }
+}
+
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) pointwise_product(const Params p) {
   extern __shared__ uint4 stages[];
   const Settings& s = p.s;
@@ -127,6 +152,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) pointwise_product(cons
   }
 
   Sums sums;
+  if constexpr (Fused::kPrefetches) visit<Moment::kAhead>(p, slice, row, column, sums);
   if (!kSums && p.visitor.bias)
     sums.each_pair([&](int i, int j, float* pair) {
 #pragma unroll
@@ -166,16 +192,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) pointwise_product(cons
   sums.each_row([&](int i, float sum) {
     if (rows_too && row + i < rows) const_cast<T*>(p.visitor.bias)[row + i] = narrow<T>(sum);
   });
+  if constexpr (Fused::kExists) visit<Moment::kSummed>(p, slice, row, column, sums);
   // The tile of C takes the stages' place.
   __syncthreads();
-  const auto finish = [&](float sum, int i, int j) {
-    if (kSums || i >= rows || j >= columns) return sum;
-    const Extent at = Left::kWeights ? Extent{slice, i, 0, 0, j} : Extent{i / s.positions, j, 0, 0, i % s.positions};
-    return p.visitor.finish(sum, at, Extent{0, 0, 1, 1, s.positions});
-  };
   sums.each_pair([&](int i, int j, const float* pair) {
-    reinterpret_cast<uint32_t*>(stages + i * Output::kPitch)[j / 2] =
-        narrow_pair<T>(finish(pair[0], row + i, column + j), finish(pair[1], row + i, column + j + 1));
+    reinterpret_cast<uint32_t*>(stages + i * Output::kPitch)[j / 2] = narrow_pair<T>(pair[0], pair[1]);
   });
   __syncthreads();
   Output(s.product, slice, row, column).store(stages, p.product, s.product.is_ragged());

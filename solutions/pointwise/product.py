@@ -127,6 +127,7 @@ class Product(Offer):
             "Right": {"kExtent": columns, "kWarps": 4 // warps, "kDeep": right.deep, "kWeights": right.weights},
             "kDepth": depth,
             "kStages": stages,
+            "kPair": 2 if self.layer.fusion.source and right.extent % 2 == 0 else 1,
             **constants_of(self, "sums blocks_per_sm"),
             "kRaggedEnd": any(factor.extent * self.depth % 8 for factor in (left, right)),
         }

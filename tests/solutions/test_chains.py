@@ -195,7 +195,7 @@ def test_a_norm_is_right_where_the_mean_is_far_larger_than_the_spread(device, fa
 def test_partial_results_are_joined_in_two_launches_where_they_are_many(device, fusing, launches, monkeypatch):
     monkeypatch.setattr(totals, "LEAST_OWN_PARTS", 1)
     fusing("flat")
-    check(Block(lambda layer, x: layer(x).mean(2), nn.Conv1d(2, 32, 1)), torch.rand(1, 2, 3000), device=device)
+    check(Block(lambda layer, x: layer(x).amax(2), nn.Conv1d(2, 16, 1)), torch.rand(1, 2, 9000), device=device)
     assert launches[:3] == ["dense/flat/gemm.cu", *["epilogue/totals.cu"] * 2]
 
 
@@ -204,6 +204,34 @@ def test_a_chain_that_ends_in_a_pool_never_stores_the_convolutions_output(device
     model = nn.Sequential(nn.ConvTranspose3d(3, 8, 3, 2, 1), nn.Softmax(1), nn.MaxPool3d(2), nn.MaxPool3d((1, 2, 3)))
     report = check(model, torch.randn(2, 3, 4, 6, 8), device=device)
     assert report.endswith("max_pool3d_with_indices became dense/flat/gemm.cu") and "\n" not in report
+
+
+@seeds(3, 12)
+def test_the_staged_kernel_pools_windows_that_lie_apart(device, seed, fusing):
+    def function(layer, x, residual, gate):
+        pooled = pool((layer(x) + residual).tanh(), window) * gate
+        return (pooled, pooled.var((2, 3)), pooled.softmax(1))[: 1 + seed % 3]
+
+    draw, window = random.Random(seed), ((2, 2), (1, 2), (2, 4), (2, 1))[seed % 4]
+    pool, size = draw.choice((F.max_pool2d, F.avg_pool2d)), (draw.randint(4, 30), draw.randint(8, 40))
+    layer = draw.choice((nn.Conv2d, nn.ConvTranspose2d))(16, draw.choice((13, 32)), 3, padding=1)
+    inputs = torch.randn(3, 16, *size), (y := torch.randn(3, layer.out_channels, *size)), pool(y, window)
+    fusing("staged", seed=seed)
+    layout = draw.choice(("first", "last"))
+    report = check(Block(function, layer), *inputs, device=device, dtype=DTYPES[seed % 3], layout=layout)
+    assert "pool2d" in report.partition(" became dense/staged/gemm.cu")[0] and "left out" not in report
+
+
+@seeds(2, 8)
+def test_the_pointwise_kernel_reads_operands_of_every_shape(device, seed, fusing):
+    draw = random.Random(seed)
+    layer, x = nn.Conv2d(24, draw.choice((35, 70)), 1), torch.randn(3, 24, 7, draw.choice((9, 10)))
+    shape, layout = layer(x).shape, ("first", "last")[seed % 2]
+    operands = nn.Sequential(*(Operand(draw, shape) for _ in range(3)))
+    model = Block(lambda layer, operands, x, y: ((z := operands(layer(x)) + y).relu(), z.tanh()), layer, operands)
+    fusing("pointwise")
+    report = check(model, x, torch.randn(shape), device=device, dtype=torch.bfloat16, layout=layout)
+    assert report.endswith("add, relu, tanh became pointwise/product.cu")
 
 
 def test_an_input_that_would_not_keep_padding_zero_stays_outside(device, fusing):

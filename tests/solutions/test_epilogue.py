@@ -17,14 +17,14 @@ from tests.solutions.oracle import arrange, assert_close
 FUSED = """#define KG_FUSED
 #include "epilogue/reductions.cuh"
 struct Fused {
-  static constexpr bool kExists = true, kStores = true, kPrologue = false;
+  static constexpr bool kExists = true, kStores = true, kPrologue = false, kPrefetches = true;
   static constexpr int kTensors = 0;
   using Pool = OfSum;
   static __device__ float prologue(float value) { return value; }
-  template <bool, class Tile>
+  template <Moment kMoment, class Tile>
   static __device__ __forceinline__ void run(const Tile& t, const Strided*) {
 #pragma unroll
-    for (int k = 0; k < Tile::kCells * Tile::kChannels; ++k) {
+    for (int k = 0; k < Tile::kCells * Tile::kChannels * (kMoment == Moment::kSummed); ++k) {
       const int i = k % Tile::kCells, j = k / Tile::kCells;
       t.at(i, j) = 2 * t.at(i, j) + (t.cells[i].n * 11 + t.channel(j).index * 5 + t.cells[i].position) % 31;
     }

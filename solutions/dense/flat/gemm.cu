@@ -140,8 +140,9 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring, Barrier* b
 #pragma unroll 1
     for (int sweep = 0; sweep < kSweeps; ++sweep) {
       const Item swept = kSweeps > 1 ? Item(p, index, sweep) : item;
+      if constexpr (Fused::kPrefetches) visits.at_sweep<Moment::kAhead>(p, Item(p, forget_value(index), sweep), sums);
       add_sweep(p, swept, ring, own, sums);
-      visits.after_sweep(p, swept, sums);
+      visits.at_sweep<Moment::kSummed>(p, swept, sums);
     }
     if constexpr (kPools) visits.after_pool(p, item);
     const auto value = [&](int half, int phase_h, int i, int j, int channel, bool real) KG_INLINE -> float {

@@ -34,7 +34,7 @@ class Visits {
   static constexpr int kRow = kRun * W::kPhases, kRows = kRowsApart ? 1 : H::kPhases, kOwn = kColumns / 4;
   float pooled[2][kOutputs][kOwn];
 
-  template <int kCells, bool kPooled, class Cells, class Values>
+  template <int kCells, Moment kMoment, class Cells, class Values>
   static __device__ __forceinline__ void visit(const Params& p, const Item& item, Cells cell, Values at) {
     const auto channel = [&](int j) KG_INLINE {
       const int own = item.column_block * kColumns + CellSums::column(j);
@@ -42,8 +42,8 @@ class Visits {
     };
     const int tile = item.plane * p.tiles.value + item.first_cell / p.tile_cells;
     const int part = (tile * kItemsH + item.target_phase()) * 4 * kConsumers + threadIdx.x / 32;
-    using Shape = TileShape<kCells, kOwn, true, kPooled == kPools ? kStore : 1>;
-    p.visitor.visit<Shape, kPooled>(cell, channel, at, {item.n, part});
+    using Shape = TileShape<kCells, kOwn, true, (kMoment == Moment::kPooled) == kPools ? kStore : 1>;
+    p.visitor.visit<Shape, kMoment>(cell, channel, at, {item.n, part});
   }
 
  public:
@@ -55,7 +55,8 @@ class Visits {
 
   __device__ __forceinline__ float& at(int half, int output, int j) { return pooled[half][output][j]; }
 
-  __device__ __forceinline__ void after_sweep(const Params& p, const Item& item, CellSums& sums) {
+  template <Moment kMoment>
+  __device__ __forceinline__ void at_sweep(const Params& p, const Item& item, CellSums& sums) {
     const auto cell = [&](int i) KG_INLINE {
       const Run run(p, item, i / (kRows * kRow));
       const int d = D::kPools ? item.plane * D::kPoolStride + item.phase_d - D::kPoolBefore : item.plane;
@@ -67,9 +68,9 @@ class Visits {
     const auto value = [&](int i, int j) KG_INLINE -> float& {
       return sums.at(sum_of(i % kRow / W::kPhases, i / kRow % kRows, i % W::kPhases), i / (kRows * kRow), j);
     };
-    visit<2 * kRows * kRow, false>(p, item, cell, value);
+    visit<2 * kRows * kRow, kMoment>(p, item, cell, value);
 #pragma unroll
-    for (int k = 0; k < 2 * kOutputs * W::kPoolSize * kPools; ++k) {
+    for (int k = 0; k < 2 * kOutputs * W::kPoolSize * (kPools && kMoment == Moment::kSummed); ++k) {
       const int half = k / W::kPoolSize / kOutputs, output = k / W::kPoolSize % kOutputs;
       const int i = half * kRow + output * W::kPoolStride + k % W::kPoolSize;
       // Without padding, every window that is wanted lies inside.
@@ -86,8 +87,8 @@ class Visits {
       const int h = run.h * kTargetPhasesH + item.target_phase();
       return cell_of({item.n, 0, item.plane, h, outputs_before(run.w) + i % kOutputs}, p.out, run.cell < p.tile_cells);
     };
-    visit<2 * kOutputs, true>(p, item, cell,
-                              [&](int i, int j) KG_INLINE -> float& { return at(i / kOutputs, i % kOutputs, j); });
+    visit<2 * kOutputs, Moment::kPooled>(
+        p, item, cell, [&](int i, int j) KG_INLINE -> float& { return at(i / kOutputs, i % kOutputs, j); });
   }
 };
 
@@ -95,7 +96,8 @@ class Visits {
 
 struct Visits {
   __device__ float at(int, int, int) { return 0; }
-  __device__ void after_sweep(const Params&, const Item&, CellSums&) {}
+  template <Moment>
+  __device__ void at_sweep(const Params&, const Item&, CellSums&) {}
   __device__ void after_pool(const Params&, const Item&) {}
 };
 

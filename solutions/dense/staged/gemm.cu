@@ -11,22 +11,17 @@
 //
 // Wide layers are bound by the tensor cores, and narrow ones by memory or by shared memory.
 #include "dense/merged_weights.cuh"
-#include "dense/staged/tile.cuh"
-#include "epilogue/visitor.cuh"
+#include "dense/staged/outputs.cuh"
 
 namespace {
 
 using Points = Tile<Rows>;
 using Along = std::conditional_t<kRunsDown, H, W>;
 using Beside = std::conditional_t<kRunsDown, W, H>;
-constexpr int kRunH = kRunsDown ? kRun : 1, kRunW = kRunsDown ? 1 : kRun;
 
 // Depth runs over lines: a row of taps along the runs, in one chunk of channels. A product takes two.
 constexpr int kLines = D::kTaps * Beside::kTaps * Rows::kChunks, kSteps = ceil_div(kLines, 2);
-constexpr int kSlabs = ceil_div(Rows::kChannels, Rows::kChunks* kChunk),
-              kColumnBlocks = ceil_div(kTargetChannels, kColumns);
 constexpr int kWeightVectors = kSteps * Along::kTaps * 2 * kColumns;
-constexpr int kRunsH = H::kCells / kRunH, kRunsW = W::kCells / kRunW, kRuns = D::kCells * kRunsH * kRunsW;
 static_assert(kWeightVectors + Rows::kSize <= kStageVectors && kRuns <= 64 * kConsumers && kTapGroups <= 32);
 static_assert(Rows::kInterleave == kRunW * W::kCellPitch);
 
@@ -68,58 +63,6 @@ __global__ void __launch_bounds__(128) pack_stages(const T* weight, Extent strid
                                     ((line / 2 * Along::kTaps + j) * 2 + line % 2) * kColumns + column));
 }
 
-struct Params {
-  Source source;
-  const uint4* packed;
-  Visitor visitor;
-  T* target;
-  Image out;
-  int64_t out_stride_c;
-  int items;
-  Divisor groups, tiles_d, tiles_h, tiles_w;
-};
-
-struct Item {
-  int n, group, column_block;
-  Place cell;
-
-  __device__ Item(const Params& p, int index)
-      : n(unsigned(index) / kColumnBlocks), column_block(unsigned(index) % kColumnBlocks) {
-    group = p.groups.peel(n);
-    cell.w = first_cell<W>(p.tiles_w.peel(n));
-    cell.h = first_cell<H>(p.tiles_h.peel(n));
-    cell.d = first_cell<D>(p.tiles_d.peel(n));
-  }
-
-  // A bit for each group of taps along one axis that reaches inside.
-  template <class Axis>
-  static __device__ __forceinline__ uint32_t reaching(int cell, int span, int extent) {
-    uint32_t bits = Axis::kGroups == 1;
-#pragma unroll
-    for (int group = 0; group < (Axis::kGroups > 1 ? Axis::kGroups : 0); ++group)
-      bits |= uint32_t(within(first_point<Axis>(cell, group) + span, extent + span)) << group;
-    return bits;
-  }
-
-  // Calls `visit(tap group, slab)` for each of its stages. Taps come last, so that they meet each other's slab in L2.
-  template <class Visit>
-  __device__ __forceinline__ void each_stage(const Image& image, Visit visit) const {
-    const uint32_t d = reaching<D>(cell.d, (Rows::kPlanes - 1) * Rows::kStepD, image.d),
-                   h = reaching<H>(cell.h, (Rows::kRows - 1) * Rows::kStepH, image.h),
-                   w = reaching<W>(cell.w, (Rows::kPoints - 1) * Rows::kStepW, image.w);
-    uint32_t groups = 0;
-#pragma unroll
-    for (int taps = 0; taps < kTapGroups; ++taps) {
-      const Place own = Place::of_tap_group(taps);
-      groups |= (d >> own.d & h >> own.h & w >> own.w & 1) << taps;
-    }
-#pragma unroll 1
-    for (int slab = 0; slab < kSlabs; ++slab)
-#pragma unroll 1
-      for (uint32_t left = groups; left; left &= left - 1) visit(__ffs(left) - 1, slab);
-  }
-};
-
 __device__ __forceinline__ void load(const Params& p, Ring& ring) {
   for (int index = blockIdx.x; index < p.items; index += gridDim.x) {
     const Item item(p, index);
@@ -140,11 +83,6 @@ __device__ __forceinline__ void load(const Params& p, Ring& ring) {
   }
   await_copies();
   await_predecessor();
-}
-
-// In cells of the tile.
-__device__ Place place_of(unsigned run) {
-  return {int(run / (kRunsW * kRunsH)), int(run / kRunsW % kRunsH * kRunH), int(run % kRunsW * kRunW)};
 }
 
 __device__ constexpr int point_offset(int chunk, int plane, int beside, int along) {
@@ -209,133 +147,14 @@ __device__ __forceinline__ void add(const uint4* stage, int own_row, Sums<kRun>&
   }
 }
 
-__device__ __forceinline__ void visit(const Params& p, int index, const Item& item, Sums<kRun>& sums) {
-  const auto cell = [&](int i) KG_INLINE {
-    const int run = threadIdx.x / 32 * 16 + i / kRun * 8 + threadIdx.x % 32 / 4;
-    const Place own = place_of(run);
-    const int d = item.cell.d + (D::kCells > 1 ? own.d * D::kLattice : 0);
-    return cell_of({item.n, 0, d, item.cell.h + (own.h + kRunsDown * i % kRun) * H::kLattice,
-                    item.cell.w + (own.w + !kRunsDown * i % kRun) * W::kLattice},
-                   p.out, run < kRuns);
-  };
-  const auto channel = [&](int j) KG_INLINE {
-    const int own = item.column_block * kColumns + channel_of<kTargetLast ? kStore : 1>(sums.column(j));
-    return Channel::of(item.group * kTargetChannels + own, kTargetChannels % kColumns == 0 || own < kTargetChannels);
-  };
-  const unsigned tiles = p.tiles_d.value * p.tiles_h.value * p.tiles_w.value;
-  const unsigned tile = index / (kColumnBlocks * p.groups.value);
-  p.visitor.visit<TileShape<2 * kRun, kColumns / 4, true, kTargetLast ? 1 : kStore, kTargetLast ? kStore : 1>>(
-      cell, channel, [&](int i, int j) KG_INLINE -> float& { return sums.at(i % kRun, i / kRun, j); },
-      {item.n, int(tile % tiles * 4 * kConsumers + threadIdx.x / 32)});
-}
-
-__device__ __forceinline__ void store(const Params& p, const Item& item, Sums<kRun>& sums) {
-  const int first = item.column_block * kColumns;
-  T* image = p.target + item.n * p.out.stride_n + (item.group * kTargetChannels + first) * p.out_stride_c;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int run = threadIdx.x / 32 * 16 + half * 8 + threadIdx.x % 32 / 4;
-    const Place own = place_of(run);
-    const Reach at = p.out.reach(item.cell.d + own.d * D::kLattice, item.cell.h + own.h * H::kLattice,
-                                 item.cell.w + own.w * W::kLattice);
-    if (run >= kRuns || at.d >= p.out.d) continue;
-    // A vector lies along the channels, or along w.
-#pragma unroll
-    for (int i = 0; i < kRun; i += kTargetLast ? 1 : kStore) {
-      const int down = kRunsDown * i * H::kLattice, right = !kRunsDown * i * W::kLattice;
-      if (at.h + down >= p.out.h || at.w + right >= p.out.w) continue;
-      T* to = image + (at.offset + down * p.out.stride_h + right * (kTargetLast ? p.out.stride_w : 1));
-#pragma unroll
-      for (int j = 0; j < kColumns / 4; j += kTargetLast ? kStore : 1) {
-        float values[kStore];
-#pragma unroll
-        for (int e = 0; e < kStore; ++e) values[e] = sums.at(i + e * !kTargetLast, half, j + e * kTargetLast);
-        const int channel = channel_of<kTargetLast ? kStore : 1>(sums.column(j));
-        if (kTargetChannels % kColumns == 0 || first + channel < kTargetChannels)
-          store_whole(Packed<T, kStore>::round(values), to + channel * (kTargetLast ? 1 : p.out_stride_c));
-      }
-    }
-  }
-}
-
-// Where rows are not made of aligned vectors, L2 is slow to piece sectors together. So a warp turns its sums over in
-// shared memory, eight channels at a time, and its lanes store adjacent cells.
-__device__ __forceinline__ void relay(const Params& p, const Item& item, Sums<kRun>& sums, float* buffer) {
-  constexpr int kCells = 16 * kRun, kPitch = kRelayWords / 8, kTurns = ceil_div(kCells, 32),
-                kTogether = kRun == 1 ? 2 : 1;
-  const int lane = threadIdx.x % 32, own_channel = lane / kCells, first = item.column_block * kColumns + own_channel;
-  T* image = p.target + item.n * p.out.stride_n + (item.group * kTargetChannels + first) * p.out_stride_c;
-  int offsets[kTurns];
-#pragma unroll
-  for (int turn = 0; turn < kTurns; ++turn) {
-    const int cell = turn * 32 + lane % kCells, run = threadIdx.x / 32 * 16 + cell / kRun;
-    const Place own = place_of(run);
-    const Reach at = p.out.reach(item.cell.d + own.d * D::kLattice, item.cell.h + own.h * H::kLattice,
-                                 item.cell.w + (own.w + cell % kRun) * W::kLattice);
-    offsets[turn] = run < kRuns && p.out.holds(at, {}) ? at.offset : -1;
-  }
-#pragma unroll
-  for (int block = 0; block < kColumns / 8; ++block) {
-    __syncwarp();
-#pragma unroll
-    for (int k = 0; k < 4 * kRun; ++k) {
-      const int i = k % kRun, half = k / kRun % 2, j = k / kRun / 2;
-      buffer[sums.column(j) * kPitch + (half * 8 + lane / 4) * kRun + i] = sums.at(i, half, 2 * block + j);
-    }
-    __syncwarp();
-#pragma unroll
-    for (int c = 0; c < 8; c += kTogether)
-#pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) {
-        const bool real =
-            offsets[turn] >= 0 && (kTargetChannels % kColumns == 0 || first + 8 * block + c < kTargetChannels);
-        const T value = narrow<T>(buffer[(c + own_channel) * kPitch + turn * 32 + lane % kCells]);
-        if (real) (image + (8 * block + c) * p.out_stride_c)[offsets[turn]] = value;
-      }
-  }
-}
-
-// The same for channels last with an odd number of channels. A warp turns over eight runs at a time, and its lanes
-// store adjacent elements.
-__device__ __forceinline__ void relay_last(const Params& p, const Item& item, Sums<kRun>& sums, float* buffer) {
-  constexpr int kCells = 8 * kRun, kValues = kCells * kTargetChannels;
-  const int lane = threadIdx.x % 32, first = item.group * kTargetChannels;
-  int* offsets = reinterpret_cast<int*>(buffer);
-  T *values = reinterpret_cast<T*>(offsets + kCells), *image = p.target + item.n * p.out.stride_n + first;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int run = threadIdx.x / 32 * 16 + half * 8 + lane / 4;
-    const Place own = place_of(run);
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      const Reach at =
-          p.out.reach(item.cell.d + own.d * D::kLattice, item.cell.h + (own.h + kRunsDown * i) * H::kLattice,
-                      item.cell.w + (own.w + !kRunsDown * i) * W::kLattice);
-      const int cell = kRunsDown ? i * 8 + lane / 4 : lane / 4 * kRun + i;
-      if (lane % 4 == 0) offsets[cell] = run < kRuns && p.out.holds(at, {}) ? at.offset : -1;
-#pragma unroll
-      for (int j = 0; j < kColumns / 4; ++j)
-        if (const int c = sums.column(j); c < kTargetChannels)
-          values[cell * kTargetChannels + c] = narrow<T>(sums.at(i, half, j));
-    }
-    __syncwarp();
-#pragma unroll 8
-    for (unsigned index = lane; index < kValues; index += 32) {
-      const unsigned cell = quotient<kTargetChannels>(index);
-      if (const int offset = offsets[cell]; offset >= 0)
-        image[offset + int(index - cell * kTargetChannels)] = values[index];
-    }
-  }
-}
-
 __device__ __forceinline__ void multiply(const Params& p, Ring& ring, float* buffer) {
-  const Place own = place_of(min(int(threadIdx.x / 32 * 16 + threadIdx.x % 16), kRuns - 1));
+  const Place own = place_of(nearest_run(threadIdx.x / 32 * 16 + threadIdx.x % 16));
   const int own_row =
       kWeightVectors + Points::at(0, own.d * D::kCellPitch, own.h * H::kCellPitch, own.w * W::kCellPitch);
   for (int index = blockIdx.x; index < p.items; index += gridDim.x) {
     const Item item(p, index);
     Sums<kRun> sums;
+    if constexpr (Fused::kPrefetches) visit<Moment::kAhead>(p, index, Item(p, forget_value(index)), sums);
 #pragma unroll
     for (int j = 0; j < kColumns / 4; ++j) {
       const int channel = item.column_block * kColumns + channel_of<kTargetLast ? kStore : 1>(sums.column(j));
@@ -350,7 +169,11 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring, float* buf
       ring.release();
       ring.advance();
     });
-    if constexpr (Fused::kExists) visit(p, index, item, sums);
+    if constexpr (Fused::kExists) visit<Moment::kSummed>(p, index, item, sums);
+    if constexpr (kPools) {
+      pool(sums);
+      visit<Moment::kPooled>(p, index, item, sums);
+    }
     if constexpr (!Fused::kStores) {
       continue;
     } else if constexpr (!kRelayWords) {

@@ -31,6 +31,17 @@ class Settings(NamedTuple):
     blocks: int
 
 
+def _pool_of(layer: Layer) -> tuple[int, int]:
+    """Returns the rows and the columns of a window of the fused pool."""
+    return (layer.fusion.pool[1].size, layer.fusion.pool[2].size) if layer.fusion.pool else (1, 1)
+
+
+def _can_pool(layer: Layer) -> bool:
+    """A window must lie in a thread's two runs, and be no part of another. The kernel sees no pool of single cells."""
+    apart = all(not window.before and window.size == window.stride for window in layer.fusion.pool)
+    return apart and layer.fusion.pool[0].is_identity and _pool_of(layer)[0] <= 2 and _pool_of(layer) != (1, 1)
+
+
 @dataclass(frozen=True)
 class Tiling(Offer):
     rates = RATES["staged"]
@@ -42,9 +53,13 @@ class Tiling(Offer):
     runs_down: bool
     direct: bool
 
+    @property
+    def pool(self) -> tuple[int, int]:
+        return _pool_of(self.layer)
+
     @cached_property
     def tile(self) -> Tile:
-        layer, run = self.layer, (self.run, 1) if self.runs_down else (1, self.run)
+        layer, run = self.layer, (self.run, 1) if self.runs_down else (self.pool[0], self.run)
         channels = layer.source_channels, layer.pitch(layer.source)
         return Tile(layer.source, layer.itemsize, *channels, self.cuts, self.chunks, self.direct, run)
 
@@ -73,19 +88,22 @@ class Tiling(Offer):
 
     @property
     def target_last(self) -> bool:
-        return self.layer.target.stride[4] > 1 or self.layer.target.size[4] == 1 == self.layer.target.stride[1]
+        target = self.layer.stored
+        return target.stride[4] > 1 or target.size[4] == 1 == target.stride[1]
 
     @cached_property
     def store(self) -> int:
-        target, itemsize = self.layer.target, self.layer.itemsize
+        target, itemsize = self.layer.stored, self.layer.itemsize
         if self.target_last:
             return target.vector(itemsize, math.gcd(self.layer.target_channels, self.columns // 4))
-        in_a_row = self.run if self.cuts[2].taps.lattice == 1 and not self.runs_down else 1
+        in_a_row = self.run // self.pool[1] if self.cuts[2].taps.lattice == 1 and not self.runs_down else 1
         return widest_vector(itemsize, in_a_row, target.size[4], target.alignment // itemsize)
 
     @cached_property
     def relay_words(self) -> int:
         """Counts the words of a warp's buffer, if its sums pass through one."""
+        if self.layer.fusion.pool:
+            return 0
         if self.target_last:
             channels, adjacent = self.layer.target_channels, self.layer.target.stride[1] == 1
             relays = adjacent and self.store == 1 and 1 < channels <= self.columns and channels % 2 == 1
@@ -122,15 +140,15 @@ class Tiling(Offer):
     @property
     def _streams(self) -> float:
         """Counts the tensors that a consumer reads or writes a value of, for each of its sums."""
-        fusion, target_bytes = self.layer.fusion, self.layer.target.elements * self.layer.itemsize
+        fusion, target_bytes = self.layer.fusion, self.layer.stored.elements * self.layer.itemsize
         spans_samples = self.layer.view.batch_as_depth and self.cuts[0].cells > 1
         return fusion.stores + fusion.other_bytes / target_bytes + fusion.sample_operands * spans_samples
 
     @property
     def fuses(self) -> bool:
         """A prologue runs on what passes through the loaders' registers."""
-        fusion = self.layer.fusion
-        return holds_enough(self.layer, self.columns) and not (fusion.pool or (fusion.prologue and self.direct))
+        spread = any(size > 1 and cut.taps.lattice > 1 for size, cut in zip(self.pool, self.cuts[1:], strict=True))
+        return holds_enough(self.layer, self.columns) and not (spread or (self.layer.fusion.prologue and self.direct))
 
     @property
     def partials(self) -> int:
@@ -160,7 +178,7 @@ class Tiling(Offer):
 
     def _store_clocks(self, r: Rates) -> float:
         itemsize, w = self.layer.itemsize, self.cuts[2]
-        stores = self.consumers * 4 * self.run * self.columns / 2 / self.store
+        stores = self.consumers * 4 * self.run * self.columns / 2 / self.store / math.prod(self.pool)
         sectors: float
         if self.target_last and not self.relay_words:
             sectors, ragged = 8 * ceil_div(4 * self.store * itemsize, 32), self.store * itemsize < 8
@@ -171,8 +189,11 @@ class Tiling(Offer):
             pieces = 32 / cells * (1 + cells / w.cells)
             return stores * (r.relayed + itemsize * w.taps.lattice * r.sector_written + 2 * pieces * r.ragged_written)
         else:
-            runs, gap = min(w.cells // self.tile.run[1], 8), self.tile.run[1] * w.taps.lattice * itemsize
-            aligned = w.cells * itemsize % 32 == 0 and self.layer.target.size[4] * itemsize % 32 == 0
+            runs, gap = (
+                min(w.cells // self.tile.run[1], 8),
+                self.tile.run[1] // self.pool[1] * w.taps.lattice * itemsize,
+            )
+            aligned = w.cells // self.pool[1] * itemsize % 32 == 0 and self.layer.stored.size[4] * itemsize % 32 == 0
             sectors = 32 / runs * min(runs * gap / 32 + 0.75 * (not aligned), runs)
             ragged = not aligned or self.store * itemsize < gap or runs * gap < 32
         return stores * (r.output + sectors * (r.sector_written + r.ragged_written * ragged))
@@ -181,8 +202,8 @@ class Tiling(Offer):
         stage = self.ring.stage_clocks(self.products, r)
         item = self.stages * self.reaching_share * stage + r.item + self._store_clocks(r) * self._streams
         w, layer = self.cuts[2], self.layer
-        splitting = split_sectors(layer, layer.target.size[4]) * (w.tiles > 1)
-        splitting *= r.split_sector + r.split_row * 32 / (w.cells * layer.itemsize)
+        splitting = split_sectors(layer, layer.stored.size[4]) * (w.tiles > 1)
+        splitting *= r.split_sector + r.split_row * 32 / (w.cells // self.pool[1] * layer.itemsize)
         return max(norm(self._turns() * item + stage, self.ring.dram_clocks(layer.nbytes, r)), splitting) + r.block
 
     def plan(self) -> Plan:
@@ -193,6 +214,7 @@ class Tiling(Offer):
             "Rows": self.tile.constants(self.ring.held(self.tile)),
             **channel_constants(layer),
             **constants_of(self, "target_last store relay_words run runs_down"),
+            **dict(zip(("kPoolH", "kPoolW"), self.pool, strict=True)),
             "kNarrow": self.products.narrow,
             "kUsedPoints": len(self.used_points),
             "used_point": self.used_points,
@@ -207,20 +229,22 @@ class Tiling(Offer):
 
 def tilings(layer: Layer) -> Iterator[Tiling]:
     """Takes a merged layer: a gather, or a scatter of stride 1, which is a gather through the reversed windows."""
-    if layer.scatters and any(w.stride > 1 for w in layer.windows):
+    if (layer.scatters and any(w.stride > 1 for w in layer.windows)) or (layer.fusion.pool and not _can_pool(layer)):
         return
     windows = tuple(w.reversed() if layer.scatters else w for w in layer.windows)
     if not (view := staged_view(replace(layer, windows=windows))):
         return
     may_copy = (False, True) if view.source.stride[1] == 1 else (False,)
+    rows, cells = _pool_of(layer)
+    runs = [(run, down) for run, down in RUNS if run % cells == 0 and not (down and layer.fusion.pool)]
     for each in mergings(view):
         slabs = chunk_choices(each.source_channels, layer.itemsize, 4)
-        kinds = itertools.product(MOST_SUMS, RUNS, column_choices(each.target_channels), may_copy)
+        kinds = itertools.product(MOST_SUMS, runs, column_choices(each.target_channels), may_copy)
         for consumers, (run, down), columns, direct in kinds:
             too_short = run * columns < 64 and run < min(4, windows[2 - down].out_extent // 8)
             if run * columns // 2 > MOST_SUMS[consumers] or too_short:
                 continue
-            shapes = cuts_of(view.windows, (run, 1) if down else (1, run), 64 * consumers)
+            shapes = cuts_of(view.windows, (run, 1) if down else (rows, run), 64 * consumers // rows)
             choices = itertools.product(shapes, slabs[len(slabs) > 1 :])
             alike = (Tiling(each, cuts, run, columns, chunks, consumers, down, direct) for cuts, chunks in choices)
             yield from promising(alike, Tiling.rough_clocks, Tiling.fits)

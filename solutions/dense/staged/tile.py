@@ -45,8 +45,10 @@ def staged_view(layer: Layer) -> Layer | None:
     if layer.windows[0].is_identity and layer.windows[0].extent == 1 and not layer.fusion.partial_words:
         windows = Window(extent=batch, out_extent=batch), *layer.windows[1:]
         source, target = _as_planes(layer.source), _as_planes(layer.target)
-        views.insert(0, replace(layer, windows=windows, source=source, target=target, view=View(batch_as_depth=True)))
-    near = (v for v in views if all(_fits_int32(v.windows, side, v.itemsize) for side in (v.source, v.target)))
+        fusion = layer.fusion._replace(pooled=layer.fusion.pooled and _as_planes(layer.fusion.pooled))
+        view = View(batch_as_depth=True)
+        views.insert(0, replace(layer, windows=windows, source=source, target=target, view=view, fusion=fusion))
+    near = (v for v in views if all(_fits_int32(v.windows, side, v.itemsize) for side in (v.source, v.stored)))
     return next(near, None) if layer.machine.has_wgmma else None
 
 

@@ -1,0 +1,157 @@
+// The way out for the sums of gemm.cu: past the visitor, through a pool if there is one, and into the target.
+#pragma once
+
+#include "dense/staged/items.cuh"
+
+namespace {
+
+// A pool leaves a thread this many runs, of this many values each.
+constexpr bool kPools = kPoolH * kPoolW > 1;
+constexpr int kHalves = 2 / kPoolH, kOutputs = kRun / kPoolW;
+static_assert(!kPools || !(kRunsDown || kRelayWords || kRun % kPoolW));
+
+template <Moment kMoment>
+__device__ __forceinline__ void visit(const Params& p, int index, const Item& item, Sums<kRun>& sums) {
+#ifdef KG_FUSED
+  constexpr bool kStored = (kMoment == Moment::kPooled) == kPools;
+  constexpr int kDown = kStored ? kPoolH : 1, kRight = kStored ? kPoolW : 1, kLength = kRun / kRight;
+  const auto cell = [&](int i) KG_INLINE {
+    const int run = threadIdx.x / 32 * 16 + i / kLength * 8 + threadIdx.x % 32 / 4;
+    const Place own = place_of(run);
+    const Extent at{item.n, 0, item.cell.d + (D::kCells > 1 ? own.d * D::kLattice : 0),
+                    (item.cell.h + (own.h + kRunsDown * i % kLength) * H::kLattice) / kDown,
+                    (item.cell.w + own.w * W::kLattice) / kRight + !kRunsDown * i % kLength * W::kLattice};
+    if constexpr (kStored) return cell_of(at, p.out, is_in_tile(run));
+    return cell_of(at, Extent{0, 0, p.out.d, p.visitor.further.h, p.visitor.further.w}, is_in_tile(run));
+  };
+  const auto channel = [&](int j) KG_INLINE {
+    const int own = item.column_block * kColumns + channel_of<kTargetLast ? kStore : 1>(sums.column(j));
+    return Channel::of(item.group * kTargetChannels + own, kTargetChannels % kColumns == 0 || own < kTargetChannels);
+  };
+  const unsigned tiles = p.tiles_d.value * p.tiles_h.value * p.tiles_w.value;
+  const unsigned tile = index / (kColumnBlocks * p.groups.value);
+  constexpr int kVector = kStored ? kStore : 1;
+  using Shape =
+      TileShape<2 / kDown * kLength, kColumns / 4, true, kTargetLast ? 1 : kVector, kTargetLast ? kVector : 1>;
+  p.visitor.visit<Shape, kMoment>(
+      cell, channel, [&](int i, int j) KG_INLINE -> float& { return sums.at(i % kLength, i / kLength, j); },
+      {item.n, int(tile % tiles * 4 * kConsumers + threadIdx.x / 32)});
+#endif
+}
+
+// The windows do not overlap, and each lies in one thread's runs. Their results take the first places.
+__device__ __forceinline__ void pool(Sums<kRun>& sums) {
+#ifdef KG_FUSED
+#pragma unroll
+  for (int k = 0; k < kHalves * kOutputs * kColumns / 4; ++k) {
+    const int output = k % kOutputs, half = k / kOutputs % kHalves, j = k / kOutputs / kHalves;
+    float result = sums.at(output * kPoolW, half, j);
+#pragma unroll
+    for (int i = 1; i < kPoolH * kPoolW; ++i)
+      result = Fused::Pool::join(result, sums.at(output * kPoolW + i % kPoolW, half + i / kPoolW, j));
+    sums.at(output, half, j) = result;
+  }
+#endif
+}
+
+__device__ __forceinline__ void store(const Params& p, const Item& item, Sums<kRun>& sums) {
+  const int first = item.column_block * kColumns;
+  T* image = p.target + item.n * p.out.stride_n + (item.group * kTargetChannels + first) * p.out_stride_c;
+#pragma unroll
+  for (int half = 0; half < kHalves; ++half) {
+    const int run = threadIdx.x / 32 * 16 + half * 8 + threadIdx.x % 32 / 4;
+    const Place own = place_of(run);
+    const Reach at = p.out.reach(item.cell.d + own.d * D::kLattice, (item.cell.h + own.h * H::kLattice) / kPoolH,
+                                 (item.cell.w + own.w * W::kLattice) / kPoolW);
+    if (!is_in_tile(run) || at.d >= p.out.d) continue;
+    // A vector lies along the channels, or along w.
+#pragma unroll
+    for (int i = 0; i < kOutputs; i += kTargetLast ? 1 : kStore) {
+      const int down = kRunsDown * i * H::kLattice, right = !kRunsDown * i * W::kLattice;
+      if (at.h + down >= p.out.h || at.w + right >= p.out.w) continue;
+      T* to = image + (at.offset + down * p.out.stride_h + right * (kTargetLast ? p.out.stride_w : 1));
+#pragma unroll
+      for (int j = 0; j < kColumns / 4; j += kTargetLast ? kStore : 1) {
+        float values[kStore];
+#pragma unroll
+        for (int e = 0; e < kStore; ++e) values[e] = sums.at(i + e * !kTargetLast, half, j + e * kTargetLast);
+        const int channel = channel_of<kTargetLast ? kStore : 1>(sums.column(j));
+        if (kTargetChannels % kColumns == 0 || first + channel < kTargetChannels)
+          store_whole(Packed<T, kStore>::round(values), to + channel * (kTargetLast ? 1 : p.out_stride_c));
+      }
+    }
+  }
+}
+
+// Where rows are not made of aligned vectors, L2 is slow to piece sectors together. So a warp turns its sums over in
+// shared memory, eight channels at a time, and its lanes store adjacent cells.
+__device__ __forceinline__ void relay(const Params& p, const Item& item, Sums<kRun>& sums, float* buffer) {
+  constexpr int kCells = 16 * kRun, kPitch = kRelayWords / 8, kTurns = ceil_div(kCells, 32),
+                kTogether = kRun == 1 ? 2 : 1;
+  const int lane = threadIdx.x % 32, own_channel = lane / kCells, first = item.column_block * kColumns + own_channel;
+  T* image = p.target + item.n * p.out.stride_n + (item.group * kTargetChannels + first) * p.out_stride_c;
+  int offsets[kTurns];
+#pragma unroll
+  for (int turn = 0; turn < kTurns; ++turn) {
+    const int cell = turn * 32 + lane % kCells, run = threadIdx.x / 32 * 16 + cell / kRun;
+    const Place own = place_of(run);
+    const Reach at = p.out.reach(item.cell.d + own.d * D::kLattice, item.cell.h + own.h * H::kLattice,
+                                 item.cell.w + (own.w + cell % kRun) * W::kLattice);
+    offsets[turn] = run < kRuns && p.out.holds(at, {}) ? at.offset : -1;
+  }
+#pragma unroll
+  for (int block = 0; block < kColumns / 8; ++block) {
+    __syncwarp();
+#pragma unroll
+    for (int k = 0; k < 4 * kRun; ++k) {
+      const int i = k % kRun, half = k / kRun % 2, j = k / kRun / 2;
+      buffer[sums.column(j) * kPitch + (half * 8 + lane / 4) * kRun + i] = sums.at(i, half, 2 * block + j);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int c = 0; c < 8; c += kTogether)
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        const bool real =
+            offsets[turn] >= 0 && (kTargetChannels % kColumns == 0 || first + 8 * block + c < kTargetChannels);
+        const T value = narrow<T>(buffer[(c + own_channel) * kPitch + turn * 32 + lane % kCells]);
+        if (real) (image + (8 * block + c) * p.out_stride_c)[offsets[turn]] = value;
+      }
+  }
+}
+
+// The same for channels last with an odd number of channels. A warp turns over eight runs at a time, and its lanes
+// store adjacent elements.
+__device__ __forceinline__ void relay_last(const Params& p, const Item& item, Sums<kRun>& sums, float* buffer) {
+  constexpr int kCells = 8 * kRun, kValues = kCells * kTargetChannels;
+  const int lane = threadIdx.x % 32, first = item.group * kTargetChannels;
+  int* offsets = reinterpret_cast<int*>(buffer);
+  T *values = reinterpret_cast<T*>(offsets + kCells), *image = p.target + item.n * p.out.stride_n + first;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int run = threadIdx.x / 32 * 16 + half * 8 + lane / 4;
+    const Place own = place_of(run);
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const Reach at =
+          p.out.reach(item.cell.d + own.d * D::kLattice, item.cell.h + (own.h + kRunsDown * i) * H::kLattice,
+                      item.cell.w + (own.w + !kRunsDown * i) * W::kLattice);
+      const int cell = kRunsDown ? i * 8 + lane / 4 : lane / 4 * kRun + i;
+      if (lane % 4 == 0) offsets[cell] = run < kRuns && p.out.holds(at, {}) ? at.offset : -1;
+#pragma unroll
+      for (int j = 0; j < kColumns / 4; ++j)
+        if (const int c = sums.column(j); c < kTargetChannels)
+          values[cell * kTargetChannels + c] = narrow<T>(sums.at(i, half, j));
+    }
+    __syncwarp();
+#pragma unroll 8
+    for (unsigned index = lane; index < kValues; index += 32) {
+      const unsigned cell = quotient<kTargetChannels>(index);
+      if (const int offset = offsets[cell]; offset >= 0)
+        image[offset + int(index - cell * kTargetChannels)] = values[index];
+    }
+  }
+}
+
+}  // namespace
