@@ -28,6 +28,7 @@ from harness.batch.seats import Seats
 from harness.cli.table import number
 from harness.device.memory import evaluation_bytes
 from harness.problem.source import run_module
+from solutions.graph.rewriting import FOLDED
 
 _TRACING = threading.Lock()  # The counter of products hooks every module, in every thread.
 NAMES = re.compile("conv|pooling", re.IGNORECASE)
@@ -40,7 +41,9 @@ class ModelNew(Model):
         {}
 """
 SWAPPED = SOLUTION.format("for m in self.modules(): m.__class__ = getattr(solutions, type(m).__name__, type(m))")
-FUSED = SOLUTION.format("solutions.fuse(self)")
+# The record keeps what a solution prints, and so what each chain became.
+REPORTING = "once = self.register_forward_hook(lambda *_: once.remove() or print(solutions.report(self)))"
+FUSED = SOLUTION.format(f"solutions.fuse(self)\n        {REPORTING}")
 ONE_LAYER = """
 import torch
 
@@ -114,6 +117,10 @@ def attempt(problem: Path, level: int, fuse: bool, baselines: tuple[str, ...], s
     return {"right": record.status == "correct", "summary": summary, "record": record.to_dict()}
 
 
+def _is_folded(record: Record) -> bool:
+    return FOLDED in (record.output or "")
+
+
 def table(rows: Sequence[sweep.Row]) -> str:
     records = {row["problem"]: Record.from_dict(row["record"]) for row in rows if "record" in row}
     lines = ["| Problem | Verdict | Floor ms | Tuned ms | Our ms | Over tuned | Off the floor |"]
@@ -123,7 +130,7 @@ def table(rows: Sequence[sweep.Row]) -> str:
         if r := records.get(name):
             times = (number(ms, "{:.2f}") for ms in (r.floor_ms, r.tuned_ms, r.time_ms))
             ratios = (number(ratio, "{:.2f}x") for ratio in (r.speedup_tuned, r.floor_share and 1 / r.floor_share))
-            cells = [r.status, *times, *ratios]
+            cells = [r.status + ", folded" * _is_folded(r), *times, *ratios]
         lines.append(f"| {name} | {' | '.join(cells)} |")
     return "\n".join(lines + _means(list(records.values())))
 
@@ -134,11 +141,16 @@ def _means(records: Sequence[Record]) -> list[str]:
         devices = ", ".join(sorted({r.device for r in records}))
         figures = f"{statistics.geometric_mean(gaps):.2f}x off the floor, and {max(gaps):.2f}x at worst"
         lines += ["", f"The {len(gaps)} problems that were timed on {devices} are {figures}."]
-    if gains := [r.speedup_tuned for r in records if r.speedup_tuned]:
-        figures = f"{statistics.geometric_mean(gains):.2f}x as fast as tuned (median {statistics.median(gains):.2f}x)"
-        losses = sum(gain < 1 for gain in gains)
-        lines += [f"The {len(gains)} with a baseline are {figures}, and {losses} of them lose."]
-    return lines
+    lines += _gains("with a baseline", records)
+    plain = [record for record in records if not _is_folded(record)]
+    return lines + _gains("in which no average was folded", plain) * (len(plain) < len(records))
+
+
+def _gains(which: str, records: Sequence[Record]) -> list[str]:
+    if not (gains := [r.speedup_tuned for r in records if r.speedup_tuned]):
+        return []
+    figures = f"{statistics.geometric_mean(gains):.2f}x as fast as tuned (median {statistics.median(gains):.2f}x)"
+    return [f"The {len(gains)} {which} are {figures}, and the slowest is at {min(gains):.3f}x."]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,8 +7,9 @@ from torch import fx
 
 from solutions.geometry import Layer
 from solutions.graph.blocks import Candidate, candidates, convolution_arguments, is_convolution
-from solutions.graph.cutting import WAITS
-from solutions.graph.editing import Refused, layout_of, value_of
+from solutions.graph.cutting import MOMENTS, WAITS
+from solutions.graph.editing import Refused, kind_of, layout_of, value_of
+from solutions.graph.pools import REDUCTIONS
 from solutions.ops.families import FAMILIES
 from solutions.ops.fused import Block
 from solutions.runtime import Copy, planner
@@ -41,6 +42,12 @@ def _stored_bytes(block: Block, layer: Layer) -> int:
     return sum(layout.elements * dtype.itemsize for layout, dtype in block.results(layer.dtype))
 
 
+def _only_rearranges(whole: Candidate) -> bool:
+    """Says whether all that fuses is a change of layout, which the reductions that follow can make in their pass."""
+    reduced = all(kind_of(user) in (*REDUCTIONS, *MOMENTS) for user in whole.left)
+    return reduced and whole.block.first.is_empty and not whole.block.pool
+
+
 def bare_clocks(node: Any, nbytes: int, launches: int) -> float:
     """Estimates a convolution with nothing fused, after some launches that move this many bytes in all."""
     layer = _layer(Block(convolution_arguments(node), layout_of(node), layout_of(node)), *node.args[:2])
@@ -64,7 +71,7 @@ def choose(node: Any) -> Chosen:
         clocks, left = choice.clocks, _stored_bytes(each.block, layer) + _stored_bytes(whole.block, layer)
         if each.block.prologue != whole.block.prologue:
             clocks += _pass_clocks(layer, 2 * layer.source.elements * layer.itemsize)
-        if each.block._replace(prologue=whole.block.prologue) != whole.block:
+        if each.block._replace(prologue=whole.block.prologue) != whole.block and not _only_rearranges(whole):
             clocks += _pass_clocks(
                 layer, left + sum(t.nbytes for t in set(whole.block.operands) - set(each.block.operands))
             )

@@ -7,6 +7,8 @@ import pytest
 from benchmarks import kernelbench
 from harness import Record
 from harness.device.memory import CONTEXTS_BYTES
+from harness.problem.locate import ROOT
+from solutions.graph.rewriting import FOLDED
 
 PROBLEM = """
 import torch
@@ -52,6 +54,7 @@ def test_with_fuse_it_judges_the_whole_problem_of_level_2(clone):
     assert kernelbench.main([str(clone), str(results), "--level", "2", "--fuse"]) == 0
     record = json.loads(results.read_text())["record"]
     assert record["status"] == "correct" and (record["emulated"] or record["custom_share"] > 0)
+    assert "conv on 4x2x12 float32: convolution" in record["output"]
 
 
 def test_level_2_takes_the_first_convolution_alone_and_counts_its_products(clone):
@@ -84,15 +87,29 @@ def test_the_memory_of_a_problem_grows_with_its_input_and_its_largest_result():
     assert kernelbench.memory_of(PROBLEM) - CONTEXTS_BYTES == 3 * 4 * (4 * 2 * 12 + 4 * 5 * 10)
 
 
-def test_the_means_cover_the_floor_with_or_without_a_baseline():
-    def row(name, **fields):
-        record = Record(name, "solution.py", "default", "float32", "channels_first", "forward", "a GPU", **fields)
-        return {"problem": name, "record": record.to_dict()}
+def row(name, **fields):
+    record = Record(name, "solution.py", "default", "float32", "channels_first", "forward", "a GPU", **fields)
+    return {"problem": name, "record": record.to_dict()}
 
+
+def test_a_problem_whose_average_was_folded_is_marked_and_also_left_out():
+    folded = row("a", status="correct", speedup_tuned=32, output=f"conv on 1x2x3, with mean {FOLDED}: convolution")
+    lines = kernelbench.table([folded, row("b", status="correct", speedup_tuned=2)]).splitlines()
+    assert lines[2].startswith("| a | correct, folded |") and lines[3].startswith("| b | correct |")
+    assert "are 8.00x" in lines[-2] and lines[-1].startswith("The 1 in which no average was folded are 2.00x")
+
+
+@pytest.mark.parametrize("run", sorted(ROOT.glob("benchmarks/runs/kernelbench_*.jsonl")), ids=lambda run: run.stem)
+def test_the_docs_show_each_stored_run(run):
+    rows = [json.loads(line) for line in run.read_text().splitlines()]
+    assert kernelbench.table(rows) in (ROOT / "docs/kernelbench.md").read_text()
+
+
+def test_the_means_cover_the_floor_with_or_without_a_baseline():
     rows = [row("a", floor_share=1, speedup_tuned=8), row("b", floor_share=1, speedup_tuned=0.5)]
     assert kernelbench.table([*rows, row("c", floor_share=1 / 8), {"problem": "d"}]).splitlines()[-2:] == [
         "The 3 problems that were timed on a GPU are 2.00x off the floor, and 8.00x at worst.",
-        "The 2 with a baseline are 2.00x as fast as tuned (median 4.25x), and 1 of them lose.",
+        "The 2 with a baseline are 2.00x as fast as tuned (median 4.25x), and the slowest is at 0.500x.",
     ]
 
 
