@@ -9,6 +9,7 @@ from solutions.geometry import Layout, Machine, ceil_div, dense
 from solutions.runtime import Plan
 from solutions.runtime.structs import Call, Tensor
 
+FILE = "epilogue/totals.cu"
 THREADS = 256
 BATCH = 8  # Partial results that a thread loads together.
 LEAST_OWN_PARTS = 16  # Of a thread, before another launch pays.
@@ -22,7 +23,7 @@ def _plan(kind: str, partial: Layout, target: Layout, machine: Machine) -> Plan:
     constants = {"kKind": list(TOTAL_WORDS).index(kind), "kThreads": THREADS, "kChannels": channels}
     constants |= {"kChannelsLast": last, "kBatch": BATCH}
     call = Call(Tensor.of(partial.as_volume()), Tensor.of(target.as_volume()), machine.multiprocessors)
-    return Plan("epilogue/totals.cu", torch.float32, machine, constants, None, call=call)
+    return Plan(FILE, torch.float32, machine, constants, None, call=call)
 
 
 def plans(kind: str, partial: Layout, machine: Machine) -> list[tuple[Plan, Layout]]:

@@ -16,6 +16,7 @@ from solutions.runtime import Copy, planner
 from solutions.runtime.plan import C_TYPES
 
 WIDE_CHANNELS = 256  # From here on, cuDNN is as fast on a bare layer in channels last.
+POOL_ALLOWANCE = 1.15  # A block that pools may seem this much slower, since it saves the memory of the whole output.
 VALUES_PER_CLOCK = 100  # That one instruction takes on a multiprocessor, whose peak is 128.
 
 
@@ -68,7 +69,8 @@ def choose(node: Any) -> Chosen:
         layer = _layer(each.block, each.inputs[0], weight)
         if not (choice := _best(layer)):
             continue
-        clocks, left = choice.clocks, _stored_bytes(each.block, layer) + _stored_bytes(whole.block, layer)
+        clocks = choice.clocks / (POOL_ALLOWANCE if each.block.pool else 1)
+        left = _stored_bytes(each.block, layer) + _stored_bytes(whole.block, layer)
         if each.block.prologue != whole.block.prologue:
             clocks += _pass_clocks(layer, 2 * layer.source.elements * layer.itemsize)
         if each.block._replace(prologue=whole.block.prologue) != whole.block and not _only_rearranges(whole):

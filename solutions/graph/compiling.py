@@ -13,12 +13,14 @@ from torch import fx
 from torch.utils.weak import WeakIdKeyDictionary
 
 from harness.build.journal import JOURNAL
+from solutions.epilogue import totals
 from solutions.graph import decompositions, rewriting
 from solutions.graph.editing import VIEWS, kind_of
 from solutions.runtime import torch_private
 from solutions.runtime.kernel import Kernel, build_all
 
 MOST_FORMS = 64  # Of one graph. Further sizes go to PyTorch's compiler, which can leave them open.
+NORM_READS = 8  # A norm's second pass reads five tensors or more, and should still be one kernel with what follows it.
 _TRACING = threading.RLock()  # torch's tracers keep their state in globals.
 
 # Each line comes with a weak reference to the weights that it is about, if it has any.
@@ -49,7 +51,8 @@ def _compiled(module: fx.GraphModule, values: Sequence[Any], lines: Lines) -> Ca
         return module.forward
     with ThreadPoolExecutor(1) as thread:
         building = thread.submit(build_all, map(Kernel, plans), progress=True)
-        rest = torch_private.compile_with_inductor(module, list(values))
+        normalizes = any(plan.file == totals.FILE for plan in plans)
+        rest = torch_private.compile_with_inductor(module, list(values), NORM_READS * normalizes)
         building.result()
     return rest
 

@@ -35,7 +35,9 @@ def _is_affine(node: Any, cut: Cut) -> bool:
     return linear and in_place and wide and all(size.numel() == 1 for size in others)
 
 
-def _joined(editor: Editor, node: fx.Node, dim: int, groups: Sequence[range], kind: Any, scales: Any = None) -> fx.Node:
+def _joined(
+    editor: Editor, node: fx.Node, dim: int, groups: Sequence[range], kind: Any, scales: Sequence[int] = ()
+) -> fx.Node:
     """Gives `dim` one element for each group: the sum or the mean of that group, times its scale."""
     listed, extent = [list(group[:2]) for group in groups], value_of(node).shape[dim]
     if set(scales or [1]) == {1} and sorted(listed) == [[index] for index in range(extent)]:
@@ -59,7 +61,7 @@ def _convolution(editor: Editor, node: Any, axes: Sequence[FoldedAxis], count: i
         weight = editor.reshaped(editor.permuted(grouped, (0, 2, 1, 3)), (made * a.groups, -1, *taps))
     for dim, axis in enumerate(axes, 2):
         x = _joined(editor, x, dim, axis.sources, aten.mean.dim) if axis.sources else x
-        counts = axis.sources and [len(each) for each in axis.sources]
+        counts = [len(each) for each in axis.sources or ()]
         weight = _joined(editor, weight, dim, axis.taps, aten.sum.dim_IntList, counts)
     weight = editor.converted(editor.call(aten.mul.Tensor, weight, 1 / count), own.dtype, own.device)
     x = node.args[0] if x is wide else editor.converted(x, own.dtype, own.device)

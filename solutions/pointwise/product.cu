@@ -100,7 +100,7 @@ struct Sums {
 };
 
 // The weights' side of the product runs over the channels. Two adjacent columns are one aligned word if kPair is 2.
-template <Moment kMoment>
+// Other blocks hide the latency of a chain's loads, so nothing is prefetched.
 __device__ __forceinline__ void visit(const Params& p, int slice, int row, int column, Sums& sums) {
   constexpr int kRows = kWarpRows / 8, kColumns = kWarpColumns / 4;
   const auto row_of = [&](int i) { return row + sums.first_row + 8 * i + int(threadIdx.x % 32 / 4); };
@@ -110,7 +110,7 @@ __device__ __forceinline__ void visit(const Params& p, int slice, int row, int c
   const auto sum = [&](int i, int j) -> float& { return sums.of[i / 2][j / 2][i % 2 * 2 + j % 2]; };
   const int rows = p.s.product.rows, columns = p.s.product.length;
   if constexpr (Left::kWeights) {
-    p.visitor.visit<TileShape<kColumns, kRows, false, kPair>, kMoment>(
+    p.visitor.visit<TileShape<kColumns, kRows, false, kPair>>(
         [&](int j) { return column_of(j) < columns ? Cell{slice, column_of(j), true} : Cell{slice, 0, false}; },
         [&](int i) { return Channel::of(row_of(i), row_of(i) < rows); },
         [&](int j, int i) -> float& { return sum(i, j); });
@@ -119,7 +119,7 @@ __device__ __forceinline__ void visit(const Params& p, int slice, int row, int c
       const unsigned at = min(row_of(i), rows - 1), positions = p.s.positions;
       return Cell{int(at / positions), int(at % positions), row_of(i) < rows};
     };
-    p.visitor.visit<TileShape<kRows, kColumns, false, 1, kPair>, kMoment>(
+    p.visitor.visit<TileShape<kRows, kColumns, false, 1, kPair>>(
         cell, [&](int j) { return Channel::of(column_of(j), column_of(j) < columns); }, sum);
   }
 }
@@ -152,7 +152,6 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) pointwise_product(cons
   }
 
   Sums sums;
-  if constexpr (Fused::kPrefetches) visit<Moment::kAhead>(p, slice, row, column, sums);
   if (!kSums && p.visitor.bias)
     sums.each_pair([&](int i, int j, float* pair) {
 #pragma unroll
@@ -192,7 +191,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) pointwise_product(cons
   sums.each_row([&](int i, float sum) {
     if (rows_too && row + i < rows) const_cast<T*>(p.visitor.bias)[row + i] = narrow<T>(sum);
   });
-  if constexpr (Fused::kExists) visit<Moment::kSummed>(p, slice, row, column, sums);
+  if constexpr (Fused::kExists) visit(p, slice, row, column, sums);
   // The tile of C takes the stages' place.
   __syncthreads();
   sums.each_pair([&](int i, int j, const float* pair) {

@@ -105,10 +105,15 @@ def boxed(function: Any) -> Any:
     return function
 
 
-def compile_with_inductor(module: Any, examples: list[Any]) -> Any:
+def compile_with_inductor(module: Any, examples: list[Any], inlined_reads: int = 0) -> Any:
+    """Inductor stores a value with several users if it reads more tensors than some number, which this can raise."""
     from torch._inductor import compile
 
-    return compile(module, examples)
+    return compile(
+        module,
+        examples,
+        {"realize_reads_threshold": max(inlined_reads, torch._inductor.config.realize_reads_threshold)},
+    )
 
 
 def watching_hooks(compiled: Any) -> Any:

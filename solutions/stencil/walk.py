@@ -47,7 +47,8 @@ class Walk(Offer):
         return cost.least_clocks(self.tiling, self.step, self.rates)
 
     def clocks(self, r: Rates) -> float:
-        return cost.clocks(self.tiling, self.step, self.steps, self.parts, r)
+        factor = r.rearranging if self.layer.source.channels_last != self.layer.target.channels_last else 1
+        return factor * cost.clocks(self.tiling, self.step, self.steps, self.parts, r)
 
     def variants(self) -> Iterator[Self]:
         t = self.tiling

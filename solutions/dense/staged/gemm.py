@@ -19,6 +19,7 @@ MOST_PRODUCTS = 240  # In the unrolled body of a stage, which bounds the build's
 MOST_SUMS = {2: 128, 3: 96}  # Registers a thread, for each number of consumers.
 RUNS = (1, False), *itertools.product((2, 4, 8), (False, True)), (3, True)  # Lengths, and whether they lie along h.
 MOST_TAP_GROUPS = 32
+OPERAND_VALUES = 24  # That a consumer must have room for, to hide the latency of a chain's loads.
 LONG_ITEM = 40_000  # Clocks. Items this long and of unequal lengths get a block each, and the GPU balances them.
 
 
@@ -140,9 +141,17 @@ class Tiling(Offer):
     @property
     def _streams(self) -> float:
         """Counts the tensors that a consumer reads or writes a value of, for each of its sums."""
-        fusion, target_bytes = self.layer.fusion, self.layer.stored.elements * self.layer.itemsize
         spans_samples = self.layer.view.batch_as_depth and self.cuts[0].cells > 1
-        return fusion.stores + fusion.other_bytes / target_bytes + fusion.sample_operands * spans_samples
+        return self.layer.fusion.stores + self._other_streams + self.layer.fusion.sample_operands * spans_samples
+
+    @property
+    def _other_streams(self) -> float:
+        return self.layer.fusion.other_bytes / (self.layer.stored.elements * self.layer.itemsize)
+
+    def _cramped_clocks(self, r: Rates) -> float:
+        """A consumer with no registers to spare has few of a chain's loads under way at a time."""
+        cramped = self.ring.consumer_registers - self.ring.needed_registers < OPERAND_VALUES * self.layer.itemsize / 4
+        return cramped * self._other_streams * self.run * self.columns * self.layer.itemsize / 8 * r.cramped_word
 
     @property
     def fuses(self) -> bool:
@@ -201,6 +210,7 @@ class Tiling(Offer):
     def clocks(self, r: Rates) -> float:
         stage = self.ring.stage_clocks(self.products, r)
         item = self.stages * self.reaching_share * stage + r.item + self._store_clocks(r) * self._streams
+        item += self._cramped_clocks(r)
         w, layer = self.cuts[2], self.layer
         splitting = split_sectors(layer, layer.stored.size[4]) * (w.tiles > 1)
         splitting *= r.split_sector + r.split_row * 32 / (w.cells // self.pool[1] * layer.itemsize)
