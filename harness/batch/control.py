@@ -9,6 +9,7 @@ from harness.options import Options
 from harness.problem.locate import Job
 from harness.problem.source import write_source
 
+LEAST_SOLUTIONS = 9  # Of the problem, before one more evaluation pays.
 SOLUTION = """
 from pathlib import Path
 

@@ -87,7 +87,7 @@ class Local:
     def _start_control(self, tasks: Sequence[Task]) -> None:
         """Uses a GPU while the first builds run, if that spares many solutions the wait for one of their own."""
         first = [task for task in tasks if task.reference == tasks[0].reference]
-        if self.on_gpu and len(first) > MOST_ON_A_GPU:
+        if self.on_gpu and len(first) >= control.LEAST_SOLUTIONS:
             job = control.job_of(first[0], Path(tempfile.mkdtemp(dir=self._scratch)))
             arguments = first[0], job, control.options_of(self._options), next(iter(self._seats))
             threading.Thread(target=self._judge, args=arguments, daemon=True).start()

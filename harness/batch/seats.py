@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from harness.batch.work import Outcome
 
-MOST_ON_A_GPU = 8  # They still take turns to time, so more would only wait.
+MOST_ON_A_GPU = 16  # They start and are checked together, and then take turns to time.
 USABLE_SHARE = 0.5  # Of a GPU's memory. The rest is for solutions that take more than their reference.
 
 
