@@ -98,8 +98,8 @@ def _device_bytes() -> float:
 
 
 @cache
-def _judged(reference: str, fuse: bool, baselines: tuple[str, ...]) -> list[Record]:
-    """Several problems of level 2 start with the same convolution."""
+def _judged(reference: str, fuse: bool, baselines: tuple[str, ...], seats: int) -> list[Record]:
+    """Several problems of level 2 start with the same convolution. A run with more `seats` is another run."""
     return evaluate(reference, reference + (FUSED if fuse else SWAPPED), baselines=baselines, timing_seconds=0.5)
 
 
@@ -110,7 +110,10 @@ def attempt(problem: Path, level: int, fuse: bool, baselines: tuple[str, ...], s
             reference = reference_of(problem, level == 2 and not fuse)
             wanted = seats.for_memory(memory_of(reference) / _device_bytes())
         with seats.taken(lambda: wanted):
-            (record,) = _judged(reference, fuse, baselines)
+            (record,) = _judged(reference, fuse, baselines, wanted)
+        if record.time_ms and len(record.baselines_ms) < len(baselines):  # The others may have taken its memory.
+            with seats.taken(lambda: seats.each):
+                (record,) = _judged(reference, fuse, baselines, seats.each)
     except UsageError as error:
         return {"right": False, "summary": str(error)}
     summary = f"{record.time_ms:.3f} ms" if record.time_ms else f"{record.status}: {record.message}"

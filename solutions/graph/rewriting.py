@@ -7,6 +7,7 @@ from torch import fx
 
 from solutions.geometry import machine_of
 from solutions.graph import choosing, folding, pools, splicing
+from solutions.graph.bias import with_late_bias
 from solutions.graph.blocks import is_convolution, is_in_memory
 from solutions.graph.cutting import IDENTITIES
 from solutions.graph.decompositions import simplify
@@ -52,11 +53,12 @@ def _ends_chains(node: fx.Node) -> bool:
     return node.op == "output" or node.target is FUSED or is_convolution(node)
 
 
-def _fold(node: Any, found: Rewritten) -> None:
+def _convolution(node: Any, found: Rewritten) -> None:
     weight, label = node.args[1], _label(node)
     with contextlib.suppress(Refused, ValueError):
         node, name = folding.fold(node)
         label += f", with {name} {FOLDED}"
+    node = with_late_bias(node)
     tidy(node.graph)
     _fuse(node, found, Note(weight, label))
 
@@ -99,7 +101,7 @@ def rewrite(graph: fx.Graph, device_type: str) -> Rewritten:
     simplify(graph)
     for node in [node for node in graph.nodes if is_convolution(node)]:
         if value_of(node).device.type == device_type:
-            _fold(node, found)
+            _convolution(node, found)
     for node in [node for node in graph.nodes if kind_of(node) in pools.KINDS]:
         with contextlib.suppress(Refused, ValueError):
             if value_of(node.args[0]).device.type == device_type:

@@ -83,6 +83,16 @@ def test_problems_run_side_by_side_as_far_as_they_fit(clone, monkeypatch, gigaby
     assert max(company) == together
 
 
+def test_a_problem_that_lost_a_baseline_in_company_is_timed_again_alone(clone, monkeypatch):
+    def judged(reference, fuse, baselines, seats):
+        times = dict.fromkeys(baselines if seats == 4 else baselines[:1], 2.0)
+        return [Record(*"pscdlpd", status="correct", time_ms=1.0, baselines_ms=times)]
+
+    monkeypatch.setattr(kernelbench, "_judged", judged)
+    assert kernelbench.main([str(clone), str(results := clone / "results.jsonl"), "--jobs", "4"]) == 0
+    assert list(json.loads(results.read_text())["record"]["baselines_ms"]) == ["cudnn", "compile"]
+
+
 def test_the_memory_of_a_problem_grows_with_its_input_and_its_largest_result():
     assert kernelbench.memory_of(PROBLEM) - CONTEXTS_BYTES == 3 * 4 * (4 * 2 * 12 + 4 * 5 * 10)
 

@@ -192,6 +192,20 @@ def test_a_norm_is_right_where_the_mean_is_far_larger_than_the_spread(device, fa
     assert "var became" in check(model, torch.randn(2, 8, 21, 30), device=device)
 
 
+@pytest.mark.parametrize("family", ["flat", "staged", "gather"])
+@pytest.mark.parametrize(
+    "measure", [F.instance_norm, lambda y: y - y.mean(3, keepdim=True), lambda y: F.max_pool2d(y, 3, 2).var((2, 3))]
+)
+def test_a_bias_that_a_later_step_removes_is_rounded_into_the_sums_once(device, family, measure, fusing):
+    fusing(family)
+    layer, x = nn.Conv2d(64, 16, 3), 1e-5 * torch.randn(2, 64, 9, 12)
+    layer.bias.data.uniform_(1.1, 1.9)
+    exact = copy.deepcopy(layer).double()(x.double())
+    model = solutions.fuse(Block(lambda layer, x: (y := layer(x), measure(y)), layer).to(device))
+    assert (model(x.to(device))[0].cpu() - exact).abs().max() <= torch.finfo(torch.float32).eps
+    assert f"{family}/" in solutions.report(model)
+
+
 def test_partial_results_are_joined_in_two_launches_where_they_are_many(device, fusing, launches, monkeypatch):
     monkeypatch.setattr(totals, "LEAST_OWN_PARTS", 1)
     fusing("flat")

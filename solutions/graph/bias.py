@@ -1,0 +1,45 @@
+"""Takes the bias out of a convolution whose outputs are later measured against each other, as in a norm.
+
+A kernel starts its sums from the bias, and tensor cores cut each sum short as they add to it. That costs some tens of
+units in the bias's last place. It shows only where a later step removes a bias that is far larger than the rest, so
+there the chain adds the bias to the finished sums.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from solutions.graph.cutting import IDENTITIES, MOMENTS
+from solutions.graph.editing import VIEWS, Editor, aten, kind_of, value_of
+from solutions.graph.lowering import LOWERINGS
+from solutions.graph.pools import KINDS, REDUCTIONS
+
+CARRIERS = {*LOWERINGS, *IDENTITIES, *VIEWS, *KINDS, *REDUCTIONS, aten.slice, aten.select, aten.cat, aten.expand}
+
+
+def _may_cancel(node: fx.Node) -> bool:
+    """Says whether the node's values reach a variance, or both sides of a difference."""
+    reached, pending = {node}, [node]
+    while pending:
+        for user in pending.pop().users:
+            both = kind_of(user) is aten.sub and sum(each in reached for each in user.all_input_nodes) == 2
+            if both or kind_of(user) in MOMENTS:
+                return True
+            if user not in reached and (kind_of(user) in CARRIERS or user.target is operator.getitem):
+                reached.add(user)
+                pending.append(user)
+    return False
+
+
+def with_late_bias(node: Any) -> fx.Node:
+    """Returns the convolution that takes the node's place, or else the node. A 16-bit result hides the error anyway."""
+    (x, weight, bias, *rest), result = node.args, value_of(node)
+    if bias is None or result.dtype != torch.float32 or not _may_cancel(node):
+        return node
+    editor = Editor(node)
+    sums = editor.call(node.target, x, weight, None, *rest)
+    shift = editor.reshaped(bias, (result.shape[1], *[1] * (result.dim() - 2)))
+    editor.replace(node, editor.call(aten.add.Tensor, sums, shift))
+    return sums
