@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from solutions.graph.blocks import convolution_arguments
 from solutions.graph.cutting import IDENTITIES, MOMENTS
 from solutions.graph.editing import VIEWS, Editor, aten, kind_of, value_of
 from solutions.graph.lowering import LOWERINGS
@@ -34,9 +35,13 @@ def _may_cancel(node: fx.Node) -> bool:
 
 
 def with_late_bias(node: Any) -> fx.Node:
-    """Returns the convolution that takes the node's place, or else the node. A 16-bit result hides the error anyway."""
-    (x, weight, bias, *rest), result = node.args, value_of(node)
-    if bias is None or result.dtype != torch.float32 or not _may_cancel(node):
+    """Returns the convolution that takes the node's place, or else the node.
+
+    A 16-bit result hides the error anyway, and a depthwise layer sums in float32 as PyTorch's does.
+    """
+    (x, weight, bias, *rest), result, a = node.args, value_of(node), convolution_arguments(node)
+    depthwise = a.kind == "depthwise" or 1 < a.groups == value_of(x).shape[1]
+    if bias is None or result.dtype != torch.float32 or depthwise or not _may_cancel(node):
         return node
     editor = Editor(node)
     sums = editor.call(node.target, x, weight, None, *rest)
