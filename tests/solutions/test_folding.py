@@ -6,12 +6,14 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 from solutions.geometry import Arguments, Window, windows_of
 from solutions.geometry.averaging import folded_axis
 from solutions.graph import choosing
-from solutions.graph.rewriting import FOLDED
+from solutions.graph.rewriting import FOLDED, rewrite
 from tests.solutions.oracle import DTYPES, seeds
 from tests.solutions.test_chains import Block, Function, check
 
@@ -85,3 +87,14 @@ def test_an_average_folds_through_scales_and_shifts(device, seed, folding):
 def test_nothing_else_folds(device, function, folding):
     model = Block(lambda layer, x: function(layer(x), x), nn.Conv2d(8, 8, 3, padding=1))
     assert FOLDED not in check(model, torch.randn(2, 8, 6, 6), device=device)
+
+
+@pytest.mark.parametrize(("size", "folds"), [(512, True), (4, False)])
+def test_it_folds_only_where_the_products_outweigh_the_further_launches(size, folds):
+    def model(x, weight):
+        return F.avg_pool2d(F.conv2d(x, weight, padding=1), 4)
+
+    with FakeTensorMode():
+        traced = make_fx(model, tracing_mode="fake")(torch.empty(8, 32, size, size), torch.empty(64, 32, 3, 3))
+    notes, _ = rewrite(traced.graph, "cpu")
+    assert (FOLDED in notes[0].text) == folds
