@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from solutions.geometry import INT32_LIMIT, Layer, ceil_div
+from solutions.geometry import INT32_LIMIT, C, Layer, W, ceil_div
 from solutions.runtime import RATES, Offer, Rates
 from solutions.stencil import cost, search
 from solutions.stencil.tiling import Tiling
@@ -18,6 +18,13 @@ def part_bytes(layer: Layer) -> int:
 
 def most_parts(layer: Layer) -> int:
     return max(int(SCRATCH_SHARE * layer.source.elements * layer.itemsize) // part_bytes(layer), 1)
+
+
+def _rearranges(layer: Layer) -> bool:
+    """Says whether the two sides differ in layout. A side with one channel or one column may be in both."""
+    source, target = layer.source, layer.target
+    distinct = min(source.size[C], source.size[W], target.size[C], target.size[W]) > 1
+    return distinct and source.channels_last != target.channels_last
 
 
 class March(NamedTuple):
@@ -47,7 +54,7 @@ class Walk(Offer):
         return cost.least_clocks(self.tiling, self.step, self.rates)
 
     def clocks(self, r: Rates) -> float:
-        factor = r.rearranging if self.layer.source.channels_last != self.layer.target.channels_last else 1
+        factor = r.rearranging if _rearranges(self.layer) else 1
         return factor * cost.clocks(self.tiling, self.step, self.steps, self.parts, r)
 
     def variants(self) -> Iterator[Self]:

@@ -9,11 +9,13 @@ import torch
 import solutions
 from benchmarks.tune.rows import Row
 from harness.build import BuildError, NotEmulated
-from solutions.geometry import Machine
+from solutions.depthwise.stencil import STENCIL
+from solutions.geometry import Arguments, Machine, dense
 from solutions.geometry.machine import EMULATED
 from solutions.ops.families import FAMILIES
+from solutions.ops.operator import layer_of
 from solutions.replay import cast
-from solutions.runtime import Family, Offer, planner
+from solutions.runtime import RATES, Family, Offer, Rates, planner
 from solutions.runtime.kernel import Kernel
 
 H100 = Machine((9, 0), 132, 227 << 10)
@@ -39,6 +41,16 @@ def test_a_layer_gets_the_family_that_suits_it(row, family):
 @pytest.mark.parametrize(("name", "senders"), [("first_of_image", 1), ("wav2vec_first", 0)])
 def test_the_consumers_start_their_own_stores_where_a_sender_would_fall_behind(name, senders):
     assert planner.choose(Row(name, "float32", False, "forward").layer(H100), FAMILIES).offer.senders == senders
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(("extent", "rearranges"), [(1, False), (5, True)])
+def test_a_stencil_is_charged_for_a_change_of_layout_only_if_there_is_one(last, extent, rearranges):
+    x, y = dense((8, 64, extent + 2, extent + 2), last), dense((8, 64, extent, extent), not last)
+    arguments = Arguments("depthwise", (), (1, 1), (0, 0), (1, 1))
+    layer = layer_of(arguments, x, y, dense((64, 1, 3, 3), False), torch.float32, H100)
+    offers, free = list(STENCIL.offers(layer)), Rates(**vars(RATES["stencil"]) | {"rearranging": 1})
+    assert {offer.clocks(offer.rates) > offer.clocks(free) for offer in offers} == {rearranges}
 
 
 def test_a_transposed_convolution_is_the_input_gradient_of_its_convolution(chosen):
