@@ -18,7 +18,7 @@ from solutions.graph import choosing
 from solutions.graph.blocks import convolution_arguments, pool_after
 from solutions.graph.cutting import FLOATS, IDENTITIES, Cut
 from solutions.graph.editing import VIEWS, Editor, Refused, arguments_of, aten, base_of, kind_of, name_of, value_of
-from solutions.graph.grid import Grid, scattered
+from solutions.graph.grid import Grid
 from solutions.ops.convolution import DENSE
 
 LAUNCHES = 3  # That the new weights and the averaged input take, as a rule.
@@ -54,7 +54,8 @@ def _joined(
 def _convolution(editor: Editor, node: Any, axes: Sequence[FoldedAxis], count: int) -> fx.Node:
     """Makes the convolution whose outputs are the means over `count` of the node's."""
     a, own = convolution_arguments(node), value_of(node)
-    x, weight = wide, _ = [editor.converted(each, torch.float32, own.device) for each in node.args[:2]]
+    widened, weight = (editor.converted(each, torch.float32, own.device) for each in node.args[:2])
+    x = widened
     if a.kind == "transposed":
         _, made, *taps = value_of(weight).shape
         grouped = editor.reshaped(weight, (a.groups, value_of(x).shape[1] // a.groups, made, math.prod(taps)))
@@ -64,7 +65,7 @@ def _convolution(editor: Editor, node: Any, axes: Sequence[FoldedAxis], count: i
         counts = [len(each) for each in axis.sources or ()]
         weight = _joined(editor, weight, dim, axis.taps, aten.sum.dim_IntList, counts)
     weight = editor.converted(editor.call(aten.mul.Tensor, weight, 1 / count), own.dtype, own.device)
-    x = node.args[0] if x is wide else editor.converted(x, own.dtype, own.device)
+    x = node.args[0] if x is widened else editor.converted(x, own.dtype, own.device)
     _, _, stride, dilation, padding = zip(*axes, strict=True)
     folded = Arguments("dense", (), stride, sum(zip(*padding, strict=True), ()), dilation, groups=a.groups)
     return editor.call(DENSE.forward, x, weight, node.args[2], *DENSE.values(folded))
@@ -95,6 +96,5 @@ def fold(node: Any) -> tuple[fx.Node, str]:
         new[step] = editor.call(step.target, *arguments, **keywords)
     result, scale = new[base_of(user.all_input_nodes[0])], found.scale * count
     result = result if math.isclose(scale, 1) else editor.call(aten.mul.Tensor, result, scale)
-    in_order = found.probe.is_contiguous()
-    editor.replace(found.node, result if in_order else scattered(editor, result, found.grid.atoms(found.probe)))
+    editor.replace(found.node, found.grid.placed(editor, result, found.probe))
     return new[node], name_of(user)

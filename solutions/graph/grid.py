@@ -71,6 +71,10 @@ class Grid(NamedTuple):
         closest = min(zip(strides, atoms, strict=True), default=None)
         return closest is not None and closest[1].axis == CHANNEL
 
+    def placed(self, editor: Editor, node: fx.Node, probe: torch.Tensor) -> fx.Node:
+        """Takes a tensor whose elements are in the grid's order, and brings them into the probe's."""
+        return node if probe.is_contiguous() else scattered(editor, node, self.atoms(probe))
+
     def gathered(self, editor: Editor, node: fx.Node, probe: torch.Tensor) -> tuple[fx.Node, Strided]:
         """Takes a tensor that broadcasts to the probe. Returns it, or else a copy, with its strides along the grid."""
         atoms, dtype = self.atoms(probe), value_of(node).dtype

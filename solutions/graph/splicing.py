@@ -53,10 +53,9 @@ def splice(root: fx.Node, candidate: Candidate) -> None:
     bases = {node: base_of(node) for node in cut.held}
     for nodes, result in zip(groups, results, strict=False):
         for node in nodes:
-            atoms, as_it_is = cut.grid.atoms(cut.held[node].probe), cut.held[node].probe.is_contiguous()
             # A copy that shares the values of another result must still not share its memory.
             own = result if bases[node] is bases[nodes[0]] else editor.call(aten.clone.default, result)
-            editor.replace(node, own if as_it_is else scattered(editor, own, atoms))
+            editor.replace(node, cut.grid.placed(editor, own, cut.held[node].probe))
     tidy(root.graph)
 
 
