@@ -26,9 +26,14 @@ __device__ __forceinline__ Packed<Element, kCount> load_unchanging(const Element
 #endif
 }
 
-// With kLikeTarget, the tensor has the target's strides, width and alignment, and so the same vectors.
-template <class Element, Pitch kSample, Pitch kChannel, Pitch kPosition, bool kLikeTarget>
+// With kVectors the tensor is aligned, and has a vector of up to 16 bytes wherever the target has one, along each axis
+// that it varies along.
+template <class Element, Pitch kSample, Pitch kChannel, Pitch kPosition, bool kVectors>
 struct Access {
+  static __device__ constexpr int vector(Pitch pitch, int count) {
+    return !kVectors || pitch == kNone ? 1 : count * sizeof(Element) < 16 ? count : 16 / sizeof(Element);
+  }
+
   template <class Tile>
   static __device__ __forceinline__ Element* address(const Strided& tensor, const Tile& t, int i, int j) {
     const auto times = [](Pitch pitch, int index, int64_t stride) -> int64_t {
@@ -41,7 +46,7 @@ struct Access {
 
   template <class Tile>
   static __device__ __forceinline__ float load(const Strided& tensor, const Tile& t, int i, int j) {
-    constexpr int kCells = kLikeTarget ? Tile::kCellVector : 1, kChannels = kLikeTarget ? Tile::kChannelVector : 1;
+    constexpr int kCells = vector(kPosition, Tile::kCellVector), kChannels = vector(kChannel, Tile::kChannelVector);
     const Element* first = address(tensor, t, i - i % kCells, j - j % kChannels);
     return element_of<Element>(load_unchanging<Element, kCells * kChannels>(first).word, i % kCells + j % kChannels);
   }
@@ -50,9 +55,9 @@ struct Access {
   static __device__ __forceinline__ void prefetch(const Strided& tensor, const Tile& t) {
 #ifndef KG_EMULATED
 #pragma unroll
-    for (int j = 0; j < Tile::kChannels; j += kLikeTarget ? Tile::kChannelVector : 1)
+    for (int j = 0; j < Tile::kChannels; j += vector(kChannel, Tile::kChannelVector))
 #pragma unroll
-      for (int i = 0; i < Tile::kCells; i += kLikeTarget ? Tile::kCellVector : 1)
+      for (int i = 0; i < Tile::kCells; i += vector(kPosition, Tile::kCellVector))
         asm volatile("prefetch.global.L2 [%0];" ::"l"(address(tensor, t, i, j)));
 #endif
   }

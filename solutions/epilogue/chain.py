@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from solutions.epilogue.operations import OPERATIONS
-from solutions.geometry import C, Layout
+from solutions.geometry import C, Layout, dense
 
 TOTAL_WORDS = {"sum": 1, "max": 1, "min": 1, "moments": 3}  # The kinds of total, in the order of totals.cu.
 ACROSS = {f"{kind} across channels": kind for kind in ("sum", "max", "min")}
@@ -29,6 +29,12 @@ class Strided(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.layout.elements * self.dtype.itemsize
+
+    def has_vectors_of(self, target: "Strided | None") -> bool:
+        """Says whether it is laid out as the target is, or holds a row of channels for each sample, or one for all."""
+        size = self.layout.size
+        rows = size[C] > size[2] == 1 and self.layout.has_strides_of(dense(size, False))
+        return rows or (target is not None and (self.layout, self.nbytes) == (target.layout, target.nbytes))
 
 
 class Chain(NamedTuple):

@@ -4,10 +4,9 @@ A chain runs over a thread's tile in stages, and a new one starts after each red
 the outer loop takes the channels, so what depends on the channel alone is worked out once.
 """
 
+import ctypes
 import math
 from collections.abc import Iterator, Sequence
-
-import torch
 
 from solutions.epilogue.chain import ACROSS, Chain, Strided
 from solutions.epilogue.operations import OPERATIONS
@@ -20,7 +19,7 @@ CELLS, CHANNELS = (
 
 
 def _literal(number: float) -> str:
-    rounded = torch.tensor(number, dtype=torch.float32, device="cpu").item()
+    rounded = ctypes.c_float(number).value
     special = '__builtin_nanf("")' if math.isnan(rounded) else f"({'-' * (rounded < 0)}__builtin_huge_valf())"
     return f"({rounded!r}f)" if math.isfinite(rounded) else special
 
@@ -46,8 +45,7 @@ class _Writer:
     def access(self, tensor: Strided) -> str:
         axes = zip(tensor.layout.size, tensor.layout.stride, strict=True)
         pitches = ["kNone" if size == 1 else "kUnit" if stride == 1 else "kAny" for size, stride in axes]
-        alike = self.target and (tensor.layout, tensor.nbytes) == (self.target.layout, self.target.nbytes)
-        return f"Access<{C_TYPES[tensor.dtype]}, {', '.join(pitches)}, {int(bool(alike))}>"
+        return f"Access<{C_TYPES[tensor.dtype]}, {', '.join(pitches)}, {int(tensor.has_vectors_of(self.target))}>"
 
     def site(self, index: int) -> str:
         return f"t, {'i' if self.by_cell[index] else 0}, {'j' if self.by_channel[index] else 0}"

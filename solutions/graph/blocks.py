@@ -2,25 +2,24 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch import fx
 
-from solutions.epilogue.chain import Chain
 from solutions.geometry import INT32_LIMIT, Arguments, dense
-from solutions.graph import lowering, pools
-from solutions.graph.cutting import FLOATS, Cut, constant_of
+from solutions.graph import pools
+from solutions.graph.cutting import FLOATS, Cut
 from solutions.graph.editing import Refused, arguments_of, aten, base_of, kind_of, layout_of, value_of
 from solutions.graph.grid import Grid
+from solutions.graph.prologue import prologue_of
 from solutions.ops.convolution import DENSE, DEPTHWISE, TRANSPOSED
 from solutions.ops.fused import FUSED, Block
 from solutions.ops.max_pooling import POOLING
 
 OURS = {each.forward: each for each in (DENSE, DEPTHWISE, TRANSPOSED)}
 _STORING = {FUSED, *(each.forward for each in POOLING.values())}
-ABILITIES = "pool", "across", "totals", "elementwise"  # Each is given up in turn.
+ABILITIES = "pools", "pool", "across", "totals", "elementwise"  # Each is given up in turn.
 
 
 class Candidate(NamedTuple):
@@ -53,38 +52,7 @@ def convolution_arguments(node: Any) -> Arguments:
     return Arguments("transposed" if transposed else "dense", (), stride, padding, dilation, extra, groups)
 
 
-def _given(node: fx.Node, value: Any, of_constant: Callable[[float], Any]) -> Any:
-    """Returns the node's arguments and keywords, with `value` in the place of the one tensor that is no constant."""
-
-    def replaced(each: fx.Node) -> Any:
-        return value if (number := constant_of(each)) is None else of_constant(number)
-
-    return fx.map_arg((node.args, node.kwargs), replaced)
-
-
-def _prologue(last: Any) -> tuple[Chain, list[fx.Node]]:
-    """Takes the operators before a convolution that need nothing but one value, as far as they keep padding zero."""
-    nodes: list[Any] = []
-    while kind_of(last) in lowering.LOWERINGS and len(last.users) == 1:
-        given = [each for each in last.all_input_nodes if constant_of(each) is None]
-        if len(given) != 1 or (value_of(given[0]).dtype, layout_of(given[0])) != (
-            value_of(last).dtype,
-            layout_of(last),
-        ):
-            break
-        nodes, last = [last, *nodes], given[0]
-    steps, zero = lowering.Steps(), torch.zeros((), device="cpu")
-    value = lowering.Value(steps, 0)
-    for node in nodes:
-        arguments, keywords = _given(node, value, steps.value)
-        value = lowering.LOWERINGS[kind_of(node)](*arguments, **keywords)
-        arguments, keywords = _given(node, zero, zero.new_tensor)
-        zero = node.target(*arguments, **keywords)
-    saves_a_pass = nodes and zero == 0 and is_in_memory(last)
-    return (Chain(steps.frozen(), kept=value.index), [last, *nodes]) if saves_a_pass else (Chain(), [])
-
-
-def pool_after(cut: Cut) -> pools.Pooled:
+def pool_after(cut: Cut, several: bool = True) -> pools.Pooled:
     """A pool joins only if it is all that uses the chain, and reads a value of every channel."""
     (user, *others), chain = cut.left, cut.chain()[0]
     if others or cut.totals or kind_of(user) not in (*pools.KINDS, *pools.REDUCTIONS):
@@ -94,7 +62,7 @@ def pool_after(cut: Cut) -> pools.Pooled:
         raise Refused("it pools truth values, or what has been reduced across channels")
     found = pools.pooled(user, cut.grid, held.probe)
     with contextlib.suppress(Refused):
-        while len(users := list(found.node.users)) == 1 and kind_of(users[0]) in pools.KINDS:
+        while several and len(users := list(found.node.users)) == 1 and kind_of(users[0]) in pools.KINDS:
             found = pools.merged(found, pools.pooled(users[0], found.grid, found.probe))
     if value_of(found.node).dtype not in FLOATS:
         raise Refused("its result is of another type than a chain works in")
@@ -119,10 +87,10 @@ def _cropped(node: Any) -> tuple[Arguments, list[fx.Node]]:
     return a, nodes
 
 
-def _candidate(node: Any, abilities: Collection[str]) -> Candidate:
+def _candidate(node: Any, abilities: Collection[str], spared: Collection[fx.Node]) -> Candidate:
     arguments, (*nodes, root) = _cropped(node) if "elementwise" in abilities else (convolution_arguments(node), [node])
     grid, dtype = Grid(tuple(value_of(root).shape)), value_of(root).dtype
-    cut = Cut(root, grid, grid.probe(), dtype).grow(abilities)
+    cut = Cut(root, grid, grid.probe(), dtype).grow(abilities, spared)
     first, operands, target = cut.chain()
     block, nodes = Block(arguments, target, target, first), [*nodes, *cut.held, *cut.totals]
     for user in (each for each in cut.left if kind_of(each) in pools.KINDS):
@@ -131,12 +99,12 @@ def _candidate(node: Any, abilities: Collection[str]) -> Candidate:
         )
     if "pool" in abilities and cut.left:
         try:
-            found = pool_after(cut)
+            found = pool_after(cut, "pools" in abilities)
         except Refused as reason:
             cut.left[next(iter(cut.left))] = str(reason)
         else:
             first, nodes = first._replace(kept=first.results[0], outputs=()), [*nodes, *cut.left]
-            cut = Cut(found.node, found.grid, found.probe, dtype, found.scale).grow(abilities)
+            cut = Cut(found.node, found.grid, found.probe, dtype, found.scale).grow(abilities, spared)
             second, more, target = cut.chain()
             block = Block(block.arguments, dense(grid.size, False), target, first, found.pool, second)
             operands, nodes = operands + more, list(dict.fromkeys([*nodes, *cut.held, *cut.totals]))
@@ -144,16 +112,14 @@ def _candidate(node: Any, abilities: Collection[str]) -> Candidate:
     return Candidate(block, (*node.args[:3], operands), cut, nodes, cut.left)
 
 
-def candidates(node: Any) -> Iterator[Candidate]:
-    """The first holds all that could be fused. They may repeat."""
+def candidates(node: Any, spared: Collection[fx.Node] = ()) -> Iterator[Candidate]:
+    """The first holds all that could be fused, apart from the `spared` nodes. They may repeat."""
     size = value_of(node).shape
     able = value_of(node).dtype in FLOATS and max(size[0], size[2:].numel()) < INT32_LIMIT
-    prologue, before = Chain(), list[fx.Node]()
-    with contextlib.suppress(Refused):
-        prologue, before = _prologue(node.args[0]) if able else (prologue, before)
+    prologue = prologue_of(node) if able else None
     for first in range(0 if able else len(ABILITIES), len(ABILITIES) + 1):
-        found = _candidate(node, ABILITIES[first:])
-        if before:
-            block, inputs = found.block._replace(prologue=prologue), (before[0], *found.inputs[1:])
-            yield found._replace(block=block, inputs=inputs, nodes=[*before[1:], *found.nodes])
+        found = _candidate(node, ABILITIES[first:], spared)
+        if prologue and is_in_memory(prologue.source):  # Otherwise it would save no pass.
+            block, inputs = found.block._replace(prologue=prologue.chain), (prologue.source, *found.inputs[1:])
+            yield found._replace(block=block, inputs=inputs, nodes=[*prologue.nodes, *found.nodes])
         yield found

@@ -10,6 +10,7 @@ from solutions.graph.blocks import Candidate, candidates, convolution_arguments,
 from solutions.graph.cutting import MOMENTS, WAITS
 from solutions.graph.editing import Refused, kind_of, layout_of, value_of
 from solutions.graph.pools import REDUCTIONS
+from solutions.graph.prologue import prologue_of
 from solutions.ops.families import FAMILIES
 from solutions.ops.fused import Block
 from solutions.runtime import Copy, planner
@@ -17,6 +18,7 @@ from solutions.runtime.plan import C_TYPES
 
 WIDE_CHANNELS = 256  # From here on, cuDNN is as fast on a bare layer in channels last.
 POOL_ALLOWANCE = 1.15  # A block that pools may seem this much slower, since it saves the memory of the whole output.
+TIE = 0.98  # A block that holds less must seem quicker than this share.
 VALUES_PER_CLOCK = 100  # That one instruction takes on a multiprocessor, whose peak is 128.
 
 
@@ -26,7 +28,7 @@ class Chosen(NamedTuple):
     choice: planner.Choice
 
 
-def _layer(block: Block, x: fx.Node, weight: fx.Node) -> Layer:
+def _layer(block: Block, x: fx.Node, weight: Any) -> Layer:
     return block.layer(layout_of(x), layout_of(weight), value_of(x).dtype, value_of(x).device)
 
 
@@ -49,9 +51,24 @@ def _only_rearranges(whole: Candidate) -> bool:
     return reduced and whole.block.first.is_empty and not whole.block.pool
 
 
+def _bare(node: Any) -> Block:
+    return Block(convolution_arguments(node), layout_of(node), layout_of(node))
+
+
+def _spared(whole: Candidate) -> list[fx.Node]:
+    """Lists what later convolutions can work out again from a value that is stored anyway, which saves an output."""
+    stored, found = {node for nodes in whole.cut.results.values() for node in nodes}, []
+    for user in filter(is_convolution, whole.left):
+        prologue = prologue_of(user)
+        if prologue and prologue.source in stored:
+            layer = _layer(_bare(user)._replace(prologue=prologue.chain), prologue.source, user.args[1])
+            found += prologue.nodes * bool(_best(layer))
+    return found
+
+
 def bare_clocks(node: Any, nbytes: int, launches: int) -> float:
     """Estimates a convolution with nothing fused, after some launches that move this many bytes in all."""
-    layer = _layer(Block(convolution_arguments(node), layout_of(node), layout_of(node)), *node.args[:2])
+    layer = _layer(_bare(node), *node.args[:2])
     choice = _best(layer)
     return choice.clocks + launches * _pass_clocks(layer, nbytes / launches) if choice else math.inf
 
@@ -62,7 +79,7 @@ def choose(node: Any) -> Chosen:
     if value_of(node).dtype not in C_TYPES or not value_of(node).numel() or not value_of(x).numel():
         raise Refused("it is empty, or of a type that we have no kernel for")
     found: dict[str, Candidate] = {}
-    for each in candidates(node):
+    for each in candidates(node, _spared(next(candidates(node)))):
         found.setdefault(repr(each.block), each)
     whole, best = next(iter(found.values())), None
     for each in found.values():
@@ -77,7 +94,7 @@ def choose(node: Any) -> Chosen:
             clocks += _pass_clocks(
                 layer, left + sum(t.nbytes for t in set(whole.block.operands) - set(each.block.operands))
             )
-        best = (clocks, each, choice) if not best or clocks < best[0] else best
+        best = (clocks, each, choice) if not best or clocks < best[0] * TIE else best
     if not best:
         raise Refused("only a general kernel takes it")
     layer = best[2].offer.layer

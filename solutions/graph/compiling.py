@@ -15,11 +15,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 from harness.build.journal import JOURNAL
 from solutions.epilogue import totals
 from solutions.graph import decompositions, rewriting
+from solutions.graph.blocks import is_convolution
 from solutions.graph.editing import VIEWS, kind_of
+from solutions.ops import fused, replaying
+from solutions.replay import native
 from solutions.runtime import torch_private
 from solutions.runtime.kernel import Kernel, build_all
 
 MOST_FORMS = 64  # Of one graph. Further sizes go to PyTorch's compiler, which can leave them open.
+LEAST_REPLAYED = 8  # Convolutions in a graph. Fewer do not repay the build of the C++ that plays tapes.
 NORM_READS = 8  # A norm's second pass reads five tensors or more, and should still be one kernel with what follows it.
 _TRACING = threading.RLock()  # torch's tracers keep their state in globals.
 
@@ -42,19 +46,25 @@ def _is_trivial(node: fx.Node) -> bool:
 def _compiled(module: fx.GraphModule, values: Sequence[Any], lines: Lines) -> Callable[..., Any]:
     """Our kernels are built while PyTorch compiles the rest. Under emulation the rest runs as it is."""
     kind = device_type(values)
+    if replays := kind in replaying.DEVICES and sum(map(is_convolution, module.graph.nodes)) >= LEAST_REPLAYED:
+        native.start()
     notes, plans = rewriting.rewrite(module.graph, kind)
     module.recompile()
+    blocks = [str(node.args[-1]) for node in module.graph.nodes if node.target is fused.FUSED]
     given = dict(zip(module.graph.find_nodes(op="placeholder"), values, strict=True))
     lines += [(weakref.ref(given[w]) if w in given else lambda: None, text) for w, text in notes]
     if kind == "cpu" or all(map(_is_trivial, module.graph.nodes)):
         build_all(map(Kernel, plans), progress=kind == "cuda")
-        return module.forward
-    with ThreadPoolExecutor(1) as thread:
-        building = thread.submit(build_all, map(Kernel, plans), progress=True)
-        normalizes = any(plan.file == totals.FILE for plan in plans)
-        rest = torch_private.compile_with_inductor(module, list(values), NORM_READS * normalizes)
-        building.result()
-    return rest
+        run = module.forward
+    else:
+        with ThreadPoolExecutor(1) as thread:
+            building = thread.submit(build_all, map(Kernel, plans), progress=True)
+            normalizes = any(plan.file == totals.FILE for plan in plans)
+            run = torch_private.compile_with_inductor(module, list(values), NORM_READS * normalizes)
+            building.result()
+    if replays:
+        fused.replay(blocks)
+    return run
 
 
 def _is_open(tensor: torch.Tensor) -> bool:

@@ -56,7 +56,7 @@ class Cut:
         self.pairs: set[fx.Node] = set()  # Each gives a variance and a mean, which its users hold.
         self.left: dict[fx.Node, str] = {}  # The users of held nodes that could not join, and why.
 
-    def grow(self, abilities: Collection[str]) -> "Cut":
+    def grow(self, abilities: Collection[str], spared: Collection[fx.Node] = ()) -> "Cut":
         later: set[fx.Node] = set()  # What depends on the chain's results, and so cannot be one of its operands.
         node, waiting = self.root, set(self.root.users)
         while waiting:
@@ -64,6 +64,8 @@ class Cut:
             inputs = node.all_input_nodes
             if node not in self.held and any(each in self.held for each in inputs):
                 try:
+                    if node in spared:
+                        raise Refused("the next convolution takes it")
                     self._join(node, abilities, not later.isdisjoint(inputs))
                 except Refused as reason:
                     self.left[node] = str(reason)

@@ -4,11 +4,11 @@ import functools
 import operator
 from typing import Any
 
-import torch
 from torch import fx
 
 from solutions.graph.editing import Editor, arguments_of, aten, kind_of, tidy, value_of
 from solutions.graph.lowering import LOWERINGS
+from solutions.graph.norms import decompose_running_norms
 from solutions.runtime import torch_private
 
 COMPOSITES = """
@@ -26,19 +26,11 @@ FILLED = {
 }
 
 
-def _running_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, eps: float) -> Any:
-    """Leaves each value one product and one sum, where PyTorch's decomposition leaves four operations."""
-    wide, shape = torch.promote_types(x.dtype, torch.float32), (-1, *[1] * (x.dim() - 2))
-    scale = torch.rsqrt(variance.to(wide) + eps) * (1 if weight is None else weight)
-    shift = (0 if bias is None else bias) - mean * scale
-    return (x * scale.view(shape) + shift.view(shape)).to(x.dtype), scale.new_empty(0), scale.new_empty(0)
-
-
 @functools.cache
 def table() -> dict[Any, Any]:
     found = torch_private.decompositions([getattr(aten, name) for name in COMPOSITES.split()])
     assert not any(each.overloadpacket in LOWERINGS for each in found)
-    return {**found, aten._native_batch_norm_legit_no_training.default: _running_norm}
+    return found
 
 
 def _drop_unused_indices(graph: fx.Graph) -> None:
@@ -60,6 +52,7 @@ def _free_constants(graph: fx.Graph) -> None:
 
 
 def simplify(graph: fx.Graph) -> None:
+    decompose_running_norms(graph)
     _drop_unused_indices(graph)
     _free_constants(graph)
     tidy(graph)

@@ -43,8 +43,8 @@ def _copier(copy: Copy | None) -> Copier | None:
 class Pass:
     """A chosen kernel, and the copies that it reads."""
 
-    def __init__(self, choice: planner.Choice) -> None:
-        self.kernel, self.made = Kernel(choice.offer.plan()), choice.offer.made
+    def __init__(self, choice: planner.Choice, further: Sequence[int | None] = ()) -> None:
+        self.kernel, self.made = Kernel(choice.offer.plan(), further), choice.offer.made
         self._copy_source, self._copy_target = map(_copier, choice.copies)
         self._plain = choice.offer.plain_weights
         # A layer's weights are channels last only if the tensor is dense in that layout already.
@@ -55,12 +55,12 @@ class Pass:
         return weight.clone() if self._plain and weight.data_ptr() & 15 else weight
 
     def convolve(
-        self, target: torch.Tensor, source: torch.Tensor, weight: Any = None, bias: Any = None, further: bytes = b""
+        self, target: torch.Tensor, source: torch.Tensor, weight: Any = None, bias: Any = None, *further: torch.Tensor
     ) -> None:
         """Runs a gather or a scatter. Pooling has no weights."""
         source = self._copy_source(source) if self._copy_source else source
         weight = None if weight is None else self._weight(weight)
-        self.kernel.launch(Operands(source, target, weight, None if bias is None else bias.contiguous()), further)
+        self.kernel.launch(Operands(source, target, weight, None if bias is None else bias.contiguous()), *further)
 
     def correlate(self, big: torch.Tensor, small: torch.Tensor, weight: Any, dweight: Any, dbias: Any, dx: Any) -> None:
         """Runs the role "weight", and fills those of the gradients that it makes."""

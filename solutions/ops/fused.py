@@ -1,7 +1,7 @@
 """The operator that runs a convolution together with the chains that are fused with it."""
 
-import struct
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,9 +15,10 @@ from solutions.geometry import Arguments, Fusion, Layer, Layout, Window, dense, 
 from solutions.ops import binding, library
 from solutions.ops.families import FAMILIES
 from solutions.ops.operator import Tensors, layer_of
+from solutions.replay import native, recording
 from solutions.runtime import Operands, Plan, planner
 from solutions.runtime.cache import bound
-from solutions.runtime.kernel import Kernel
+from solutions.runtime.kernel import Kernel, is_observed
 
 
 def as_rows(layout: Layout) -> Layout:
@@ -91,6 +92,7 @@ class Block(NamedTuple):
 
 # A compiled graph names its blocks by their digests. It is traced again in each process, which fills this table.
 BLOCKS: dict[str, Block] = {}
+_TAPES: dict[str, Any] = {}
 
 
 def register(block: Block) -> str:
@@ -98,31 +100,26 @@ def register(block: Block) -> str:
     return name
 
 
-def _words(tensor: torch.Tensor, layout: Layout) -> tuple[int, ...]:
-    return tensor.data_ptr(), *layout.stride
-
-
 def _bind(tensors: Tensors, values: Sequence[Any]) -> Callable[..., list[torch.Tensor]]:
     (x, weight, _, *given), block = tensors, BLOCKS[values[0]]
-    # A chain reads vectors of an operand that is laid out as the target is.
-    whole = [each.layout == as_rows(block.target) for each in block.operands]
+    whole = [each.has_vectors_of(Strided(as_rows(block.target), x.dtype)) for each in block.operands]
     copies = [
         None if Layout.of(tensor).has_strides_of(traced) and not (vectors and tensor.data_ptr() % 16) else traced
         for tensor, traced, vectors in zip(given, block.given, whole, strict=True)
     ]
     layer = block.layer(Layout.of(x), Layout.of(weight), x.dtype, x.device)
     choice = planner.choose(layer, FAMILIES)
-    run, stores, results = binding.Pass(choice), layer.fusion.stores, block.results(x.dtype)
+    stores, results = layer.fusion.stores, block.results(x.dtype)
     joins = [(partial, [(Kernel(plan), to) for plan, to in launches]) for partial, launches in block.joins(choice)]
     made = [*results[: len(results) - len(joins)], *((partial, torch.float32) for partial, _ in joins)]
     layouts = [each.layout for each in block.operands] + [layout for layout, _ in made[stores:]]
-    further = struct.Struct(f"{3 + 4 * max(len(layouts), 1)}q")
+    words = [word for layout in layouts for word in (None, *layout.stride)]
+    run = binding.Pass(choice, [*layer.target.size[2:], *(words or [0] * 4)])
 
     def call(x: torch.Tensor, weight: torch.Tensor, bias: Any, *operands: torch.Tensor) -> list[torch.Tensor]:
         read = [copy.empty(each).copy_(each) if copy else each for each, copy in zip(operands, copies, strict=True)]
         found = [x.new_empty_strided(layout.size, layout.stride, dtype=dtype) for layout, dtype in made]
-        words = [word for pair in zip(read + found[stores:], layouts, strict=True) for word in _words(*pair)]
-        run.convolve(found[0], x, weight, bias, further.pack(*layer.target.size[2:], *words or [0] * 4))
+        run.convolve(found[0], x, weight, bias, *read, *found[stores:])
         for index, (_, launches) in enumerate(joins, len(found) - len(joins)):
             for kernel, layout in launches:
                 kernel.launch(Operands(found[index], joined := layout.empty(found[index])))
@@ -132,8 +129,19 @@ def _bind(tensors: Tensors, values: Sequence[Any]) -> Callable[..., list[torch.T
     return call
 
 
+def _call(name: str, tensors: Tensors, _: int = 0) -> list[torch.Tensor]:
+    return bound(_bind, tensors, (name,))(*tensors)
+
+
+def replay(names: Iterable[str]) -> None:
+    """Lets these blocks play tapes from now on, which halves the host's share. It waits for the C++ to be built."""
+    if native.module():
+        _TAPES.update({name: recording.tapes(functools.partial(_call, name)) for name in set(names) - _TAPES.keys()})
+
+
 def _run(x: torch.Tensor, weight: torch.Tensor, bias: Any, operands: Tensors, name: str) -> list[torch.Tensor]:
-    return bound(_bind, tensors := (x, weight, bias, *operands), (name,))(*tensors)
+    tensors, tapes = (x, weight, bias, *operands), _TAPES.get(name)
+    return (tapes and not is_observed() and tapes(tensors, 0)) or _call(name, tensors)
 
 
 def _fake(x: torch.Tensor, weight: torch.Tensor, bias: Any, operands: Tensors, name: str) -> list[torch.Tensor]:

@@ -83,10 +83,11 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("allocation", [](Numbers size, Numbers stride, at::ScalarType dtype) {
     return Step{Allocation{std::move(size), std::move(stride), dtype}};
   });
-  module.def("launch", [](uintptr_t launcher, Numbers call, Numbers settings, std::string file) {
-    return Step{Launch{reinterpret_cast<decltype(Launch::launcher)>(launcher), std::move(call), std::move(settings),
-                       std::move(file)}};
-  });
+  module.def("launch",
+             [](uintptr_t launcher, Numbers call, Numbers settings, Numbers words, Numbers places, std::string file) {
+               return Step{Launch{reinterpret_cast<decltype(Launch::launcher)>(launcher), std::move(call),
+                                  std::move(settings), std::move(words), std::move(places), std::move(file)}};
+             });
   module.def("operator", [](py::object function) { return Step{Operator(callback(std::move(function), tensors_of))}; });
   py::class_<Tapes, std::shared_ptr<Tapes>>(module, "Tapes", py::module_local())
       .def(py::init([](py::object record) {

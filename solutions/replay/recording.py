@@ -82,8 +82,8 @@ class _Recorder(torch_private.TorchDispatchMode):
     def add(self, action: Any, reads: Tensors, writes: Tensors) -> None:
         self.actions.append((action, self.slots_of(reads), self._assign(writes)))
 
-    def add_launch(self, kernel: Kernel, operands: Operands) -> None:
-        self.add(kernel, (*operands, kernel.scratch(operands.source)), ())
+    def add_launch(self, kernel: Kernel, operands: Operands, *further: torch.Tensor) -> None:
+        self.add(kernel, (*operands, kernel.scratch(operands.source), *further), ())
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         result = operator(*arguments, **(keywords := keywords or {}))
@@ -97,7 +97,9 @@ class _Recorder(torch_private.TorchDispatchMode):
 
 def _step(action: Any, reads: list[int], writes: list[int]) -> Any:
     if isinstance(action, Kernel):
-        action = native.module().launch(address_of(action), *action.structs, action.plan.file)
+        action = native.module().launch(
+            address_of(action), *action.structs, action.words, action.places, action.plan.file
+        )
     action.reads, action.writes = reads, writes
     return action
 

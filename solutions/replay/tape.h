@@ -58,10 +58,10 @@ struct Allocation {
   at::ScalarType dtype;
 };
 
-// A launcher of primitives/launch.cuh, with its first two structs. The third holds a step's tensors.
+// A launcher of primitives/launch.cuh, and its three structs. The addresses of a step's tensors go into the third.
 struct Launch {
   const char* (*launcher)(const void*, const void*, const void*, const void*);
-  Numbers call, settings;
+  Numbers call, settings, words, places;
   std::string file;
 };
 
@@ -94,8 +94,9 @@ struct Tape {
       if (const auto* made = std::get_if<Allocation>(&step.action)) {
         held[step.writes[0]] = at::empty_strided(made->size, made->stride, at::device(device).dtype(made->dtype));
       } else if (const auto* launch = std::get_if<Launch>(&step.action)) {
-        c10::SmallVector<const void*, 16> operands;
-        for (const int slot : step.reads) operands.push_back(slot < 0 ? nullptr : held[slot].const_data_ptr());
+        c10::SmallVector<int64_t, 32> operands(launch->words.begin(), launch->words.end());
+        for (size_t i = 0; i < step.reads.size(); ++i)
+          if (step.reads[i] >= 0) operands[launch->places[i]] = int64_t(held[step.reads[i]].const_data_ptr());
         const char* const error =
             launch->launcher(launch->call.data(), launch->settings.data(), operands.data(), stream);
         TORCH_CHECK(!error, launch->file, " failed to launch: ", error);

@@ -80,7 +80,7 @@ def passes(
     are not `taped` can be planned. A pool's call with gradients stands for all but the first.
     """
     x, weight, bias = operands
-    with observed(lambda kernel, operands: None):
+    with observed(lambda *launch: None):
         dy = _first(routes.forward(arguments, True, x, weight, bias))
     dy.normal_(generator=torch.Generator(dy.device))
     if arguments.kind in POOLS:

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import os
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextvars import ContextVar
 from pathlib import Path
@@ -22,9 +22,9 @@ from solutions.runtime.plan import ROOT, Plan
 from solutions.runtime.structs import Operands, fields_of
 
 FLAGS = ["-O3", "-diag-suppress=177"]  # Not every constant is used.
-_ADDRESSES = struct.Struct(f"{len(Operands._fields) + 1}P")
+OPERANDS = len(Operands._fields) + 1  # The launcher's third struct starts with their addresses, the scratch's last.
 
-Observer = Callable[["Kernel", Operands], None]
+Observer = Callable[..., None]  # It takes the kernel, and then the arguments of its `launch`.
 _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
@@ -45,7 +45,7 @@ def is_observed() -> bool:
 def kernels_of(call: Callable[[], object]) -> list["Kernel"]:
     """Lists the kernels that `call` would launch."""
     kernels: list[Kernel] = []
-    with observed(lambda kernel, operands: kernels.append(kernel)):
+    with observed(lambda kernel, *operands: kernels.append(kernel)):
         call()
     return kernels
 
@@ -74,10 +74,16 @@ def _launcher(stem: str, source: str, machine: Machine) -> Any:
 
 
 class Kernel:
-    """A plan that is ready to launch. It is built on first use."""
+    """A plan that is ready to launch. It is built on first use.
 
-    def __init__(self, plan: Plan) -> None:
+    `further` holds the words of the struct of epilogue/tile.cuh, with None in the place of each tensor's address.
+    """
+
+    def __init__(self, plan: Plan, further: Sequence[int | None] = ()) -> None:
         self.plan = plan
+        self.words = [0] * OPERANDS + [word or 0 for word in further]
+        self.places = [*range(OPERANDS), *(i for i, word in enumerate(further, OPERANDS) if word is None)]
+        self._words = struct.Struct(f"{len(self.words)}q")
         self.launcher: Any = None
         self.structs = [[value for _, value in fields_of(each)] if each else [] for each in (plan.call, plan.settings)]
         self._call, self._settings = (struct.pack(f"{len(each)}q", *each) for each in self.structs)
@@ -89,19 +95,21 @@ class Kernel:
     def scratch(self, like: torch.Tensor) -> torch.Tensor | None:
         return like.new_empty(size, dtype=torch.uint8) if (size := self.plan.scratch_bytes) else None
 
-    def launch(self, operands: Operands, further: bytes = b"") -> None:
-        """Launches on the current stream of the tensors' device. `further` is the struct of epilogue/tile.cuh."""
+    def launch(self, operands: Operands, *further: torch.Tensor) -> None:
+        """Launches on the current stream of the tensors' device."""
         if (observer := _observer.get()) is not None:
-            return observer(self, operands)
+            return observer(self, operands, *further)
         stream = None
         if (index := operands.source.get_device()) >= 0:
             if index != torch_private.current_device():
                 with torch.cuda.device(index):
-                    return self.launch(operands, further)
+                    return self.launch(operands, *further)
             stream = ctypes.c_void_p(torch_private.current_stream(index))
         scratch = self.scratch(operands.source) if self.plan.scratch_bytes else None
-        addresses = _ADDRESSES.pack(*[0 if t is None else t.data_ptr() for t in (*operands, scratch)])
-        if error := (self.launcher or self.build())(self._call, self._settings, addresses + further, stream):
+        words = [0 if t is None else t.data_ptr() for t in (*operands, scratch)] + self.words[OPERANDS:]
+        for place, tensor in zip(self.places[OPERANDS:], further, strict=True) if further else ():
+            words[place] = tensor.data_ptr()
+        if error := (self.launcher or self.build())(self._call, self._settings, self._words.pack(*words), stream):
             raise RuntimeError(f"{self.plan.file} failed to launch: {error.decode()}")
 
 

@@ -277,3 +277,39 @@ def test_a_truth_value_stays_0_or_1(device, fusing):
     fusing("depthwise_general")
     model = Block(lambda layer, x: (layer(x) > 0).masked_fill(x < -1, 5) * x, identity(2))
     assert "gt became" in check(model, torch.randn(1, 2, 40), device=device)
+
+
+@seeds(6, 24)
+def test_the_staged_kernel_pools_any_other_windows_across_the_block(device, seed, fusing):
+    def function(layer, x, residual, gate):
+        pooled = pool((layer(x) + residual).tanh() - 2) * gate
+        return (pooled, pooled.flatten(2).var(2), pooled.softmax(1))[: 1 + seed % 3]
+
+    draw, axes = random.Random(seed), (2, 3, 2, 1)[seed % 4]
+    window = ((3, 2, 1), (3, 2, 0), (3, 3, 0), (2, 1, 1), (4, 4, 2), (1, 2, 0), (5, 3, 1))[seed % 7]
+    pool = getattr(nn, f"{draw.choice(('Max', 'Avg'))}Pool{axes}d")(*window)
+    kind, dilation = getattr(nn, f"Conv{draw.choice(('', 'Transpose'))}{axes}d"), draw.randint(1, 2)
+    layer = kind(8, draw.choice((5, 13, 32)), 3, padding=dilation, dilation=dilation)
+    size = [draw.randint(9, (900, 50, 13)[axes - 1]) for _ in range(axes)]
+    inputs = torch.randn(2, 8, *size), (y := torch.randn(2, layer.out_channels, *size)), pool(y)
+    fusing("staged", seed=seed)
+    layout = draw.choice(("first", "last"))
+    report = check(Block(function, layer), *inputs, device=device, dtype=DTYPES[seed % 3], layout=layout)
+    assert "_pool" in report.partition(" became dense/staged/gemm.cu")[0] and "left out" not in report
+
+
+def test_the_first_of_two_pools_fuses_where_no_kernel_takes_both(device, fusing):
+    fusing("staged")
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.MaxPool2d(2), nn.MaxPool2d(24))
+    report = check(model, torch.randn(1, 3, 100, 60), device=device)
+    assert "convolution, max_pool2d_with_indices became dense/staged/gemm.cu; left out: max_pool2d" in report
+
+
+def test_an_activation_of_a_stored_value_is_left_to_the_next_convolution(device, fusing):
+    def function(first, second, x):
+        return (y := first(x) + x) + second(F.leaky_relu(y))
+
+    fusing("staged")
+    model = Block(function, nn.Conv1d(8, 8, 1), nn.Conv1d(8, 8, 3, padding=1))
+    first, second = check(model, torch.randn(2, 8, 40), device=device).splitlines()
+    assert "convolution, add became" in first and "leaky_relu, convolution, add became" in second

@@ -1,6 +1,5 @@
 """Every forward kernel shows each finished sum to the visitor once, with its true sample, channel and position."""
 
-import struct
 from dataclasses import replace
 
 import pytest
@@ -8,7 +7,6 @@ import torch
 from torch import nn
 
 import solutions
-from solutions.ops import replaying
 from solutions.ops.families import FAMILIES
 from solutions.runtime import Plan
 from solutions.runtime.kernel import Kernel
@@ -90,14 +88,13 @@ def test_the_cases_cover_every_family():
 @pytest.mark.parametrize("case", CASES, ids=[case[0] for case in CASES])
 def test_the_visitor_knows_each_site(case, device, force, monkeypatch):
     family, where, kind, arguments, shape, layout, dtype = case
-    source, launch, chosen = Plan.source, Kernel.launch, force(family, where=where)
+    source, make, chosen = Plan.source, Kernel.__init__, force(family, where=where)
 
-    def launch_fused(kernel, operands, further=b""):
-        launch(kernel, operands, struct.pack("7q", *kernel.plan.call.target.size[2:], 0, 0, 0, 0))
+    def with_size(kernel, plan, further=()):
+        make(kernel, plan, [*plan.call.target.size[2:], 0, 0, 0, 0])
 
     monkeypatch.setattr(Plan, "source", lambda plan: source(replace(plan, fused=FUSED)))
-    monkeypatch.setattr(Kernel, "launch", launch_fused)
-    monkeypatch.setattr(replaying, "DEVICES", ())  # A tape would leave that struct out.
+    monkeypatch.setattr(Kernel, "__init__", with_size)
     ours, theirs = getattr(solutions, kind)(*arguments).to(device, dtype), getattr(nn, kind)(*arguments).double()
     theirs.load_state_dict(ours.state_dict())
     x = torch.randn(shape).to(dtype)

@@ -14,6 +14,8 @@ import solutions
 from harness import evaluate
 from harness.problem.locate import ROOT
 from solutions.graph import compiling, rewriting
+from solutions.ops import fused
+from solutions.runtime.kernel import Kernel
 
 STAGED = "became dense/staged/gemm.cu"
 
@@ -112,6 +114,24 @@ def test_restore_undoes_it_under_another_tools_wrapper(pair, launches):
     model, plain, x = pair
     inner, model.forward = model.forward, lambda x: inner(x) + 1
     assert torch.equal(solutions.restore(model)(x), plain(x) + 1) and not launches
+
+
+def test_a_deep_model_joins_its_norms_parameters_and_plays_tapes(device, fusing, launches, monkeypatch):
+    fusing("staged")
+    monkeypatch.setattr(fused, "_TAPES", {})
+    plain = nn.Sequential(*(Net() for _ in range(10))).to(device).eval()
+    plain[3].norm.eps, plain[5].norm = 0.5, nn.BatchNorm2d(8, affine=False, device=device).eval()
+    model, x = solutions.fuse(copy.deepcopy(plain)), torch.randn(2, 8, 6, 8, device=device)
+    model(x)
+    for ours, theirs in zip(model.state_dict().values(), plain.state_dict().values(), strict=True):
+        ours.copy_(theirs.uniform_(0.5, 1.5) if theirs.dim() == 1 else theirs)
+    monkeypatch.delattr(Kernel, "launch")
+    launches.clear()
+    torch.testing.assert_close(model(x), plain(x), rtol=0, atol=2e-2)
+    assert launches == ["dense/staged/gemm.cu"] * 10
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(x)
+    assert [event.name for event in profile.events()].count("kernelgauge::joined") == 2
 
 
 def test_running_statistics_are_updated_in_train_mode(pair):

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from solutions.geometry import Window, ceil_div, even_share
+from solutions.geometry import Window, ceil_div, even_share, round_up
 from solutions.runtime import constants_of
 
 Cuts = tuple["Cut", ...]
+Windows = tuple[Window, ...]
+NO_POOL = (Window(),) * 3
 MOST_POINTS = 4096  # In a tile.
 
 
@@ -28,6 +30,17 @@ class Cut:
     window: Window
     taps: Taps
     cells: int
+    pool: Window = Window()  # noqa: RUF009
+
+    @property
+    def outputs(self) -> int:
+        """Counts the windows of the pool that lie wholly in a tile."""
+        return (self.cells - self.pool.size) // self.pool.stride + 1
+
+    @property
+    def advance(self) -> int:
+        """Counts the cells from one tile to the next."""
+        return self.outputs * self.pool.stride
 
     @cached_property
     def groups(self) -> int:
@@ -60,7 +73,8 @@ class Cut:
 
     @cached_property
     def tiles(self) -> int:
-        return self.taps.lattice * ceil_div(ceil_div(self.window.out_extent, self.taps.lattice), self.cells)
+        extent = (self.window if self.pool.is_identity else self.pool).out_extent
+        return self.taps.lattice * ceil_div(ceil_div(extent, self.taps.lattice), self.outputs)
 
     @cached_property
     def _reaching(self) -> list[tuple[int, int]]:
@@ -72,7 +86,8 @@ class Cut:
     def reaching_share(self) -> float:
         """Returns the share of the pairs of a tile and a group of taps that reach inside."""
         counts = (ceil_div(end, self.cells) - first // self.cells for first, end in self._reaching if end > first)
-        return sum(counts) / (self.groups * self.tiles) if self.taps.lattice == 1 and self.groups > 1 else 1
+        skips = self.taps.lattice == 1 and self.groups > 1 and self.pool.is_identity
+        return sum(counts) / (self.groups * self.tiles) if skips else 1
 
     def needed_tiles(self, alignment: int) -> list[int]:
         """Counts the tiles that each group of taps needs, as Span in weights.cu does."""
@@ -86,7 +101,7 @@ class Cut:
         return constants_of(self.window, "size stride dilation before") | taps | own
 
 
-def _taps(window: Window, split: bool, may_skip_cells: bool = True) -> list[Taps]:
+def _taps(window: Window, split: bool, may_skip_cells: bool) -> list[Taps]:
     """Takes the taps whole, or with `split` one at a time, by the phase of the stride, or in threes."""
     size, period = window.size, window.stride // math.gcd(window.stride, window.dilation)
     groups = [(size, 1)]
@@ -98,20 +113,24 @@ def _taps(window: Window, split: bool, may_skip_cells: bool = True) -> list[Taps
     ]
 
 
-def _groupings(windows: tuple[Window, ...]) -> list[tuple[Taps, ...]]:
+def _groupings(windows: Windows, pools: Windows) -> list[tuple[Taps, ...]]:
     """Lists the ways to group the taps of all three axes. The outer axes are split first."""
-    d, h, w = windows
+    free = [pool.is_identity for pool in pools]  # A window of a pool needs adjacent cells.
     found = (
-        itertools.product(_taps(d, splits > 0), _taps(h, splits > 1), _taps(w, splits > 2, along_w))
+        itertools.product(*map(_taps, windows, (splits > 0, splits > 1, splits > 2), (*free[:2], along_w)))
         for splits in range(4)
-        for along_w in (False, True)
+        for along_w in (False, free[2])
     )
     return list(dict.fromkeys(itertools.chain(*found)))
 
 
 @functools.lru_cache(maxsize=4096)
-def _even_cuts(window: Window, taps: Taps, unit: int, most: int) -> list[Cut]:
+def _even_cuts(window: Window, taps: Taps, unit: int, most: int, pool: Window) -> list[Cut]:
     """Lists the cuts into multiples of `unit` cells that have the least overhang for their number of tiles."""
+    if not pool.is_identity:
+        counts = {even_share(pool.out_extent, n) for n in range(1, (most * unit - pool.size) // pool.stride + 2)}
+        cells = {round_up((count - 1) * pool.stride + pool.size, unit) for count in counts}
+        return [Cut(window, taps, each, pool) for each in sorted(cells)]
     units = ceil_div(ceil_div(window.out_extent, taps.lattice), unit)
     sizes = {even_share(units, size) for size in range(1, min(units, most) + 1)}
     if units >= 4 * most:
@@ -120,13 +139,15 @@ def _even_cuts(window: Window, taps: Taps, unit: int, most: int) -> list[Cut]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _shapes(windows: tuple[Window, ...], grouping: tuple[Taps, ...], run: tuple[int, int], runs: int) -> list[Cuts]:
+def _shapes(
+    windows: Windows, grouping: tuple[Taps, ...], run: tuple[int, int], runs: int, pools: Windows
+) -> list[Cuts]:
     """Finds for each power of two of the width the tile that best combines few tiles with little halo."""
-    depths, heights, widths = map(_even_cuts, windows, grouping, (1, *run), (runs,) * 3)
+    depths, heights, widths = map(_even_cuts, windows, grouping, (1, *run), (runs,) * 3, pools)
     found: dict[int, tuple[float, Cuts]] = {}
     room = runs * math.prod(run)
     for w, h in itertools.product(widths, heights):
-        if h.cells * w.cells > room:
+        if not depths or depths[0].cells * h.cells * w.cells > room:
             continue
         d = next(d for d in reversed(depths) if d.cells * h.cells * w.cells <= room)
         points, tiles = d.points * h.points * w.points, d.tiles * h.tiles * w.tiles
@@ -137,7 +158,7 @@ def _shapes(windows: tuple[Window, ...], grouping: tuple[Taps, ...], run: tuple[
     return [cuts for price, cuts in found.values() if price <= 1.35 * least]
 
 
-def cuts_of(windows: tuple[Window, ...], run: tuple[int, int], runs: int) -> Iterator[Cuts]:
-    """Yields tiles of up to `runs` runs, each of `run` cells along h and w."""
-    for grouping in _groupings(windows):
-        yield from _shapes(windows, grouping, run, runs)
+def cuts_of(windows: Windows, run: tuple[int, int], runs: int, pools: Windows = NO_POOL) -> Iterator[Cuts]:
+    """Yields tiles of up to `runs` runs, each of `run` cells along h and w, that hold whole windows of `pools`."""
+    for grouping in _groupings(windows, pools):
+        yield from _shapes(windows, grouping, run, runs, pools)

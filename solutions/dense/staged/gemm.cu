@@ -147,7 +147,8 @@ __device__ __forceinline__ void add(const uint4* stage, int own_row, Sums<kRun>&
   }
 }
 
-__device__ __forceinline__ void multiply(const Params& p, Ring& ring, float* buffer) {
+__device__ __forceinline__ void multiply(const Params& p, Ring& ring, uint4* spare) {
+  float* const buffer = reinterpret_cast<float*>(spare) + threadIdx.x / 32 * kRelayWords;
   const Place own = place_of(nearest_run(threadIdx.x / 32 * 16 + threadIdx.x % 16));
   const int own_row =
       kWeightVectors + Points::at(0, own.d * D::kCellPitch, own.h * H::kCellPitch, own.w * W::kCellPitch);
@@ -169,13 +170,11 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring, float* buf
       ring.release();
       ring.advance();
     });
-    if constexpr (Fused::kExists) visit<Moment::kSummed>(p, index, item, sums);
-    if constexpr (kPools) {
-      pool(sums);
-      visit<Moment::kPooled>(p, index, item, sums);
-    }
+    run_chains(p, index, item, sums, spare);
     if constexpr (!Fused::kStores) {
       continue;
+    } else if constexpr (kPoolVectors > 0) {
+      store_windows(p, item, sums);
     } else if constexpr (!kRelayWords) {
       store(p, item, sums);
     } else if constexpr (kTargetLast) {
@@ -188,13 +187,15 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring, float* buf
 
 __global__ void __launch_bounds__(kThreads, 1) staged_gemm(const Params p) {
   extern __shared__ __align__(1024) uint4 shared[];
+  uint4* const spare = shared + kSharedBytes / 16;
+  if (kPoolVectors && threadIdx.x == 0) reinterpret_cast<Barrier*>(spare)->reset(128 * kConsumers);
   Ring ring(shared, 1 + kTeamThreads);
   if (Ring::warpgroup() >= kConsumers) {
     keep_registers<kLoaderRegisters>();
     load(p, ring);
   } else {
     keep_registers<kConsumerRegisters>();
-    multiply(p, ring, reinterpret_cast<float*>(shared + kSharedBytes / 16) + threadIdx.x / 32 * kRelayWords);
+    multiply(p, ring, spare);
   }
 }
 
@@ -219,8 +220,7 @@ KG_LAUNCHER launch(const Call* call, const Settings* s, const Operands* o, cudaS
                       Divisor(s->tiles_d),
                       Divisor(s->tiles_h),
                       Divisor(s->tiles_w)};
-  constexpr int kBytes = kSharedBytes + 4 * kConsumers * kRelayWords * sizeof(float);
   start<pack_stages>(ceil_div(vectors, 128), 128, 0, stream, o->weight, s->weight_stride, packed, vectors);
-  start<staged_gemm, true>(s->blocks, kThreads, kBytes, stream, params);
+  start<staged_gemm, true>(s->blocks, kThreads, kSharedBytes + kSpareBytes, stream, params);
   return launch_error();
 }

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from solutions.dense.merging import channel_constants, holds_enough, mergings
 from solutions.dense.packing import split_sectors
-from solutions.dense.staged.cuts import Cuts, cuts_of
+from solutions.dense.staged import pools
+from solutions.dense.staged.cuts import NO_POOL, Cuts, cuts_of
 from solutions.dense.staged.ring import RESERVED_REGISTERS, Products, Ring, chunk_choices, column_choices, promising
 from solutions.dense.staged.tile import Tile, row_overhead, staged_view
 from solutions.geometry import INT32_LIMIT, Layer, ceil_div, widest_vector
@@ -32,17 +33,6 @@ class Settings(NamedTuple):
     blocks: int
 
 
-def _pool_of(layer: Layer) -> tuple[int, int]:
-    """Returns the rows and the columns of a window of the fused pool."""
-    return (layer.fusion.pool[1].size, layer.fusion.pool[2].size) if layer.fusion.pool else (1, 1)
-
-
-def _can_pool(layer: Layer) -> bool:
-    """A window must lie in a thread's two runs, and be no part of another. The kernel sees no pool of single cells."""
-    apart = all(not window.before and window.size == window.stride for window in layer.fusion.pool)
-    return apart and layer.fusion.pool[0].is_identity and _pool_of(layer)[0] <= 2 and _pool_of(layer) != (1, 1)
-
-
 @dataclass(frozen=True)
 class Tiling(Offer):
     rates = RATES["staged"]
@@ -56,7 +46,16 @@ class Tiling(Offer):
 
     @property
     def pool(self) -> tuple[int, int]:
-        return _pool_of(self.layer)
+        return pools.in_thread(self.layer)
+
+    @property
+    def pool_vectors(self) -> int:
+        return pools.buffer_vectors(self.cuts) if pools.in_block(self.layer) else 0
+
+    @property
+    def spare_bytes(self) -> int:
+        """Counts the shared memory behind the ring: the warps' relays, or a pool's barrier and its buffer."""
+        return 16 * (self.consumers * self.relay_words + self.pool_vectors + bool(self.pool_vectors))
 
     @cached_property
     def tile(self) -> Tile:
@@ -84,8 +83,7 @@ class Tiling(Offer):
         if self.products.narrow:
             held = 4 * len(self.used_points) + self.cuts[2 - self.runs_down].taps.size * self.columns // 4
         registers = self.run * self.columns // 2 + held + RESERVED_REGISTERS
-        relay_bytes = 16 * self.consumers * self.relay_words
-        return Ring(self.layer.machine, (self.tile,), self.weight_vectors, self.consumers, registers, relay_bytes)
+        return Ring(self.layer.machine, (self.tile,), self.weight_vectors, self.consumers, registers, self.spare_bytes)
 
     @property
     def target_last(self) -> bool:
@@ -97,7 +95,8 @@ class Tiling(Offer):
         target, itemsize = self.layer.stored, self.layer.itemsize
         if self.target_last:
             return target.vector(itemsize, math.gcd(self.layer.target_channels, self.columns // 4))
-        in_a_row = self.run // self.pool[1] if self.cuts[2].taps.lattice == 1 and not self.runs_down else 1
+        apart = self.cuts[2].taps.lattice > 1 or self.runs_down or self.pool_vectors
+        in_a_row = 1 if apart else self.run // self.pool[1]
         return widest_vector(itemsize, in_a_row, target.size[4], target.alignment // itemsize)
 
     @cached_property
@@ -189,10 +188,14 @@ class Tiling(Offer):
         itemsize, w = self.layer.itemsize, self.cuts[2]
         stores = self.consumers * 4 * self.run * self.columns / 2 / self.store / math.prod(self.pool)
         sectors: float
+        if self.pool_vectors:
+            stores *= pools.turns(self.cuts, self.consumers) / (2 * self.run)
         if self.target_last and not self.relay_words:
             sectors, ragged = 8 * ceil_div(4 * self.store * itemsize, 32), self.store * itemsize < 8
         elif self.target_last:
             return stores * (r.relayed + itemsize * r.sector_written + 2 * r.ragged_written)
+        elif self.pool_vectors:
+            sectors, ragged = 4 * (itemsize / 4 + 1), True
         elif self.relay_words:
             cells = min(16 * self.run, 32)
             pieces = 32 / cells * (1 + cells / w.cells)
@@ -211,9 +214,11 @@ class Tiling(Offer):
         stage = self.ring.stage_clocks(self.products, r)
         item = self.stages * self.reaching_share * stage + r.item + self._store_clocks(r) * self._streams
         item += self._cramped_clocks(r)
+        if self.pool_vectors:
+            item += pools.block_clocks(self.cuts, self.consumers, self.run, self.columns, r)
         w, layer = self.cuts[2], self.layer
         splitting = split_sectors(layer, layer.stored.size[4]) * (w.tiles > 1)
-        splitting *= r.split_sector + r.split_row * 32 / (w.cells // self.pool[1] * layer.itemsize)
+        splitting *= r.split_sector + r.split_row * 32 / (w.outputs // self.pool[1] * layer.itemsize)
         return max(norm(self._turns() * item + stage, self.ring.dram_clocks(layer.nbytes, r)), splitting) + r.block
 
     def plan(self) -> Plan:
@@ -223,7 +228,8 @@ class Tiling(Offer):
             **self.ring.constants(self.products),
             "Rows": self.tile.constants(self.ring.held(self.tile)),
             **channel_constants(layer),
-            **constants_of(self, "target_last store relay_words run runs_down"),
+            **constants_of(self, "target_last store relay_words run runs_down pool_vectors spare_bytes"),
+            **pools.constants(self.cuts),
             **dict(zip(("kPoolH", "kPoolW"), self.pool, strict=True)),
             "kNarrow": self.products.narrow,
             "kUsedPoints": len(self.used_points),
@@ -239,14 +245,14 @@ class Tiling(Offer):
 
 def tilings(layer: Layer) -> Iterator[Tiling]:
     """Takes a merged layer: a gather, or a scatter of stride 1, which is a gather through the reversed windows."""
-    if (layer.scatters and any(w.stride > 1 for w in layer.windows)) or (layer.fusion.pool and not _can_pool(layer)):
+    if layer.scatters and any(w.stride > 1 for w in layer.windows):
         return
     windows = tuple(w.reversed() if layer.scatters else w for w in layer.windows)
     if not (view := staged_view(replace(layer, windows=windows))):
         return
     may_copy = (False, True) if view.source.stride[1] == 1 else (False,)
-    rows, cells = _pool_of(layer)
-    runs = [(run, down) for run, down in RUNS if run % cells == 0 and not (down and layer.fusion.pool)]
+    (rows, cells), pooled = pools.in_thread(layer), pools.in_block(layer) or NO_POOL
+    runs = [(run, down) for run, down in RUNS if run % cells == 0 and not (down and rows * cells > 1)]
     for each in mergings(view):
         slabs = chunk_choices(each.source_channels, layer.itemsize, 4)
         kinds = itertools.product(MOST_SUMS, runs, column_choices(each.target_channels), may_copy)
@@ -254,7 +260,7 @@ def tilings(layer: Layer) -> Iterator[Tiling]:
             too_short = run * columns < 64 and run < min(4, windows[2 - down].out_extent // 8)
             if run * columns // 2 > MOST_SUMS[consumers] or too_short:
                 continue
-            shapes = cuts_of(view.windows, (run, 1) if down else (rows, run), 64 * consumers // rows)
+            shapes = cuts_of(view.windows, (run, 1) if down else (rows, run), 64 * consumers // rows, pooled)
             choices = itertools.product(shapes, slabs[len(slabs) > 1 :])
             alike = (Tiling(each, cuts, run, columns, chunks, consumers, down, direct) for cuts, chunks in choices)
             yield from promising(alike, Tiling.rough_clocks, Tiling.fits)

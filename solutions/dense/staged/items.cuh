@@ -21,6 +21,13 @@ struct Params {
   Divisor groups, tiles_d, tiles_h, tiles_w;
 };
 
+// Under a pool across the block, a tile holds Pool::kOutputs whole windows, so tiles overlap where windows do.
+template <class Axis, class Pool>
+__device__ int first_pooled_cell(unsigned tile) {
+  if constexpr (Pool::kSize * Pool::kStride == 1) return first_cell<Axis>(tile);
+  return int(tile) * Pool::kOutputs * Pool::kStride - Pool::kBefore;
+}
+
 struct Item {
   int n, group, column_block;
   Place cell;
@@ -28,9 +35,9 @@ struct Item {
   __device__ Item(const Params& p, int index)
       : n(unsigned(index) / kColumnBlocks), column_block(unsigned(index) % kColumnBlocks) {
     group = p.groups.peel(n);
-    cell.w = first_cell<W>(p.tiles_w.peel(n));
-    cell.h = first_cell<H>(p.tiles_h.peel(n));
-    cell.d = first_cell<D>(p.tiles_d.peel(n));
+    cell.w = first_pooled_cell<W, PoolW>(p.tiles_w.peel(n));
+    cell.h = first_pooled_cell<H, PoolH>(p.tiles_h.peel(n));
+    cell.d = first_pooled_cell<D, PoolD>(p.tiles_d.peel(n));
   }
 
   // A bit for each group of taps along one axis that reaches inside.

@@ -1,28 +1,40 @@
 // The way out for the sums of gemm.cu: past the visitor, through a pool if there is one, and into the target.
 #pragma once
 
-#include "dense/staged/items.cuh"
+#include "dense/staged/pools.cuh"
 
 namespace {
 
-// A pool leaves a thread this many runs, of this many values each.
-constexpr bool kPools = kPoolH * kPoolW > 1;
-constexpr int kHalves = 2 / kPoolH, kOutputs = kRun / kPoolW;
-static_assert(!kPools || !(kRunsDown || kRelayWords || kRun % kPoolW));
+#ifdef KG_FUSED
+
+// The thread's `i`th cell, of those that are left where each kDown by kRight have become one.
+template <int kDown, int kRight, class Size>
+__device__ __forceinline__ Cell own_cell(const Item& item, int i, const Size& size) {
+  constexpr int kLength = kRun / kRight;
+  const int run = threadIdx.x / 32 * 16 + i / kLength * 8 + threadIdx.x % 32 / 4;
+  const Place own = place_of(run);
+  const Extent at{item.n, 0, item.cell.d + (D::kCells > 1 ? own.d * D::kLattice : 0),
+                  (item.cell.h + (own.h + kRunsDown * i % kLength) * H::kLattice) / kDown,
+                  (item.cell.w + own.w * W::kLattice) / kRight + !kRunsDown * i % kLength * W::kLattice};
+  return cell_of(at, size, is_in_tile(run));
+}
+
+__device__ __forceinline__ Cell summed_cell(const Params& p, const Item& item, int i) {
+  if constexpr (!kPools) return own_cell<1, 1>(item, i, p.out);
+  const auto& whole = p.visitor.further;
+  return own_cell<1, 1>(item, i, Extent{0, 0, View::kBatchAsDepth ? p.out.d : whole.d, whole.h, whole.w});
+}
 
 template <Moment kMoment>
 __device__ __forceinline__ void visit(const Params& p, int index, const Item& item, Sums<kRun>& sums) {
-#ifdef KG_FUSED
-  constexpr bool kStored = (kMoment == Moment::kPooled) == kPools;
-  constexpr int kDown = kStored ? kPoolH : 1, kRight = kStored ? kPoolW : 1, kLength = kRun / kRight;
+  constexpr bool kPooled = kMoment == Moment::kPooled;
+  constexpr int kLength = kPooled ? kOutputs : kRun;
+  constexpr int kCells = !kPooled ? 2 * kRun : kPoolVectors ? kPoolTurns : kHalves * kOutputs;
   const auto cell = [&](int i) KG_INLINE {
-    const int run = threadIdx.x / 32 * 16 + i / kLength * 8 + threadIdx.x % 32 / 4;
-    const Place own = place_of(run);
-    const Extent at{item.n, 0, item.cell.d + (D::kCells > 1 ? own.d * D::kLattice : 0),
-                    (item.cell.h + (own.h + kRunsDown * i % kLength) * H::kLattice) / kDown,
-                    (item.cell.w + own.w * W::kLattice) / kRight + !kRunsDown * i % kLength * W::kLattice};
-    if constexpr (kStored) return cell_of(at, p.out, is_in_tile(run));
-    return cell_of(at, Extent{0, 0, p.out.d, p.visitor.further.h, p.visitor.further.w}, is_in_tile(run));
+    if constexpr (!kPooled) return summed_cell(p, item, i);
+    if constexpr (kPoolsInThread) return own_cell<kPoolH, kPoolW>(item, i, p.out);
+    const OwnWindow window(i);
+    return cell_of(window.target(item), p.out, window.exists);
   };
   const auto channel = [&](int j) KG_INLINE {
     const int own = item.column_block * kColumns + channel_of<kTargetLast ? kStore : 1>(sums.column(j));
@@ -30,28 +42,55 @@ __device__ __forceinline__ void visit(const Params& p, int index, const Item& it
   };
   const unsigned tiles = p.tiles_d.value * p.tiles_h.value * p.tiles_w.value;
   const unsigned tile = index / (kColumnBlocks * p.groups.value);
-  constexpr int kVector = kStored ? kStore : 1;
   using Shape =
-      TileShape<2 / kDown * kLength, kColumns / 4, true, kTargetLast ? 1 : kVector, kTargetLast ? kVector : 1>;
+      TileShape<kCells, kColumns / 4, true, !kTargetLast && kPooled == kPools ? kStore : 1, kTargetLast ? kStore : 1>;
   p.visitor.visit<Shape, kMoment>(
       cell, channel, [&](int i, int j) KG_INLINE -> float& { return sums.at(i % kLength, i / kLength, j); },
       {item.n, int(tile % tiles * 4 * kConsumers + threadIdx.x / 32)});
-#endif
 }
 
-// The windows do not overlap, and each lies in one thread's runs. Their results take the first places.
-__device__ __forceinline__ void pool(Sums<kRun>& sums) {
-#ifdef KG_FUSED
-#pragma unroll
-  for (int k = 0; k < kHalves * kOutputs * kColumns / 4; ++k) {
-    const int output = k % kOutputs, half = k / kOutputs % kHalves, j = k / kOutputs / kHalves;
-    float result = sums.at(output * kPoolW, half, j);
-#pragma unroll
-    for (int i = 1; i < kPoolH * kPoolW; ++i)
-      result = Fused::Pool::join(result, sums.at(output * kPoolW + i % kPoolW, half + i / kPoolW, j));
-    sums.at(output, half, j) = result;
-  }
+// Runs the chains, and the pool between them. The barrier of a pool across the block comes first in `spare`.
+__device__ __forceinline__ void run_chains(const Params& p, int index, const Item& item, Sums<kRun>& sums,
+                                           uint4* spare) {
+  visit<Moment::kSummed>(p, index, item, sums);
+  if constexpr (kPoolsInThread) pool_in_thread(sums);
+  if constexpr (kPoolVectors > 0)
+    pool_in_block(sums, reinterpret_cast<float4*>(spare + 1), *reinterpret_cast<Barrier*>(spare),
+                  [&](int i) KG_INLINE { return summed_cell(p, item, i).real; });
+  if constexpr (kPools) visit<Moment::kPooled>(p, index, item, sums);
+}
+
+#else
+
+template <Moment>
+__device__ void visit(const Params&, int, const Item&, Sums<kRun>&) {}
+__device__ void run_chains(const Params&, int, const Item&, Sums<kRun>&, uint4*) {}
+
 #endif
+
+// Stores the thread's channels of one cell, or of a vector of cells along w.
+__device__ __forceinline__ void store_cell(const Params& p, int first, Sums<kRun>& sums, int i, int half, T* to) {
+#pragma unroll
+  for (int j = 0; j < kColumns / 4; j += kTargetLast ? kStore : 1) {
+    float values[kStore];
+#pragma unroll
+    for (int e = 0; e < kStore; ++e) values[e] = sums.at(i + e * !kTargetLast, half, j + e * kTargetLast);
+    const int channel = channel_of<kTargetLast ? kStore : 1>(sums.column(j));
+    if (kTargetChannels % kColumns == 0 || first + channel < kTargetChannels)
+      store_whole(Packed<T, kStore>::round(values), to + channel * (kTargetLast ? 1 : p.out_stride_c));
+  }
+}
+
+__device__ __forceinline__ void store_windows(const Params& p, const Item& item, Sums<kRun>& sums) {
+  const int first = item.column_block * kColumns;
+  T* image = p.target + item.n * p.out.stride_n + (item.group * kTargetChannels + first) * p.out_stride_c;
+#pragma unroll
+  for (int turn = 0; turn < kPoolTurns; ++turn) {
+    const OwnWindow window(turn);
+    const Extent place = window.target(item);
+    const Reach at = p.out.reach(place.d, place.h, place.w);
+    if (window.exists && p.out.holds(at, {})) store_cell(p, first, sums, turn % kRun, turn / kRun, image + at.offset);
+  }
 }
 
 __device__ __forceinline__ void store(const Params& p, const Item& item, Sums<kRun>& sums) {
@@ -70,15 +109,7 @@ __device__ __forceinline__ void store(const Params& p, const Item& item, Sums<kR
       const int down = kRunsDown * i * H::kLattice, right = !kRunsDown * i * W::kLattice;
       if (at.h + down >= p.out.h || at.w + right >= p.out.w) continue;
       T* to = image + (at.offset + down * p.out.stride_h + right * (kTargetLast ? p.out.stride_w : 1));
-#pragma unroll
-      for (int j = 0; j < kColumns / 4; j += kTargetLast ? kStore : 1) {
-        float values[kStore];
-#pragma unroll
-        for (int e = 0; e < kStore; ++e) values[e] = sums.at(i + e * !kTargetLast, half, j + e * kTargetLast);
-        const int channel = channel_of<kTargetLast ? kStore : 1>(sums.column(j));
-        if (kTargetChannels % kColumns == 0 || first + channel < kTargetChannels)
-          store_whole(Packed<T, kStore>::round(values), to + channel * (kTargetLast ? 1 : p.out_stride_c));
-      }
+      store_cell(p, first, sums, i, half, to);
     }
   }
 }

@@ -127,7 +127,7 @@ class Tile:
     def pairs(self) -> bool:
         """Two 16-bit points make one load where every tile starts as far from a word's border."""
         size, stride, w = self.side.size, self.side.stride, self.cuts[2]
-        moves = [w.cells * (w.window.stride if self.run else 1) * (w.tiles > 1), size[4], self.side.alignment // 2]
+        moves = [w.advance * (w.window.stride if self.run else 1) * (w.tiles > 1), size[4], self.side.alignment // 2]
         moves += [w.group_step * w.window.dilation * (w.groups > 1)] * bool(self.run)
         moves += [step for n, step in zip(size[:4], stride, strict=False) if n > 1]
         in_a_row = stride[4] == self.steps[2] == w.taps.lattice == 1
@@ -135,7 +135,8 @@ class Tile:
 
     @property
     def skew(self) -> int:
-        return self.cuts[2].window.before % 2 if self.pairs and self.run else 0
+        window, pool = self.cuts[2].window, self.cuts[2].pool
+        return (window.before + pool.before * window.stride) % 2 if self.pairs and self.run else 0
 
     @property
     def across(self) -> int:

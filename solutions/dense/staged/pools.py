@@ -1,0 +1,43 @@
+"""Plans pools.cuh: says which of its two ways takes a fused pool, and what the second needs and costs."""
+
+import math
+
+from solutions.dense.staged.cuts import NO_POOL, Cuts, Windows
+from solutions.geometry import Layer, ceil_div, round_up
+from solutions.runtime import Constants, Rates, constants_of
+
+ONE_CELL = 1, 1
+
+
+def in_thread(layer: Layer) -> tuple[int, int]:
+    """Returns the rows and the columns of a window that lies in a thread's two runs, and is no part of another."""
+    d, h, w = layer.fusion.pool or NO_POOL
+    apart = all(not window.before and window.size == window.stride for window in (h, w))
+    return (h.size, w.size) if apart and d.is_identity and h.size <= 2 and w.size in (1, 2, 4) else ONE_CELL
+
+
+def in_block(layer: Layer) -> Windows | None:
+    """Returns the windows of any other pool."""
+    return layer.fusion.pool if layer.fusion.pool and in_thread(layer) == ONE_CELL else None
+
+
+def buffer_vectors(cuts: Cuts) -> int:
+    """Each of the buffer's four parts has room for its skew."""
+    return 4 * round_up(math.prod(cut.cells for cut in cuts) + 7, 8)
+
+
+def turns(cuts: Cuts, consumers: int) -> int:
+    return ceil_div(math.prod(cut.outputs for cut in cuts), 32 * consumers)
+
+
+def block_clocks(cuts: Cuts, consumers: int, run: int, columns: int, r: Rates) -> float:
+    """Estimates an item's trip through the buffer. A warp's access takes four turns of the banks, or eight to write."""
+    accesses = 4 * run + turns(cuts, consumers) * math.prod(cut.pool.size for cut in cuts)
+    return ceil_div(columns, 16) * 16 * consumers * accesses * r.wavefront
+
+
+def constants(cuts: Cuts) -> Constants:
+    return {
+        f"Pool{axis}": constants_of(cut.pool, "size stride before") | constants_of(cut, "outputs")
+        for axis, cut in zip("DHW", cuts, strict=True)
+    }
