@@ -19,6 +19,7 @@ from solutions.ops.operator import layer_of
 from solutions.runtime import Plan, planner
 
 FOLDED = "folded into its taps"
+MEASURING = ", for the statistics"
 
 
 class Note(NamedTuple):
@@ -63,18 +64,17 @@ def _convolution(node: Any, found: Rewritten) -> None:
     _fuse(node, found, Note(weight, label))
 
 
-def _fuse(node: Any, found: Rewritten, title: Note, may_run_twice: bool = True) -> None:
-    weight, label = title
+def _fuse(node: Any, found: Rewritten, title: Note, purpose: str = "") -> None:
+    """A convolution that runs again may do so for each total that its chain waits for in turn, as in a softmax."""
+    weight, label = title.weight, title.text + purpose
     try:
         chosen = choosing.choose(node)
     except (Refused, ValueError) as reason:
         tidy(node.graph)
         return found.notes.append(Note(weight, f"{label}: left to PyTorch ({reason})"))
-    if may_run_twice and choosing.is_better_run_twice(chosen):
-        _fuse(
-            splicing.copy_for_totals(chosen.candidate.cut), found, Note(weight, f"{label}, for the statistics"), False
-        )
-        return _fuse(node, found, Note(weight, f"{label}, once more"), False)
+    if purpose != MEASURING and choosing.is_better_run_twice(chosen):
+        _fuse(splicing.copy_for_totals(chosen.candidate.cut), found, title, MEASURING)
+        return _fuse(node, found, title, ", once more")
     joins = chosen.candidate.block.joins(chosen.choice)
     plans = [*_plans(chosen.choice), *(plan for _, launches in joins for plan, _ in launches)]
     found.notes.append(Note(weight, f"{label}: {_describe(chosen, plans)}"))

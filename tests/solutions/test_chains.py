@@ -213,6 +213,14 @@ def test_partial_results_are_joined_in_two_launches_where_they_are_many(device, 
     assert launches[:3] == ["dense/flat/gemm.cu", *["epilogue/totals.cu"] * 2]
 
 
+def test_a_softmax_over_space_may_run_the_convolution_for_each_of_its_totals(device, fusing, monkeypatch):
+    monkeypatch.setattr(choosing, "is_better_run_twice", lambda chosen: bool(chosen.candidate.cut.totals))
+    fusing("staged")
+    model = Block(lambda layer, x: layer(x).softmax(2), nn.Conv1d(8, 8, 3))
+    largest, summed, last = check(model, torch.randn(2, 8, 40), device=device).splitlines()
+    assert "amax became" in largest and "exp, sum became" in summed and last.endswith("div became dense/staged/gemm.cu")
+
+
 def test_a_chain_that_ends_in_a_pool_never_stores_the_convolutions_output(device, fusing):
     fusing("flat")
     model = nn.Sequential(nn.ConvTranspose3d(3, 8, 3, 2, 1), nn.Softmax(1), nn.MaxPool3d(2), nn.MaxPool3d((1, 2, 3)))
