@@ -29,6 +29,11 @@ class Window(NamedTuple):
     def is_identity(self) -> bool:
         return (self.size, self.stride, self.before, self.extent) == (1, 1, 0, self.out_extent)
 
+    @property
+    def overhangs(self) -> bool:
+        """Says whether the first or the last window reaches outside the big side."""
+        return self.before > 0 or (self.out_extent - 1) * self.stride + self.span - self.before >= self.extent
+
     def reaching(self, low: int, high: int) -> tuple[int, int]:
         """Returns the small side's positions [first, end) from which an offset from `low` to `high` falls inside."""
         first, last = -((high - self.before) // self.stride), (self.extent - 1 - low + self.before) // self.stride

@@ -17,7 +17,7 @@ from solutions.runtime import Copy, planner
 from solutions.runtime.plan import C_TYPES
 
 WIDE_CHANNELS = 256  # From here on, cuDNN is as fast on a bare layer in channels last.
-POOL_ALLOWANCE = 1.15  # A block that pools may seem this much slower, since it saves the memory of the whole output.
+POOL_ALLOWANCE = 1.3  # A block that pools may seem this much slower, since it saves the memory of the whole output.
 TIE = 0.98  # A block that holds less must seem quicker than this share.
 VALUES_PER_CLOCK = 100  # That one instruction takes on a multiprocessor, whose peak is 128.
 

@@ -54,7 +54,9 @@ def _windows(node: fx.Node) -> tuple[str, dict[int, Window], float, fx.Node]:
         return REDUCTIONS[kind_of(node)], whole, 1 / count, node
     (a, result), axes = pool_of(node), KINDS[kind_of(node)][1]
     windows = windows_of(a, size[-axes:])
-    overhang = any((w.out_extent - 1) * w.stride + w.size > w.extent + 2 * w.before for w in windows)
+    # With `ceil_mode`, an average's last window may have another divisor.
+    cut_short = any((w.out_extent - 1) * w.stride + w.size > w.extent + 2 * w.before for w in windows)
+    overhang = cut_short and a.kind != "max_pool"
     uneven = a.kind == "adaptive_pool" and any(w.extent % w.out_extent for w in windows)
     if overhang or uneven or any(w.dilation > 1 or (w.before and not a.count_include_pad) for w in windows):
         raise Refused("its windows are dilated, or differ in size")
@@ -87,7 +89,7 @@ def pooled(node: fx.Node, grid: Grid, probe: torch.Tensor) -> Pooled:
 def merged(first: Pooled, second: Pooled) -> Pooled:
     """Makes one pool of two in a row."""
     pairs = list(zip(first.pool.windows, second.pool.windows, strict=True))
-    if first.pool.kind != second.pool.kind or any(a.size != a.stride or a.before or b.before for a, b in pairs):
+    if first.pool.kind != second.pool.kind or any(a.size != a.stride or a.overhangs or b.overhangs for a, b in pairs):
         raise Refused("it follows a pool of another kind")
     windows = (Window(a.size * b.size, a.stride * b.stride, 1, 0, a.extent, b.out_extent) for a, b in pairs)
     return second._replace(pool=Pool(first.pool.kind, tuple(windows)), scale=first.scale * second.scale)

@@ -101,7 +101,8 @@ def random_step(draw, shape, kinds):
         return draw.choice([norms[0].eval(), *norms[1:], nn.GroupNorm(2 - channels % 2, channels, 0.1)])
     if kind == "pool" and min(shape[2:]) >= 3:
         size, stride, padding = draw.choice(((2, 2, 0), (2, 2, 0), (3, 2, 1), (3, 2, 0), (3, 3, 0), (2, 1, 0)))
-        return getattr(nn, f"{draw.choice(('Max', 'Avg'))}Pool{axes}d")(size, stride, padding)
+        kind = getattr(nn, f"{draw.choice(('Max', 'Avg'))}Pool{axes}d")
+        return kind(size, stride, padding, ceil_mode=shape[-1] % 3 == 0)
     return Function(draw.choice(ACROSS if kind == "across" else SMOOTH))
 
 
@@ -304,6 +305,24 @@ def test_the_staged_kernel_pools_any_other_windows_across_the_block(device, seed
     layout = draw.choice(("first", "last"))
     report = check(Block(function, layer), *inputs, device=device, dtype=DTYPES[seed % 3], layout=layout)
     assert "_pool" in report.partition(" became dense/staged/gemm.cu")[0] and "left out" not in report
+
+
+@pytest.mark.parametrize(
+    ("family", "pool"),
+    [
+        ("staged", nn.MaxPool2d(2, ceil_mode=True)),
+        ("staged", nn.MaxPool2d(3, 2, ceil_mode=True)),
+        ("flat", nn.MaxPool2d(3, 2, 1, ceil_mode=True)),
+        ("staged", nn.AvgPool2d((9, 7), (6, 8))),
+        ("staged", Function(lambda x: x.amax(3))),
+        ("staged", Function(lambda x: x.sum(2))),
+    ],
+)
+def test_windows_fuse_that_are_cut_short_or_large(device, family, pool, fusing):
+    fusing(family)
+    model = nn.Sequential(nn.Conv2d(8, 12, 3), Function(lambda x: x.tanh() - 2), pool)
+    report = check(model, torch.randn(2, 8, 23, 38), device=device)
+    assert report.endswith(f"became dense/{family}/gemm.cu") and "\n" not in report
 
 
 def test_the_first_of_two_pools_fuses_where_no_kernel_takes_both(device, fusing):

@@ -222,7 +222,10 @@ class Tiling(Offer):
 
     @property
     def fuses(self) -> bool:
-        return holds_enough(self.layer, self.columns) and not self.layer.fusion.prologue
+        """The kernel looks for cells outside the output only if the pool has padding."""
+        fusion = self.layer.fusion
+        checked = any(window.before for window in fusion.pool) or not any(window.overhangs for window in fusion.pool)
+        return holds_enough(self.layer, self.columns) and checked and not fusion.prologue
 
     @property
     def partials(self) -> int:

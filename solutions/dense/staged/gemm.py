@@ -229,7 +229,7 @@ class Tiling(Offer):
             "Rows": self.tile.constants(self.ring.held(self.tile)),
             **channel_constants(layer),
             **constants_of(self, "target_last store relay_words run runs_down pool_vectors spare_bytes"),
-            **pools.constants(self.cuts),
+            **pools.constants(self.cuts, self.consumers),
             **dict(zip(("kPoolH", "kPoolW"), self.pool, strict=True)),
             "kNarrow": self.products.narrow,
             "kUsedPoints": len(self.used_points),

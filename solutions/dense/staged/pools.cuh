@@ -11,19 +11,21 @@ constexpr int kHalves = 2 / kPoolH, kOutputs = kRun / kPoolW;
 static_assert(!kPoolsInThread || !(kRunsDown || kRun % kPoolW));
 static_assert(!kPools || !kRelayWords);
 
-// Across the block, four adjacent lanes take one window in each turn.
+// Across the block, four adjacent lanes take one window in each turn. Few windows are cut into kPoolShares shares,
+// which lie in one warp.
 constexpr int kWindows = PoolD::kOutputs * PoolH::kOutputs * PoolW::kOutputs;
 constexpr int kPoolTurns = ceil_div(kWindows, 32 * kConsumers);
+static_assert(kPoolShares == 1 || kWindows * kPoolShares <= 32 * kConsumers);
 
 struct OwnWindow {
   Place place;  // Among the tile's windows.
   bool exists;
 
   __device__ __forceinline__ explicit OwnWindow(int turn) {
-    const unsigned index = turn * 32 * kConsumers + threadIdx.x / 4, real = index < kWindows ? index : 0;
+    const unsigned index = turn * 32 * kConsumers + threadIdx.x / 4 / kPoolShares, real = index < kWindows ? index : 0;
     place = {int(real / (PoolW::kOutputs * PoolH::kOutputs)), int(real / PoolW::kOutputs % PoolH::kOutputs),
              int(real % PoolW::kOutputs)};
-    exists = index < kWindows;
+    exists = index < kWindows && threadIdx.x / 4 % kPoolShares == 0;
   }
 
   __device__ __forceinline__ Extent target(const Item& item) const {
@@ -50,12 +52,32 @@ __device__ __forceinline__ void pool_in_thread(Sums<kRun>& sums) {
 
 __device__ constexpr int cell_index(int d, int h, int w) { return (d * H::kCells + h) * W::kCells + w; }
 
+// Joins four columns over the thread's share of a window, and then over the shares.
+__device__ __forceinline__ float4 pool_window(const float4* buffer, Place window) {
+  using Pool = Fused::Pool;
+  constexpr int kCells = PoolD::kSize * PoolH::kSize * PoolW::kSize;
+  if (kPoolShares > 1 && threadIdx.x / 32 * 8 >= kWindows * kPoolShares) return {};
+  buffer += cell_index(window.d * PoolD::kStride, window.h * PoolH::kStride, window.w * PoolW::kStride);
+  const auto at = [&](unsigned k) KG_INLINE {
+    return buffer[cell_index(k / PoolW::kSize / PoolH::kSize, k / PoolW::kSize % PoolH::kSize, k % PoolW::kSize)];
+  };
+  const int share = threadIdx.x / 4 % kPoolShares;
+  float4 all = at(share);
+#pragma unroll 16
+  for (int k = kPoolShares; k < kCells; k += kPoolShares) {
+    if (kCells % kPoolShares && k + share >= kCells) continue;
+    const float4 next = at(k + share);
+    all = {Pool::join(all.x, next.x), Pool::join(all.y, next.y), Pool::join(all.z, next.z), Pool::join(all.w, next.w)};
+  }
+  const auto joined = [](float own) { return join_lanes<Pool, 4, 4 * kPoolShares>(own); };
+  return {joined(all.x), joined(all.y), joined(all.z), joined(all.w)};
+}
+
 // Any other windows. The consumers lay the tile out in `buffer`, 16 columns at a time, as [lane % 4][cell], and meet at
-// `barrier` before and after they read it. `is_real(i)` says whether a thread's cell is no padding.
+// `barrier` before and after they read it. `is_real(i)` says whether a thread's cell lies in the output.
 template <class IsReal>
 __device__ __forceinline__ void pool_in_block(Sums<kRun>& sums, float4* buffer, Barrier& barrier, IsReal is_real) {
   constexpr int kOwn = kColumns / 4, kShared = PoolW::kStride % 2 ? 1 : PoolW::kStride % 4 ? 2 : 4;
-  constexpr bool kPadded = PoolD::kBefore + PoolH::kBefore + PoolW::kBefore;
   // The skew puts the cells of two adjacent windows into different banks.
   const int quarter = threadIdx.x % 4;
   buffer += quarter * (kPoolVectors / 4) + quarter % kShared + quarter / kShared * 2 * kShared;
@@ -66,7 +88,7 @@ __device__ __forceinline__ void pool_in_block(Sums<kRun>& sums, float4* buffer, 
       const int run = threadIdx.x / 32 * 16 + i / kRun * 8 + threadIdx.x % 32 / 4;
       const Place own = place_of(run);
       const auto value = [&](int j) KG_INLINE {
-        return !kPadded || is_real(i) ? sums.at(i % kRun, i / kRun, (first + j) % kOwn) : Fused::Pool::kStart;
+        return !kPoolOverhangs || is_real(i) ? sums.at(i % kRun, i / kRun, (first + j) % kOwn) : Fused::Pool::kStart;
       };
       if (is_in_tile(run))
         buffer[cell_index(own.d, own.h + i % kRunH, own.w + i % kRunW)] = {value(0), value(1), value(2), value(3)};
@@ -75,17 +97,7 @@ __device__ __forceinline__ void pool_in_block(Sums<kRun>& sums, float4* buffer, 
     barrier.await(0);
 #pragma unroll
     for (int turn = 0; turn < kPoolTurns; ++turn) {
-      const Place own = OwnWindow(turn).place;
-      const float4* corner =
-          buffer + cell_index(own.d * PoolD::kStride, own.h * PoolH::kStride, own.w * PoolW::kStride);
-      float4 all = *corner;
-#pragma unroll 16
-      for (int k = 1; k < PoolD::kSize * PoolH::kSize * PoolW::kSize; ++k) {
-        const int row = k / PoolW::kSize;
-        const float4 next = corner[cell_index(row / PoolH::kSize, row % PoolH::kSize, k % PoolW::kSize)];
-        all = {Fused::Pool::join(all.x, next.x), Fused::Pool::join(all.y, next.y), Fused::Pool::join(all.z, next.z),
-               Fused::Pool::join(all.w, next.w)};
-      }
+      const float4 all = pool_window(buffer, OwnWindow(turn).place);
       const float results[] = {all.x, all.y, all.z, all.w};
 #pragma unroll
       for (int j = 0; j < (kOwn < 4 ? kOwn : 4); ++j) sums.at(turn % kRun, turn / kRun, first + j) = results[j];
