@@ -217,5 +217,5 @@ def test_a_fused_row_outlives_a_rename_but_not_another_activation(bundled):
     assert "0.1" in source  # The activation's slope is in the convolution's kernel.
     bundled.edit("solutions/graph/rewriting.py", "_label", "_caption")
     assert work()[0] == stored
-    bundled.edit("solutions/epilogue/source.py", "torch.tensor(number,", "torch.tensor(2 * number,")
+    bundled.edit("solutions/epilogue/source.py", "c_float(number)", "c_float(2 * number)")
     assert work()[0] != stored
