@@ -12,7 +12,7 @@ WEIGHT_FORMATS = {"hwcm": (2, 3, 0, 1), "mchw": (1, 0, 2, 3), "mhwc": (3, 0, 1, 
 
 
 def _checked(
-    kind: str, axes: int, input: torch.Tensor, stride: Sizes, padding: Padding, dilation: Sizes, groups: int = 1
+    input: torch.Tensor, kind: str, axes: int, stride: Sizes, padding: Padding, dilation: Sizes, groups: int = 1
 ) -> Arguments:
     check_input(input, axes)
     geometry = per_axis("stride", stride, axes), checked_padding(padding, axes), per_axis("dilation", dilation, axes)
@@ -31,7 +31,7 @@ def conv1d(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Does what `conv2d` does, in one dimension."""
-    return DENSE.call(_checked("dense", 1, input, stride, padding, dilation, groups), out, input, weight, bias)
+    return DENSE.call(_checked, ("dense", 1, stride, padding, dilation, groups), out, input, weight, bias)
 
 
 def conv2d(
@@ -46,7 +46,7 @@ def conv2d(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Computes `torch.nn.functional.conv2d`, with `padding` as in `depthwise_conv3d`. It keeps the layout."""
-    return DENSE.call(_checked("dense", 2, input, stride, padding, dilation, groups), out, input, weight, bias)
+    return DENSE.call(_checked, ("dense", 2, stride, padding, dilation, groups), out, input, weight, bias)
 
 
 def conv3d(
@@ -61,7 +61,7 @@ def conv3d(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Does what `conv2d` does, in three dimensions."""
-    return DENSE.call(_checked("dense", 3, input, stride, padding, dilation, groups), out, input, weight, bias)
+    return DENSE.call(_checked, ("dense", 3, stride, padding, dilation, groups), out, input, weight, bias)
 
 
 def depthwise_conv3d(
@@ -79,7 +79,7 @@ def depthwise_conv3d(
     `padding` is "valid", "same" (at any stride, with the odd element at the end), one number, or a number or a pair
     (before, after) for each axis.
     """
-    return DEPTHWISE.call(_checked("depthwise", 3, input, stride, padding, dilation), out, input, weight, bias)
+    return DEPTHWISE.call(_checked, ("depthwise", 3, stride, padding, dilation), out, input, weight, bias)
 
 
 def depthwise_conv2d(
@@ -112,11 +112,11 @@ def depthwise_conv2d(
         weight = weight.permute(WEIGHT_FORMATS[weight_format]).flatten(0, 1).unsqueeze(1)
     if isinstance(bias, torch.Tensor) and bias.dim() == 2 and 1 in bias.shape:
         bias = bias.flatten()
-    return DEPTHWISE.call(_checked("depthwise", 2, input, stride, padding, dilation), out, input, weight, bias)
+    return DEPTHWISE.call(_checked, ("depthwise", 2, stride, padding, dilation), out, input, weight, bias)
 
 
 def _transposed(
-    axes: int, input: torch.Tensor, stride: Sizes, padding: Sizes, output_padding: Sizes, groups: int, dilation: Sizes
+    input: torch.Tensor, axes: int, stride: Sizes, padding: Sizes, output_padding: Sizes, groups: int, dilation: Sizes
 ) -> Arguments:
     check_input(input, axes)
     geometry = (
@@ -141,8 +141,8 @@ def conv_transpose1d(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Does what `conv_transpose3d` does, in one dimension."""
-    arguments = _transposed(1, input, stride, padding, output_padding, groups, dilation)
-    return TRANSPOSED.call(arguments, out, input, weight, bias)
+    settings = 1, stride, padding, output_padding, groups, dilation
+    return TRANSPOSED.call(_transposed, settings, out, input, weight, bias)
 
 
 def conv_transpose2d(
@@ -158,8 +158,8 @@ def conv_transpose2d(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Does what `conv_transpose3d` does, in two dimensions."""
-    arguments = _transposed(2, input, stride, padding, output_padding, groups, dilation)
-    return TRANSPOSED.call(arguments, out, input, weight, bias)
+    settings = 2, stride, padding, output_padding, groups, dilation
+    return TRANSPOSED.call(_transposed, settings, out, input, weight, bias)
 
 
 def conv_transpose3d(
@@ -175,8 +175,8 @@ def conv_transpose3d(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Computes `torch.nn.functional.conv_transpose3d`. The output is channels last if the input or weight is."""
-    arguments = _transposed(3, input, stride, padding, output_padding, groups, dilation)
-    return TRANSPOSED.call(arguments, out, input, weight, bias)
+    settings = 3, stride, padding, output_padding, groups, dilation
+    return TRANSPOSED.call(_transposed, settings, out, input, weight, bias)
 
 
 def depthwise_conv3d_norm_gelu(
@@ -192,5 +192,5 @@ def depthwise_conv3d_norm_gelu(
     """Runs a depthwise convolution, a norm of each channel and GELU, forward only. The norm would remove a bias."""
     if not isinstance(eps, int | float):
         raise ValueError(f"eps must be a number, but is {eps!r}")
-    arguments = _checked("depthwise", 3, input, stride, padding, dilation)._replace(eps=eps)
-    return NORM_GELU.call(arguments, None, input, weight, norm_weight, norm_bias)
+    arguments = _checked(input, "depthwise", 3, stride, padding, dilation)._replace(eps=eps)
+    return NORM_GELU.call_checked(arguments, None, input, weight, norm_weight, norm_bias)

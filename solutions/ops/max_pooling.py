@@ -85,10 +85,10 @@ class MaxPool(Pool):
             ),
         )
 
-    def call(self, arguments: Arguments, out: torch.Tensor | None, x: torch.Tensor, *parameters: Any) -> Any:
+    def call_checked(self, arguments: Arguments, out: torch.Tensor | None, x: torch.Tensor, *parameters: Any) -> Any:
         if arguments.indices and out is not None:
             raise ValueError("out cannot be used with return_indices")
-        return super().call(arguments, out, x)
+        return super().call_checked(arguments, out, x)
 
     def dispatch(self, arguments: Arguments, tensors: Tensors) -> Any:
         if not _keeps_choices(arguments, x := tensors[0]):

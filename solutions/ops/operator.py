@@ -22,11 +22,12 @@ from solutions.geometry import (
 from solutions.ops import library, replaying
 from solutions.ops.checks import check_alike, check_tensor
 from solutions.runtime import torch_private
-from solutions.runtime.cache import bound
+from solutions.runtime.cache import CALLS, bound, keep
 
 SCHEMA_TYPES = {"groups": "int", "ceil_mode": "bool", "count_include_pad": "bool", "divisor": "int?", "eps": "float"}
 Tensors = Sequence[Any]  # Each is a tensor or None, and the input comes first.
 Values = Callable[[Arguments], tuple[Any, ...]]  # It picks the fields that a schema has, in its order.
+Check = Callable[..., Arguments]  # It takes the input, and then the settings as the user gave them.
 Launch = Callable[..., None]  # It takes the output, and then those tensors.
 
 
@@ -87,8 +88,19 @@ class Operator:
     def arguments(self, values: Sequence[Any]) -> Arguments:
         return Arguments(self.kind, **dict(zip(self.fields, values, strict=True)))
 
-    def call(self, arguments: Arguments, out: torch.Tensor | None, x: torch.Tensor, *parameters: Any) -> Any:
-        """Runs a user's call, under autograd. `x` and `out` may lack the batch axis."""
+    def call(self, check: Check, settings: tuple[Any, ...], out: torch.Tensor | None, *tensors: Any) -> Any:
+        """Runs a user's call. One that is replayed is checked only once, since a check takes as long as a launch."""
+        signature = out is None and replaying.signature_of(settings, tensors)
+        if signature and (node := CALLS.get((check, signature))):
+            return node(*tensors)
+        arguments = check(tensors[0], *settings)
+        result = self.call_checked(arguments, out, *tensors)
+        if signature and tensors[0].dim() == len(arguments.stride) + 2:
+            keep((check, signature), replaying.node_for(self.passes, arguments, tensors))
+        return result
+
+    def call_checked(self, arguments: Arguments, out: torch.Tensor | None, x: torch.Tensor, *parameters: Any) -> Any:
+        """Runs a call under autograd. `x` and `out` may lack the batch axis."""
         batched = x.dim() == len(arguments.stride) + 2
         if out is None:
             try:

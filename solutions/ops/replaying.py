@@ -43,13 +43,18 @@ def _node(passes: Passes, tensors: Tensors) -> Node:
     return lambda *given: node(*[each.to(lower) if cast else each for each, cast in zip(given, casts, strict=True)])
 
 
+def signature_of(settings: tuple[Any, ...], tensors: Tensors) -> bytes | None:
+    """Returns all that decides how a call goes, or None if it may not be replayed."""
+    return None if torch.compiler.is_compiling() or kernel.is_observed() else native.signature(settings, *tensors)
+
+
 def node_for(passes: Callable[[Arguments, Any], Passes | None], arguments: Arguments, tensors: Tensors) -> Node | None:
     """Returns what replays this call, or None if it must go through the dispatcher."""
     if torch.compiler.is_compiling() or kernel.is_observed():
         return None
-    signature = native.signature(*tensors)
+    signature = native.signature((), *tensors)
     if not signature and _starts_replay(tensors) and native.module():
-        signature = native.signature(*tensors)
+        signature = native.signature((), *tensors)
     if not signature:
         return None
     try:

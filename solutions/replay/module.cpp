@@ -14,6 +14,8 @@ namespace {
 
 using Slots = std::vector<int>;
 
+constexpr size_t kLongestKey = 256;  // A list may hold itself.
+
 Tensors tensors_of(const py::handle& sequence) {
   Tensors tensors;
   for (const py::handle& each : sequence) tensors.push_back(each.is_none() ? at::Tensor() : each.cast<at::Tensor>());
@@ -34,13 +36,33 @@ auto callback(py::object function, Convert convert) {
   };
 }
 
+// Adds a setting to a key, with its type. Returns false unless it is made of plain values, which no code can change.
+bool add_setting(PyObject* setting, Numbers& key) {
+  key.push_back(reinterpret_cast<int64_t>(Py_TYPE(setting)));
+  if (PyLong_CheckExact(setting) || PyBool_Check(setting)) {
+    int overflow;
+    key.push_back(PyLong_AsLongLongAndOverflow(setting, &overflow));
+    return !overflow;
+  }
+  if (PyUnicode_CheckExact(setting)) {
+    key.push_back(PyUnicode_GET_LENGTH(setting));
+    for (Py_ssize_t i = 0; i < PyUnicode_GET_LENGTH(setting); ++i) key.push_back(PyUnicode_READ_CHAR(setting, i));
+    return true;
+  }
+  if (!PyTuple_CheckExact(setting) && !PyList_CheckExact(setting)) return setting == Py_None;
+  PyObject** const items = PySequence_Fast_ITEMS(setting);
+  key.push_back(Py_SIZE(setting));
+  return key.size() < kLongestKey &&
+         std::all_of(items, items + Py_SIZE(setting), [&](PyObject* item) { return add_setting(item, key); });
+}
+
 // With all else that decides how a layer's call goes. None if the call may not go by a tape.
-py::object call_signature(const py::args& operands) {
+py::object call_signature(const py::handle& settings, const py::args& operands) {
   for (const py::handle& each : operands)
     if (!each.is_none() && !THPVariable_CheckExact(each.ptr())) return py::none();
   const Tensors tensors = tensors_of(operands);
   Numbers key = signature(tensors);
-  if (key.empty() || !tensors[0].defined()) return py::none();
+  if (key.empty() || !tensors[0].defined() || !add_setting(settings.ptr(), key)) return py::none();
   const at::DeviceType device = tensors[0].device().type();
   key.push_back(at::autocast::is_autocast_enabled(device) ? int64_t(at::autocast::get_autocast_dtype(device)) : -1);
   key.push_back(at::GradMode::is_enabled());

@@ -13,7 +13,7 @@ FILES = [str(Path(__file__).with_name(name)) for name in ("module.cpp", "layer.c
 FLAGS = ["-O1", "-DAT_PER_OPERATOR_HEADERS", "-fvisibility=hidden", "-w"]
 
 
-def signature(*operands: Any) -> bytes | None:
+def signature(settings: tuple[Any, ...], *operands: Any) -> bytes | None:
     """Returns all that decides how a call goes, or None if it may not go by a tape. Loading replaces this function."""
     return None
 

@@ -53,7 +53,7 @@ def _eager(
     seen = self._router.prepare(arguments, x, weight, bias) if _is_plain_call(x, weight) else None
     if not seen:
         return None
-    signature, moves = native.signature(x, weight, bias), any(seen.choice.route)
+    signature, moves = native.signature((), x, weight, bias), any(seen.choice.route)
     if signature and usual and (seen.played or not moves):
         # A setting may be a list, which can change in place.
         self._router.shortcuts[signature] = copy.deepcopy(self._settings(self)), seen.played
@@ -70,7 +70,7 @@ def _forward(self: Any, input: torch.Tensor, *rest: Any, **keywords: Any) -> tor
     (weight, bias), compiling = kinds.parameters_of(self), torch.compiler.is_compiling()
     usual = len(rest) + len(keywords) == 0  # The compiler cannot trace `not` of a tuple that holds traced sizes.
     if usual and not compiling:
-        shortcut = router.shortcuts.get(native.signature(input, weight, bias))
+        shortcut = router.shortcuts.get(native.signature((), input, weight, bias))
         if shortcut and shortcut[0] == self._settings(self):
             return shortcut[1](input, weight, bias) if shortcut[1] else unrouted.forward(self, input)
     arguments, y = arguments_for(self, input, *rest, **keywords), None

@@ -51,7 +51,7 @@ def _is_direct(tensor: torch.Tensor) -> bool:
 
 def forward(arguments: Arguments, ours: bool, x: torch.Tensor, weight: Any, bias: Any) -> Any:
     if arguments.kind in POOLS:
-        return POOLING[arguments.kind].call(arguments, None, x) if ours else _their_pool(arguments, x)
+        return POOLING[arguments.kind].call_checked(arguments, None, x) if ours else _their_pool(arguments, x)
     if not ours:
         settings, further = _theirs(arguments, x)
         return torch.convolution(functional.pad(x, further) if further else x, weight, bias, *settings)

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import solutions
-from solutions.ops import replaying
+from solutions.ops import pool_functions, replaying
 from solutions.ops.convolution import DEPTHWISE
 from solutions.replay import native
 from tests.solutions.oracle import arrange
@@ -122,6 +122,22 @@ def test_a_replayed_call_may_be_unbatched_empty_frozen_or_wrong(name, device, la
             torch.testing.assert_close(ours(x, *parameters), theirs(x, *parameters))
     with pytest.raises(ValueError, match="input must be float32"):
         ours(x.long(), *parameters)
+
+
+def test_a_replayed_call_is_checked_again_only_if_a_setting_has_changed(launches, monkeypatch):
+    native.module()
+    x, checks, check = torch.randn(1, 2, 6, 6), [], pool_functions.check_input
+    monkeypatch.setattr(pool_functions, "check_input", lambda *given: checks.append(check(*given)))
+    size = [2, 2]
+    for width in (2, 2, 3, 3, 2):
+        size[1] = width
+        torch.testing.assert_close(solutions.avg_pool2d(x, size), torch.nn.functional.avg_pool2d(x, size))
+    assert len(checks) == 2
+    torch.testing.assert_close(solutions.max_pool2d(x, size), torch.nn.functional.max_pool2d(x, size))
+    for width in (2.0, "2", None, 2**64 + 2, size):
+        size[1] = width
+        with pytest.raises(ValueError, match="kernel_size"):
+            solutions.avg_pool2d(x, size)
 
 
 @pytest.mark.parametrize("name", ["pool", "adaptive", "maximum"])
