@@ -131,7 +131,7 @@ class Graph:
 
             return torch_private.boxed(run)
 
-        traced = torch_private.traced_to_aten(function, lazily, decompositions.table())
+        traced = torch_private.traced_to_aten(function, [example[i] for i in places], lazily, decompositions.table())
         return lambda *values: traced(*[values[i] for i in places])
 
 

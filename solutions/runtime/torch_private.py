@@ -92,11 +92,14 @@ def decompositions(operators: list[Any]) -> dict[Any, Any]:
     return torch._decomp.get_decompositions(operators)
 
 
-def traced_to_aten(function: Any, compiler: Any, table: dict[Any, Any]) -> Any:
-    """On its first call, the result hands `compiler` a graph of ATen operators whose only writes come last."""
-    from torch._functorch.aot_autograd import aot_function
+def traced_to_aten(function: Any, examples: list[Any], compiler: Any, table: dict[Any, Any]) -> Any:
+    """Hands `compiler` a graph of ATen operators whose only writes come last. `function` must return a tuple."""
+    # `aot_function` would flatten the arguments on every call, which costs the host a microsecond for each.
+    from torch._functorch.aot_autograd import aot_module_simplified
 
-    return aot_function(function, compiler, decompositions=table, keep_inference_input_mutations=True)
+    module: Any = torch.nn.Module()
+    module.forward = function
+    return aot_module_simplified(module, examples, compiler, decompositions=table, keep_inference_input_mutations=True)
 
 
 def boxed(function: Any) -> Any:
