@@ -245,3 +245,21 @@ def test_a_cuda_graph_replays_it_under_autocast():
         graph.replay()
         assert_alike(y, plain(x))
     assert " became " in solutions.report(model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "shape"),
+    [
+        ("Conv2d", (16, 32, 3), (4, 16, 40, 40)),
+        ("ConvTranspose3d", (8, 8, 3, 2), (2, 8, 9, 9, 9)),
+        ("MaxPool1d", (4, 2), (4, 8, 900)),
+    ],
+)
+def test_a_bare_layer_launches_what_its_operator_does(kind, arguments, shape, fusing, monkeypatch):
+    seen, x = [], torch.empty(shape)
+    monkeypatch.setattr(Kernel, "build", lambda self: None)
+    monkeypatch.setattr(Kernel, "launch", lambda self, *_: seen.append((self.plan.source(), self.structs)))
+    getattr(solutions, kind)(*arguments)(x)
+    solutions.fuse(getattr(nn, kind)(*arguments))(x)
+    by_operator, by_fuse = seen
+    assert by_fuse == by_operator
