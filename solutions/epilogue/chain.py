@@ -13,7 +13,10 @@ ACROSS = {f"{kind} across channels": kind for kind in ("sum", "max", "min")}
 
 
 class Step(NamedTuple):
-    """Its operation is one of OPERATIONS or ACROSS, or "value", "constant" or "operand". Inputs are earlier steps."""
+    """Its inputs are earlier steps. Its operation is one of OPERATIONS or ACROSS, "value", "constant" or "operand".
+
+    A prologue may also have "inside", which is 0 for padding and 1 for the input's own values.
+    """
 
     operation: str
     inputs: tuple[int, ...] = ()
@@ -65,10 +68,18 @@ class Chain(NamedTuple):
             if step.operation == "operand":
                 size = self.operands[int(step.number)].layout.size
                 found.append((size[0] * size[2] > 1, size[C] > 1))
-            elif step.operation == "value" or step.operation in ACROSS:
-                found.append((True, step.operation == "value"))
+            elif step.operation in ("value", "inside", *ACROSS):
+                found.append((True, step.operation not in ACROSS))
             else:
                 found.append((any(found[i][0] for i in step.inputs), any(found[i][1] for i in step.inputs)))
+        return found
+
+    def needing_value(self) -> set[int]:
+        """Returns the steps that differ from value to value even where the operands do not."""
+        found: set[int] = set()
+        for index, step in enumerate(self.steps):
+            if step.operation in ("value", "inside") or not found.isdisjoint(step.inputs):
+                found.add(index)
         return found
 
     def needed(self, results: Iterable[int], given: Iterable[int] = ()) -> list[int]:

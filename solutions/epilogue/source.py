@@ -5,6 +5,7 @@ the outer loop takes the channels, so what depends on the channel alone is worke
 """
 
 import ctypes
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -55,6 +56,8 @@ class _Writer:
         if operation == "operand":
             tensor = self.chain.operands[int(number)]
             return f"{self.access(tensor)}::load(tensors[{self.first + int(number)}], {self.site(index)})"
+        if operation == "inside":
+            return "t.cells[i].real && t.channel(j).real"
         if operation in ACROSS:
             return f"join_lanes<{_kind(ACROSS[operation])}, 1, 4>(own{index}[i])"
         return OPERATIONS[operation].code.format(*map(self.name, inputs))
@@ -138,34 +141,29 @@ def tensors_of(chain: Chain) -> int:
 
 def source_of(prologue: Chain, first: Chain, pool: str, second: Chain, target: Strided) -> str:
     """`pool` names the kind of the pool between the two chains, if there is one. The last of them ends in `target`."""
-    writers = _Writer(first, 0, None if pool else target), _Writer(second, tensors_of(first), target)
-    bodies = ["\n".join(filter(None, writer.lines())) for writer in writers]
-    ahead = "\n".join(writers[0].prefetches())
-    entry = _Writer(prologue)
-    steps = range(len(prologue.steps))
-    entering = "\n".join(filter(None, [*entry.define(steps, False, False), *entry.define(steps, True, True)]))
+    starts = list(itertools.accumulate(map(tensors_of, (prologue, first, second))))
+    writers = _Writer(prologue), _Writer(first, starts[0], None if pool else target), _Writer(second, starts[1], target)
+    entering, summed, pooled = ("\n".join(filter(None, writer.lines())) for writer in writers)
+    ahead = "\n".join(writers[1].prefetches())
     includes = "".join(f'#include "epilogue/{name}.cuh"\n' for name in HEADERS)
     return f"""#define KG_FUSED
 {includes}namespace {{
 struct Fused {{
 static constexpr bool kExists = true, kStores = {int((second if pool else first).kept is not None)};
 static constexpr bool kPrologue = {int(not prologue.is_empty)}, kPrefetches = {int(bool(ahead))};
-static constexpr int kTensors = {tensors_of(first) + tensors_of(second)};
+static constexpr int kTensors = {starts[2]};
 using Pool = {_kind(pool or "sum")};
-
-static __device__ __forceinline__ float prologue(const float v0) {{
-{entering}
-return v{prologue.kept};
-}}
 
 template <Moment kMoment, class Tile>
 static __device__ __forceinline__ void run(const Tile& t, const Strided* tensors) {{
-if constexpr (kMoment == Moment::kAhead) {{
+if constexpr (kMoment == Moment::kEntering) {{
+{entering}
+}} else if constexpr (kMoment == Moment::kAhead) {{
 {ahead}
 }} else if constexpr (kMoment == Moment::kSummed) {{
-{bodies[0]}
+{summed}
 }} else {{
-{bodies[1]}
+{pooled}
 }}
 }}
 }};

@@ -52,8 +52,9 @@ struct SumTile : Shape {
   }
 };
 
-// When a kernel shows a tile to the chains. Before its sums exist, they can have their large operands brought into L2.
-enum class Moment { kAhead, kSummed, kPooled };
+// When a kernel shows a tile to the chains. The prologue sees values of the source as they enter, in its channels.
+// Before a tile's sums exist, the chains can have their large operands brought into L2.
+enum class Moment { kEntering, kAhead, kSummed, kPooled };
 
 // A tensor of samples by channels by positions. ops/fused.py packs these, and Further.
 struct Strided {

@@ -12,8 +12,6 @@ namespace {
 #ifndef KG_FUSED
 struct Fused {
   static constexpr bool kExists = false, kStores = true, kPrologue = false, kPrefetches = false;
-
-  static __device__ float prologue(float value) { return value; }
 };
 #endif
 

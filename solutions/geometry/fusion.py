@@ -6,6 +6,14 @@ from solutions.geometry.layout import Layout
 from solutions.geometry.windows import Window
 
 
+class Entry(NamedTuple):
+    """What a prologue takes, through which the source passes on its way in."""
+
+    instructions: int  # For each value.
+    operands: int  # Each varies by sample and channel at most.
+    registers: int  # For each channel, to hold what it makes of them.
+
+
 class Fusion(NamedTuple):
     source: str = ""  # The device code that epilogue/visitor.cuh calls.
     stores: bool = True  # Whether the kernel stores its target.
@@ -13,7 +21,7 @@ class Fusion(NamedTuple):
     sample_operands: int = 0  # Those of its operands that vary by sample and channel alone.
     across_channels: bool = False  # Whether a tile must hold every channel.
     partial_words: int = 0  # What each channel takes in each partial result of the totals over space.
-    prologue: bool = False  # Whether the source passes through a function on its way in.
+    prologue: Entry | None = None
     pool: tuple[Window, ...] = ()  # Along d, h and w, over the layer's target.
     pooled: Layout | None = None  # What is then stored in the target's place.
 

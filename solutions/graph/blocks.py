@@ -116,10 +116,12 @@ def candidates(node: Any, spared: Collection[fx.Node] = ()) -> Iterator[Candidat
     """The first holds all that could be fused, apart from the `spared` nodes. They may repeat."""
     size = value_of(node).shape
     able = value_of(node).dtype in FLOATS and max(size[0], size[2:].numel()) < INT32_LIMIT
-    prologue = prologue_of(node) if able else None
+    prologue = prologue_of(node, is_in_memory) if able else None  # From any other value, it would save no pass.
     for first in range(0 if able else len(ABILITIES), len(ABILITIES) + 1):
         found = _candidate(node, ABILITIES[first:], spared)
-        if prologue and is_in_memory(prologue.source):  # Otherwise it would save no pass.
-            block, inputs = found.block._replace(prologue=prologue.chain), (prologue.source, *found.inputs[1:])
+        if prologue:
+            _, weight, bias, operands = found.inputs
+            inputs = prologue.source, weight, bias, [*prologue.operands, *operands]
+            block = found.block._replace(prologue=prologue.chain, given=tuple(map(layout_of, inputs[-1])))
             yield found._replace(block=block, inputs=inputs, nodes=[*prologue.nodes, *found.nodes])
         yield found

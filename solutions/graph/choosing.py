@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
+from solutions.epilogue.chain import Chain
 from solutions.geometry import Layer
 from solutions.graph.blocks import Candidate, candidates, convolution_arguments, is_convolution
 from solutions.graph.cutting import MOMENTS, WAITS
@@ -18,6 +19,7 @@ from solutions.runtime.plan import C_TYPES
 
 WIDE_CHANNELS = 256  # From here on, cuDNN is as fast on a bare layer in channels last.
 POOL_ALLOWANCE = 1.3  # A block that pools may seem this much slower, since it saves the memory of the whole output.
+OPERAND_CREDIT = 0.7  # The share of its saving that a prologue with operands counts, since their cost is not fitted.
 TIE = 0.98  # A block that holds less must seem quicker than this share.
 VALUES_PER_CLOCK = 100  # That one instruction takes on a multiprocessor, whose peak is 128.
 
@@ -55,18 +57,29 @@ def _bare(node: Any) -> Block:
     return Block(convolution_arguments(node), layout_of(node), layout_of(node))
 
 
+def _saved_bytes(prologue: Chain, layer: Layer) -> float:
+    """Counts what need not be stored if the layer runs the prologue."""
+    return layer.source.elements * layer.itemsize * (OPERAND_CREDIT if prologue.operands else 1)
+
+
+def _after(block: Block) -> Block:
+    """Returns the block without its prologue."""
+    return block._replace(prologue=Chain(), given=block.given[len(block.prologue.operands) :])
+
+
 def _spared(whole: Candidate) -> list[fx.Node]:
     """Lists what later convolutions can work out again from a value that is stored anyway, which saves an output."""
     stored, found = {node for nodes in whole.cut.results.values() for node in nodes}, []
     for user in filter(is_convolution, whole.left):
-        prologue = prologue_of(user)
-        if prologue and prologue.source in stored:
+        if prologue := prologue_of(user, stored.__contains__):
             layer = _layer(_bare(user)._replace(prologue=prologue.chain), prologue.source, user.args[1])
-            found += prologue.nodes * bool(_best(layer))
+            entering = _best(layer)
+            if entering and entering.clocks < bare_clocks(user, _saved_bytes(prologue.chain, layer), 1):
+                found += prologue.nodes
     return found
 
 
-def bare_clocks(node: Any, nbytes: int, launches: int) -> float:
+def bare_clocks(node: Any, nbytes: float, launches: int) -> float:
     """Estimates a convolution with nothing fused, after some launches that move this many bytes in all."""
     layer = _layer(_bare(node), *node.args[:2])
     choice = _best(layer)
@@ -89,11 +102,10 @@ def choose(node: Any) -> Chosen:
         clocks = choice.clocks / (POOL_ALLOWANCE if each.block.pool else 1)
         left = _stored_bytes(each.block, layer) + _stored_bytes(whole.block, layer)
         if each.block.prologue != whole.block.prologue:
-            clocks += _pass_clocks(layer, 2 * layer.source.elements * layer.itemsize)
-        if each.block._replace(prologue=whole.block.prologue) != whole.block and not _only_rearranges(whole):
-            clocks += _pass_clocks(
-                layer, left + sum(t.nbytes for t in set(whole.block.operands) - set(each.block.operands))
-            )
+            clocks += _pass_clocks(layer, 2 * _saved_bytes(whole.block.prologue, layer))
+        if _after(each.block) != _after(whole.block) and not _only_rearranges(whole):
+            unread = set(_after(whole.block).operands) - set(_after(each.block).operands)
+            clocks += _pass_clocks(layer, left + sum(tensor.nbytes for tensor in unread))
         best = (clocks, each, choice) if not best or clocks < best[0] * TIE else best
     if not best:
         raise Refused("only a general kernel takes it")

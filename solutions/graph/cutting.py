@@ -1,7 +1,7 @@
 """Grows a chain from a node through all that follows it and can run on its values."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -73,6 +73,13 @@ class Cut:
                 waiting.update(node.users)
             elif any(each in self.held or each in later for each in inputs):
                 later.add(node)
+        return self
+
+    def take(self, nodes: Iterable[fx.Node], editor: Editor) -> "Cut":
+        """Holds these elementwise nodes and no others, or raises Refused. `editor` makes what their operands need."""
+        self.editor = editor
+        for node in nodes:
+            self._join(node, ["elementwise"], waits=False)
         return self
 
     def _join(self, node: Any, abilities: Collection[str], waits: bool) -> None:

@@ -11,7 +11,7 @@ from harness.build.cache import digest
 from solutions.epilogue import totals
 from solutions.epilogue.chain import ACROSS, TOTAL_WORDS, Chain, Strided
 from solutions.epilogue.source import source_of
-from solutions.geometry import Arguments, Fusion, Layer, Layout, Window, dense, machine_of
+from solutions.geometry import Arguments, Entry, Fusion, Layer, Layout, Window, dense, machine_of
 from solutions.ops import binding, library
 from solutions.ops.families import FAMILIES
 from solutions.ops.operator import Tensors, layer_of
@@ -25,6 +25,13 @@ def as_rows(layout: Layout) -> Layout:
     """Returns a dense layout as samples by channels by positions."""
     size = *layout.size[:2], layout.elements // (layout.size[0] * layout.size[1])
     return dense(size, not layout.is_dense(False))
+
+
+def _entry(prologue: Chain) -> Entry:
+    own = prologue.needing_value()
+    steps = [prologue.steps[index] for index in own]
+    held = {i for step in steps for i in step.inputs if i not in own and prologue.steps[i].operation != "constant"}
+    return Entry(Chain(tuple(steps)).instructions, len(prologue.operands), len(held))
 
 
 class Pool(NamedTuple):
@@ -50,20 +57,21 @@ class Block(NamedTuple):
 
     @property
     def operands(self) -> tuple[Strided, ...]:
-        return self.first.operands + self.second.operands
+        return self.prologue.operands + self.first.operands + self.second.operands
 
     def fusion(self, dtype: torch.dtype) -> Fusion:
         if not self.pool and self.first.is_empty and self.prologue.is_empty:
             return Fusion()
         kind, target = self.pool.kind if self.pool else "", Strided(as_rows(self.target), dtype)
+        read = self.first.operands + self.second.operands
         fusion = Fusion(
             source_of(self.prologue, self.first, kind, self.second, target),
             stores=self.last.kept is not None,
-            other_bytes=sum(tensor.nbytes for tensor in (*self.operands, *(each for _, each in self.last.outputs))),
-            sample_operands=sum(each.layout.size[0] > each.layout.size[2] == 1 for each in self.operands),
+            other_bytes=sum(tensor.nbytes for tensor in (*read, *(each for _, each in self.last.outputs))),
+            sample_operands=sum(each.layout.size[0] > each.layout.size[2] == 1 for each in read),
             across_channels=any(step.operation in ACROSS for step in self.first.steps + self.second.steps),
             partial_words=sum(TOTAL_WORDS[kind] for _, kind in self.last.totals),
-            prologue=not self.prologue.is_empty,
+            prologue=None if self.prologue.is_empty else _entry(self.prologue),
         )
         if not self.pool:
             return fusion

@@ -257,12 +257,6 @@ def test_the_pointwise_kernel_reads_operands_of_every_shape(device, seed, fusing
     assert report.endswith("add, relu, tanh became pointwise/product.cu")
 
 
-def test_an_input_that_would_not_keep_padding_zero_stays_outside(device, fusing):
-    fusing("staged")
-    model = Block(lambda layer, x: layer(x.sigmoid()), nn.Conv1d(8, 8, 3, padding=1))
-    assert ": convolution became" in check(model, torch.randn(2, 8, 40), device=device)
-
-
 def test_residual_blocks_views_and_truth_values(device, fusing):
     def function(first, second, x):
         y = (first(x).permute(0, 2, 3, 1) * x[0, 0, 0, :, None]).permute(0, 3, 1, 2)
@@ -330,13 +324,3 @@ def test_the_first_of_two_pools_fuses_where_no_kernel_takes_both(device, fusing)
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.MaxPool2d(2), nn.MaxPool2d(24))
     report = check(model, torch.randn(1, 3, 100, 60), device=device)
     assert "convolution, max_pool2d_with_indices became dense/staged/gemm.cu; left out: max_pool2d" in report
-
-
-def test_an_activation_of_a_stored_value_is_left_to_the_next_convolution(device, fusing):
-    def function(first, second, x):
-        return (y := first(x) + x) + second(F.leaky_relu(y))
-
-    fusing("staged")
-    model = Block(function, nn.Conv1d(8, 8, 1), nn.Conv1d(8, 8, 3, padding=1))
-    first, second = check(model, torch.randn(2, 8, 40), device=device).splitlines()
-    assert "convolution, add became" in first and "leaky_relu, convolution, add became" in second

@@ -18,7 +18,6 @@ struct Fused {
   static constexpr bool kExists = true, kStores = true, kPrologue = false, kPrefetches = true;
   static constexpr int kTensors = 0;
   using Pool = OfSum;
-  static __device__ float prologue(float value) { return value; }
   template <Moment kMoment, class Tile>
   static __device__ __forceinline__ void run(const Tile& t, const Strided*) {
 #pragma unroll

@@ -88,7 +88,8 @@ def test_an_activation_moves_into_a_convolution_only_if_that_saves_a_pass(fusing
 
     fusing("staged")
     x = torch.randn(2, 8, 6, 8)
-    assert "relu, convolution" in fused(x) and "relu" not in fused(x, x[:, :, :1, :1])
+    assert "relu, convolution" in fused(x) and "mul, relu, convolution" in fused(x, x[:, :, :1, :1])
+    assert "relu" not in fused(x, x[:1, :1])
 
 
 def test_results_share_memory_only_where_pytorchs_do(pair):

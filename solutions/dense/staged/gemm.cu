@@ -69,13 +69,14 @@ __device__ __forceinline__ void load(const Params& p, Ring& ring) {
     item.each_stage(p.source.image, [&](int taps, int slab) {
       if (ring.is_own_turn()) {
         const Place at = first_point(item.cell, Place::of_tap_group(taps));
-        Points(p.source, item.n, item.group, slab, at).load(ring.stage() + kWeightVectors, [&] {
+        const auto await_room = [&] {
           ring.await_empty();
           if (Ring::team_thread() > 0) return;
           const int stage = ((item.group * kColumnBlocks + item.column_block) * kTapGroups + taps) * kSlabs + slab;
           await_predecessor();
           ring.full().arrive_after_copy(ring.stage(), p.packed + stage * kWeightVectors, kWeightVectors);
-        });
+        };
+        Points(p.source, item.n, item.group, slab, at).load(ring.stage() + kWeightVectors, await_room, p.visitor);
         Rows::kAsynchronous ? ring.full().arrive_after_copies() : ring.publish();
       }
       ring.advance();

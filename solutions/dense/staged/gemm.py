@@ -11,7 +11,15 @@ from solutions.dense.merging import channel_constants, holds_enough, mergings
 from solutions.dense.packing import split_sectors
 from solutions.dense.staged import pools
 from solutions.dense.staged.cuts import NO_POOL, Cuts, cuts_of
-from solutions.dense.staged.ring import RESERVED_REGISTERS, Products, Ring, chunk_choices, column_choices, promising
+from solutions.dense.staged.ring import (
+    LOADER_REGISTERS,
+    RESERVED_REGISTERS,
+    Products,
+    Ring,
+    chunk_choices,
+    column_choices,
+    promising,
+)
 from solutions.dense.staged.tile import Tile, row_overhead, staged_view
 from solutions.geometry import INT32_LIMIT, Layer, ceil_div, widest_vector
 from solutions.runtime import RATES, Constants, Extent, Offer, Plan, Rates, constants_of, norm
@@ -61,7 +69,12 @@ class Tiling(Offer):
     def tile(self) -> Tile:
         layer, run = self.layer, (self.run, 1) if self.runs_down else (self.pool[0], self.run)
         channels = layer.source_channels, layer.pitch(layer.source)
-        return Tile(layer.source, layer.itemsize, *channels, self.cuts, self.chunks, self.direct, run)
+        entering = layer.fusion.prologue, self._spans_samples
+        return Tile(layer.source, layer.itemsize, *channels, self.cuts, self.chunks, self.direct, run, *entering)
+
+    @property
+    def _spans_samples(self) -> bool:
+        return self.layer.view.batch_as_depth and self.cuts[0].cells > 1
 
     @cached_property
     def used_points(self) -> tuple[int, ...]:
@@ -140,8 +153,7 @@ class Tiling(Offer):
     @property
     def _streams(self) -> float:
         """Counts the tensors that a consumer reads or writes a value of, for each of its sums."""
-        spans_samples = self.layer.view.batch_as_depth and self.cuts[0].cells > 1
-        return self.layer.fusion.stores + self._other_streams + self.layer.fusion.sample_operands * spans_samples
+        return self.layer.fusion.stores + self._other_streams + self.layer.fusion.sample_operands * self._spans_samples
 
     @property
     def _other_streams(self) -> float:
@@ -170,7 +182,8 @@ class Tiling(Offer):
         if 32 * (self.points * self.chunks + self.weight_vectors) > self.layer.machine.shared_bytes:
             return False
         counts = 2 * self.items, self.passes * self.stages * self.weight_vectors
-        return self.tile.asynchronous == self.direct and self.ring.fits and max(counts) < INT32_LIMIT
+        roomy = self.ring.loader_registers - self.tile.operand_registers >= LOADER_REGISTERS
+        return self.tile.asynchronous == self.direct and self.ring.fits and roomy and max(counts) < INT32_LIMIT
 
     def rough_clocks(self) -> float:
         # The target counts only where an item is short.

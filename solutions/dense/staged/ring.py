@@ -16,6 +16,7 @@ CARVE_OUTS = tuple(kilobytes << 10 for kilobytes in (64, 100, 132, 164, 196, 228
 RESERVED_REGISTERS = 26  # ptxas keeps the operands of `wgmma` out of these.
 LOADER_REGISTERS = 56  # For addresses alone.
 LEAST_HELD_WORDS = 16
+OPERAND_TRIP = 0.3  # The wait for a prologue's operands, which come from L2, as a share of that for the source.
 MOST_ALIKE = 16  # Tilings of one kind that get a full estimate.
 
 
@@ -128,9 +129,11 @@ class Ring(Generic[Kind]):
             task = r.direct_task if tile.asynchronous else 2 * r.task
             issue += traffic.tasks * task + traffic.loads * r.load + traffic.stores * r.store
             if not tile.asynchronous:
+                issue += tile.entering_instructions(self.held(tile))
                 carved = next((n for n in CARVE_OUTS if n >= 16 * self.stages * self.stage_vectors), CARVE_OUTS[-1])
                 in_l1 = traffic.lines * 128 / ((L1_BYTES - carved) * r.l1_room)
-                trips += max(ceil_div(tile.tasks, self.team_threads * self.held(tile)) / self.teams, in_l1)
+                rounds = ceil_div(tile.tasks, self.team_threads * self.held(tile)) / self.teams
+                trips += max(rounds, in_l1) + rounds * OPERAND_TRIP * bool(tile.operand_registers)
         multiplying = norm(self.consumers * tensor, shared, alone)
         loading = norm(sectors * r.sector_read, issue * r.issue / (4 * self.loaders) + trips * r.latency)
         return norm(multiplying, loading, r.ring * (multiplying + loading + r.latency) / self.stages) + r.handover

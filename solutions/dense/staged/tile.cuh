@@ -5,6 +5,8 @@
 // lie kStep apart. Cell i meets tap j at point i * kCellPitch + j * kTapPitch.
 #pragma once
 
+#include <numeric>
+
 #include "dense/staged/ring.cuh"
 #include "dense/taps.cuh"
 #include "epilogue/visitor.cuh"
@@ -118,21 +120,32 @@ struct Tile {
   const Source& source;
   const T* start;
   Place corner;
+  int n, group;
   int channels;  // That are left in the group.
 
   __device__ __forceinline__ Tile(const Source& source, int n, int group, int slab, Place corner)
-      : source(source), corner(corner), channels(Shape::kChannels - slab * Shape::kChunks * kChunk) {
+      : source(source),
+        corner(corner),
+        n(n),
+        group(group),
+        channels(Shape::kChannels - slab * Shape::kChunks * kChunk) {
     start =
         source.across(source.data + n * source.image.stride_n, group * Shape::kPitch + Shape::kChannels - channels) +
         source.image.reach(corner.d, corner.h, corner.w).offset;
   }
 
+  __device__ __forceinline__ Reach reach_of(const Task& task) const {
+    return source.image.reach(task.plane * Shape::kStepD, task.row * Shape::kStepH, task.point * Shape::kStepW);
+  }
+  __device__ __forceinline__ bool is_inside(const Task& task, const Reach& reach) const {
+    return task.exists && source.image.holds({corner.d, corner.h, corner.w}, reach);
+  }
+
   // Calls `access(own chunk, piece, address, inside)`.
   template <class Access>
   __device__ __forceinline__ void visit(const Task& task, Access access) const {
-    const Reach reach =
-        source.image.reach(task.plane * Shape::kStepD, task.row * Shape::kStepH, task.point * Shape::kStepW);
-    const bool inside = task.exists && source.image.holds({corner.d, corner.h, corner.w}, reach);
+    const Reach reach = reach_of(task);
+    const bool inside = is_inside(task, reach);
     const int first = task.chunk * kChunk;
     const T* from = Shape::kAdjacent ? start + (reach.offset + first) : source.across(start + reach.offset, first);
 #pragma unroll
@@ -144,8 +157,29 @@ struct Tile {
     }
   }
 
-  static __device__ __forceinline__ void deposit(uint4* tile, const Task& task, int chunk,
-                                                 const Piece (&pieces)[kPieces]) {
+  // Runs the prologue on word `e` of a chunk. The chain is shown the whole chunk, so that it loads its operands in
+  // vectors. The compiler drops the other words' work, and shares the loads among words and among a thread's tasks.
+  __device__ __forceinline__ uint32_t enter(const Visitor& visitor, const Task& task, int chunk, int e,
+                                            uint32_t word) const {
+    constexpr int kVector = std::gcd(Shape::kChannels, kChunk), kInWord = kChunk / 4;
+    constexpr bool kWhole = Shape::kChannels % (Shape::kChunks * kChunk) == 0;
+    const int plane = corner.d + (Shape::kPlanes > 1 ? task.plane : 0);
+    const Cell cell{View::kBatchAsDepth ? min(plane, source.image.d - 1) : n, 0, is_inside(task, reach_of(task))};
+    const auto channel = [&](int j) {
+      const bool real = (kSets == 1 || task.exists) && (kWhole || chunk * kChunk + j - j % kVector < channels);
+      return Channel::of((group + 1) * Shape::kChannels - channels + chunk * kChunk + j, real);
+    };
+    uint32_t words[4] = {};
+    words[e] = word;
+    float values[kChunk];  // A prologue has one stage, so it reads each value before it writes it.
+    const auto value = [&](int, int j) -> float& { return values[j] = element_of<T>(words, j); };
+    visitor.visit<TileShape<1, kChunk, false, 1, kVector>, Moment::kEntering>([&](int) { return cell; }, channel,
+                                                                              value);
+    return Packed<T, kInWord>::round(values + e * kInWord).word[0];
+  }
+
+  __device__ __forceinline__ void deposit(uint4* tile, const Visitor& visitor, const Task& task, int chunk,
+                                          const Piece (&pieces)[kPieces]) const {
 #pragma unroll
     for (int i = 0; i < kPerTask; ++i) {
       // Of eight adjacent pairs, four store their second point first, so that all reach different banks.
@@ -158,11 +192,7 @@ struct Tile {
         } else {
           words[e] = pieces[e / Piece::kWords].word[e % Piece::kWords];
         }
-        if constexpr (Fused::kPrologue) {
-          const float values[] = {Fused::prologue(element_of<T>(words + e, 0)),
-                                  sizeof(T) == 2 ? Fused::prologue(element_of<T>(words + e, sizeof(T) == 2)) : 0};
-          words[e] = Packed<T, 4 / sizeof(T)>::round(values).word[0];
-        }
+        if constexpr (Fused::kPrologue) words[e] = enter(visitor, task, chunk, e, words[e]);
         if (sizeof(T) == 4) words[e] = round_to_tf32(words[e]);
       }
       if (!task.exists || (Shape::kPairs && !within(point, Shape::kPoints))) continue;
@@ -179,7 +209,7 @@ struct Tile {
 
   // The team's part. It calls `await_room()` before its first write, but after the first loads into registers.
   template <class Await>
-  __device__ __forceinline__ void load(uint4* tile, Await await_room) const {
+  __device__ __forceinline__ void load(uint4* tile, Await await_room, const Visitor& visitor = {}) const {
     if constexpr (Shape::kAsynchronous) {
       await_room();
       // A loader has a scheduler almost to itself, so only unrolling hides the latency of its arithmetic.
@@ -214,7 +244,7 @@ struct Tile {
           const Task task(again + i);
 #pragma unroll
           for (int own = 0; own < Shape::kOwnChunks; ++own)
-            deposit(tile, task, task.chunk + own * Shape::kAcross, held[i][own]);
+            deposit(tile, visitor, task, task.chunk + own * Shape::kAcross, held[i][own]);
         }
       }
     }

@@ -10,10 +10,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from solutions.dense.staged.cuts import Cuts
-from solutions.geometry import INT32_LIMIT, Layer, Layout, View, Window, ceil_div, even_share, round_up
+from solutions.geometry import INT32_LIMIT, Entry, Layer, Layout, View, Window, ceil_div, even_share, round_up
 from solutions.runtime import constants_of
 
 MOST_HELD = 16  # Tasks, which are unrolled.
+OPERAND_INSTRUCTIONS = 2  # For each channel of a prologue's operand: its share of a load, and making it ready.
 
 
 class Traffic(NamedTuple):
@@ -84,6 +85,8 @@ class Tile:
     chunks: int
     direct: bool  # Whether whole vectors of channels skip the registers.
     run: tuple[int, ...] = ()  # Its cells along h and w.
+    prologue: Entry | None = None
+    spans_samples: bool = False
 
     @property
     def chunk(self) -> int:
@@ -162,11 +165,31 @@ class Tile:
         loaded = self.own_chunks * self.chunk
         return ceil_div(min(loaded, self.channels), self.vector if self.adjacent else 1)
 
+    @property
+    def shares_operands(self) -> bool:
+        """Says whether all of a thread's tasks lie in the same channels of the same sample."""
+        return self.chunks == self.across * self.own_chunks and not self.spans_samples
+
+    @property
+    def operand_registers(self) -> int:
+        """Counts what a loader keeps of the prologue's operands."""
+        chunks = self.own_chunks if self.shares_operands else 1
+        return self.prologue.registers * chunks * self.chunk if self.prologue else 0
+
+    def entering_instructions(self, held: int) -> float:
+        """Counts a prologue's instructions, of whole warps. One without operands is taken to be free."""
+        if not self.prologue or not self.prologue.operands:
+            return 0
+        sharing = (1 + self.pairs) * (held if self.shares_operands else 1)
+        reading = OPERAND_INSTRUCTIONS * self.prologue.operands / sharing
+        converting = 1.5 * (self.itemsize == 2)
+        return self.traffic.stores * self.chunk * (self.prologue.instructions + converting + reading)
+
     def held(self, threads: int, registers: int) -> int:
         """Counts the tasks whose loads a thread has under way together."""
         words = self.task_loads * ceil_div(self.vector * self.itemsize, 4)
         turns = ceil_div(self.tasks, threads)
-        return even_share(turns, max(min(registers // words, MOST_HELD), 1))
+        return even_share(turns, max(min((registers - self.operand_registers) // words, MOST_HELD), 1))
 
     @property
     def interleave(self) -> int:
