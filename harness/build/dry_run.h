@@ -16,7 +16,11 @@ static thread_local std::string pending, returned;
 
 // An argument is noted as words of 64 bits, so that an address in it is one word.
 template <class Argument>
-static void note_argument(Argument argument) {
+static void note_argument(Argument given) {
+  // Outside a union, GCC 12 clears the wrong bytes after a long array of structs.
+  union {
+    Argument value;
+  } argument{given};
 #ifndef __CUDA_ARCH__
   __builtin_clear_padding(&argument);
 #endif

@@ -8,7 +8,7 @@ import pytest
 
 from harness import leaderboard
 from harness.build import ToolchainError, toolchain
-from harness.build.dry_run import Gpu
+from harness.build.dry_run import Gpu, Unit
 from harness.leaderboard.ledger import Checkout
 from harness.leaderboard.trace import Row, traces
 from harness.options import Run
@@ -219,3 +219,19 @@ def test_a_fused_row_outlives_a_rename_but_not_another_activation(bundled):
     assert work()[0] == stored
     bundled.edit("solutions/epilogue/source.py", "c_float(number)", "c_float(2 * number)")
     assert work()[0] != stored
+
+
+def test_an_arguments_padding_is_cleared_and_nothing_else_even_after_a_long_array(project):
+    source = """
+        struct Pair { long first, second; };
+        struct Params { Pair pairs[8]; int last; };
+        __global__ void kernel(Params) {}
+        extern "C" const char* launch() {
+          Params params;
+          memset(&params, 0xff, sizeof params);
+          dry_run::note(kernel, {}, params);
+          return dry_run::notes();
+        }
+    """
+    words = Unit(source, (), str(project.root), (9, 0)).launches([]).rstrip(";").split()
+    assert words == ["f" * 16] * 16 + ["00000000ffffffff"]
