@@ -129,10 +129,11 @@ class Ring(Generic[Kind]):
             task = r.direct_task if tile.asynchronous else 2 * r.task
             issue += traffic.tasks * task + traffic.loads * r.load + traffic.stores * r.store
             if not tile.asynchronous:
-                issue += tile.entering_instructions(self.held(tile))
+                held = self.held(tile)
+                issue += tile.entering_instructions(held)
                 carved = next((n for n in CARVE_OUTS if n >= 16 * self.stages * self.stage_vectors), CARVE_OUTS[-1])
                 in_l1 = traffic.lines * 128 / ((L1_BYTES - carved) * r.l1_room)
-                rounds = ceil_div(tile.tasks, self.team_threads * self.held(tile)) / self.teams
+                rounds = ceil_div(tile.tasks, self.team_threads * held) / self.teams
                 trips += max(rounds, in_l1) + rounds * OPERAND_TRIP * bool(tile.operand_registers)
         multiplying = norm(self.consumers * tensor, shared, alone)
         loading = norm(sectors * r.sector_read, issue * r.issue / (4 * self.loaders) + trips * r.latency)
