@@ -26,6 +26,11 @@ def channel_constants(layer: Layer) -> dict[str, int]:
     return constants_of(layer, "merge source_channels target_channels") | {"kSourcePitch": layer.pitch(layer.source)}
 
 
+def column_blocks(layer: Layer, columns: int) -> int:
+    """Counts the tiles of that many columns that cover the target's channels."""
+    return layer.merged_groups * ceil_div(layer.target_channels, columns)
+
+
 def holds_enough(layer: Layer, columns: int) -> bool:
     """Says whether a tile of that many columns holds all the channels that a fused chain reduces across."""
     return not layer.fusion.across_channels or (layer.merged_groups == 1 and columns >= layer.target_channels)

@@ -23,8 +23,8 @@ struct Settings {
   int64_t batch, channels, positions, eps_bits;
 };
 
-struct MeasuredTarget : Target {
-  using Target::Target;
+struct MeasuredTarget : PlainTarget {
+  using PlainTarget::PlainTarget;
   int count = 0;
   Sum<T> shift[Out::kChannels] = {}, sum[Out::kChannels] = {}, squares[Out::kChannels] = {};
 

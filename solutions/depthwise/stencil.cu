@@ -1,10 +1,13 @@
-// Depthwise convolution and its input gradient: the kernel of stencil.cuh, with nothing fused into it.
+// Depthwise convolution and its input gradient: the kernel of stencil.cuh.
+#include "depthwise/pooled.cuh"
 #include "depthwise/stencil.cuh"
 
 namespace {
 
+using Sink = std::conditional_t<kPools, PooledTarget, PlainTarget>;
+
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) depthwise_stencil(const Params p) {
-  convolve<Target>(p, [](const Target&, int, int) {});
+  convolve<Sink>(p, [](const Sink&, int, int) {});
 }
 
 }  // namespace

@@ -46,8 +46,8 @@ __device__ __forceinline__ void stage_weights(const Params& p, int first_group, 
 
 // The slots slide along d, so each source plane is read once. All taps are unrolled.
 template <class Sink, class Start, class Fetch, class Add>
-__device__ __forceinline__ void slide(const Spot& spot, const Grid& grid, Sink& target, Start start, Fetch fetch,
-                                      Add add) {
+__device__ __forceinline__ void slide(const Spot& spot, const Grid& grid, const Source& source, Sink& target,
+                                      Start start, Fetch fetch, Add add) {
   Slots sums;
   sums.reset(start);
   march<Planes>(spot.first_step(), spot.end, fetch, [&](int step, const Planes& planes) {
@@ -56,7 +56,7 @@ __device__ __forceinline__ void slide(const Spot& spot, const Grid& grid, Sink& 
 #pragma unroll
     for (int back = 0; back < D::kStep; ++back) {
       Source::Values window;
-      planes.back[back].widen(window);
+      source.enter(spot.source_plane(step, back), planes.back[back], window);
       if (kSkips && !within(spot.source_plane(step, back), grid.in.d)) continue;
 #pragma unroll
       for (int k = 0; k < D::kSize; ++k) {
@@ -74,16 +74,16 @@ __device__ __forceinline__ void slide(const Spot& spot, const Grid& grid, Sink& 
 // For filters whose slots would overflow the registers, or whose taps the instruction cache: a piece is kGather
 // planes, which stay in place while the taps along d move. The stride along d is 1.
 template <class Sink, class Start, class Fetch, class Add>
-__device__ __forceinline__ void gather(const Spot& spot, const Grid& grid, Sink& target, Start start, Fetch fetch,
-                                       Add add) {
-  Target::Values sums[kGather + !kGather];
+__device__ __forceinline__ void gather(const Spot& spot, const Grid& grid, const Source& source, Sink& target,
+                                       Start start, Fetch fetch, Add add) {
+  TileSums sums[kGather + !kGather];
 #pragma unroll
   for (auto& tile : sums) each_target([&](int i, int j, int c) { tile[i][j][c] = start(i, j, c); });
   const int end = min(spot.end, -floor_div(spot.source_plane(0, 0) - grid.in.d, D::kLattice));
   const int first = max(spot.begin - D::kWarmUp, -floor_div(spot.source_plane(0, 0), D::kLattice));
   march<Planes>(first, end, fetch, [&](int step, const Planes& planes) {
     Source::Values window;
-    planes.back[0].widen(window);
+    source.enter(spot.source_plane(step, 0), planes.back[0], window);
 #pragma unroll
     for (int s = 0; s < kGather; ++s) {
       const int slot = spot.begin + s - step;
@@ -94,15 +94,21 @@ __device__ __forceinline__ void gather(const Spot& spot, const Grid& grid, Sink&
   for (int s = 0; s < kGather; ++s) target.store(spot.target_plane(spot.begin, s), true, sums[s]);
 }
 
-constexpr int kSharedBytes = D::kSize * H::kSize * sizeof(Row) * kLanes;
+struct PlainTarget : Target {
+  __device__ __forceinline__ PlainTarget(const Target& target, const Spot&, const Grid&) : Target(target) {}
+};
 
-// A Sink is made and stores as a Target does. At the end, `finish` gets it, the thread's first channel and its spot.
+constexpr int kSharedBytes = 16 * Exchange::kVectors + D::kSize * H::kSize * sizeof(Row) * kLanes;
+
+// A Sink is made of a Target, its spot and the grid, and stores as a Target does. At the end, `finish` gets it, the
+// thread's first channel and its spot.
 template <class Sink, class Finish>
 __device__ __forceinline__ void convolve(const Params& p, Finish finish) {
-  extern __shared__ Quad staged[];
+  extern __shared__ Quad shared[];
+  Quad* const staged = shared + Exchange::kVectors;
   int part = blockIdx.x;
-  const int lane = threadIdx.x % kLanes, first_group = p.grid.channel_blocks.peel(part) * kLanes;
-  const int group = first_group + lane, index = part * kSpots + threadIdx.x / kLanes;
+  const int lane = own_lane(), first_group = p.grid.channel_blocks.peel(part) * kLanes;
+  const int group = first_group + lane, index = part * kSpots + own_spot();
   // Lanes that read their own filters from global memory would each touch another line.
   if (kSharedWeights || kLanes > 1) stage_weights(p, first_group, staged);
   if (group >= p.grid.groups || index >= p.grid.spots) return;
@@ -128,12 +134,13 @@ __device__ __forceinline__ void convolve(const Params& p, Finish finish) {
   for (int c = 0; c < Out::kChannels; ++c) bias[c] = p.visitor.start(first_channel<Out>(group) + c);
 
   const Spot spot(p.grid, index);
-  const Source source(p.source, p.grid.in, spot.n, first_channel<In>(group), spot.h.in, spot.w.in);
-  Sink target(p.target, p.grid.out, spot.n, first_channel<Out>(group), spot.h.out, spot.w.out);
+  Source source(p.source, p.grid.in, spot.n, first_channel<In>(group), spot.h.in, spot.w.in);
+  Sink target({p.target, p.grid.out, spot.n, first_channel<Out>(group), spot.h.out, spot.w.out}, spot, p.grid);
+  source.serve(p.visitor, 0, 1);
   target.serve(p.visitor, index, p.grid.tiles_h.value * p.grid.tiles_w.value);
   const auto start = [&](int, int, int c) { return bias[c]; };
   const auto fetch = [&](int step, Planes& planes) { planes.load(source, spot, step); };
-  const auto add = [&](int kd, const Source::Values& window, Target::Values& tile) {
+  const auto add = [&](int kd, const Source::Values& window, TileSums& tile) {
 #pragma unroll
     for (int kh = 0; kh < H::kSize; ++kh) {
       Row taps = kSharedWeights ? read_row(kd * H::kSize + kh) : held[kSharedWeights ? 0 : kd * H::kSize + kh];
@@ -141,9 +148,9 @@ __device__ __forceinline__ void convolve(const Params& p, Finish finish) {
     }
   };
   if constexpr (kGather) {
-    gather(spot, p.grid, target, start, fetch, add);
+    gather(spot, p.grid, source, target, start, fetch, add);
   } else {
-    slide(spot, p.grid, target, start, fetch, add);
+    slide(spot, p.grid, source, target, start, fetch, add);
   }
   finish(target, first_channel<Out>(group), index);
 }

@@ -26,12 +26,11 @@ class Stencil(Walk):
 
     @property
     def fuses(self) -> bool:
-        fusion = self.layer.fusion
-        return not (fusion.pool or fusion.prologue or fusion.across_channels)
+        return not self.layer.fusion.channel_totals
 
     @property
     def partials(self) -> int:
-        planes = 1 if self.layer.view.batch_as_depth else self.layer.target.size[D]
+        planes = 1 if self.layer.view.batch_as_depth else self.layer.stored.size[D]
         return planes * self.tiling.h.tiles * self.tiling.w.tiles
 
     @property
@@ -41,7 +40,9 @@ class Stencil(Walk):
     def plan(self) -> Plan:
         layer, constants = self.layer, self.tiling.constants()
         if layer.role != "weight":
-            return Plan.of(layer, "depthwise/stencil.cu", constants, self.march())
+            return Plan.of(
+                layer, "depthwise/stencil.cu", {**constants, "kPools": bool(layer.fusion.pool)}, self.march()
+            )
         made = {"kWeights": self.made.weight, "kBias": bool(self.made.bias)}
         settings, scratch = Settings(self.march(), Windows.of(layer.windows)), self.parts * part_bytes(layer)
         return Plan.of(layer, "depthwise/weight_stencil.cu", {**constants, **made}, settings, scratch)

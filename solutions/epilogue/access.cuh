@@ -64,7 +64,7 @@ struct Access {
 
   template <class Tile>
   static __device__ __forceinline__ void store(const Strided& tensor, const Tile& t, int i, int j, float value) {
-    const bool owned = kChannel == kNone && Tile::kFragments ? threadIdx.x % 4 == 0 : true;
+    const bool owned = kChannel != kNone || Tile::Sharers::is_first();
     if (owned && t.cells[i].real && t.channel(j).real) *address(tensor, t, i, j) = narrow<Element>(value);
   }
 };

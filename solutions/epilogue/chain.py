@@ -47,7 +47,8 @@ class Chain(NamedTuple):
     operands: tuple[Strided, ...] = ()
     kept: int | None = 0  # The step that takes the value's place in the kernel.
     outputs: tuple[tuple[int, Strided], ...] = ()  # Further steps that are stored.
-    totals: tuple[tuple[int, str], ...] = ()  # Steps that are reduced over the positions, and the kind of each.
+    # Steps that are reduced over the positions, and the kind of each. One of ACROSS is reduced over the channels.
+    totals: tuple[tuple[int, str], ...] = ()
 
     @property
     def is_empty(self) -> bool:
@@ -60,6 +61,9 @@ class Chain(NamedTuple):
     @property
     def instructions(self) -> int:
         return sum(OPERATIONS[step.operation].instructions for step in self.steps if step.operation in OPERATIONS)
+
+    def is_across(self, step: int) -> bool:
+        return self.steps[step].operation in ACROSS
 
     def variation(self) -> list[tuple[bool, bool]]:
         """Says of each step whether it varies from cell to cell, and from channel to channel."""

@@ -27,6 +27,29 @@ __device__ __forceinline__ float join_lanes(float value) {
   return value;
 }
 
+struct FourLanes {
+  static __device__ __forceinline__ bool is_first() { return threadIdx.x % 4 == 0; }
+
+  // Gives each of them the results over all their channels.
+  template <class Kind, int kCells>
+  static __device__ __forceinline__ void join(float (&values)[kCells]) {
+#pragma unroll
+    for (float& value : values) value = join_lanes<Kind, 1, 4>(value);
+  }
+};
+
+struct OneLane {
+  static __device__ __forceinline__ bool is_first() { return true; }
+};
+
+// Writes a cell's result across the tile's own channels. The tensor is samples by positions by such parts.
+template <class Tile>
+__device__ __forceinline__ void write_part(const Strided& to, const Tile& t, int i, float value) {
+  const Cell& cell = t.cells[i];
+  if (cell.real && Tile::Sharers::is_first())
+    static_cast<float*>(to.data)[cell.n * to.n + cell.position * to.c + t.part.of_channels * to.position] = value;
+}
+
 // What the partial results of a tile have in common. Each has kWords words, at adjacent positions of its tensor.
 template <class Tile>
 struct Census {

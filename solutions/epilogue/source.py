@@ -59,7 +59,7 @@ class _Writer:
         if operation == "inside":
             return "t.cells[i].real && t.channel(j).real"
         if operation in ACROSS:
-            return f"join_lanes<{_kind(ACROSS[operation])}, 1, 4>(own{index}[i])"
+            return f"own{index}[i]"
         return OPERATIONS[operation].code.format(*map(self.name, inputs))
 
     def define(self, indices: Sequence[int], by_cell: bool, by_channel: bool) -> Iterator[str]:
@@ -113,17 +113,20 @@ class _Writer:
                 break
             inner, carried = [], self.carried(stage, held)
             results: list[int] = []
+            joins: list[str] = []
             for index, (operation, inputs, _) in enumerate(self.steps):
                 if operation in ACROSS and self.stages[index] == stage + 1:
                     kind, own = _kind(ACROSS[operation]), f"own{index}"
                     yield f"float {own}[Tile::kCells];\n{CELLS} {own}[i] = {kind}::kStart; }}"
                     inner += [f"if (t.channel(j).real) {own}[i] = {kind}::join({own}[i], {self.name(inputs[0])});"]
+                    joins += [f"Tile::Sharers::template join<{kind}>({own});"]
                     results += inputs
             yield self.sweep(held, [*results, carried], [*inner, f"t.at(i, j) = v{carried};" * (carried != held)])
+            yield from joins
             held = carried
 
         first_total = self.first + len(chain.operands) + len(chain.outputs)
-        totals = list(enumerate(chain.totals, first_total))
+        totals = [each for each in enumerate(chain.totals, first_total) if self.by_channel[each[1][0]]]
         starts = [f"Total<{_kind(kind)}> total{place};" for place, (_, kind) in totals]
         inner = [*self.stores(True), *(f"total{place}.add(census, i, v{index});" for place, (index, _) in totals)]
         inner += [f"t.at(i, j) = v{chain.kept};"] * (chain.kept is not None)
@@ -133,6 +136,8 @@ class _Writer:
             held, [i for i in chain.results if self.by_channel[i]], inner, ["\n".join(starts), "\n".join(ends)]
         )
         yield from (f"{CELLS} {line} }}" for line in self.stores(False))
+        for place, (index, _) in enumerate(chain.totals, first_total):
+            yield f"{CELLS} write_part(tensors[{place}], t, i, v{index}[i]); }}" * (not self.by_channel[index])
 
 
 def tensors_of(chain: Chain) -> int:

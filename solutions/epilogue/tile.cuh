@@ -21,16 +21,23 @@ struct Channel {
   static __device__ Channel of(int index, bool real) { return {real ? index : 0, real}; }
 };
 
-// Names the partial result to which a tile adds up. All its cells lie in sample `n`.
+// Names the partial results to which a tile adds up: over space, where all its cells lie in sample `n`, and across
+// channels.
 struct Part {
-  int n, index;
+  int n, index, of_channels = 0;
 };
+
+// The threads that have the same cells in other channels. reductions.cuh defines these two.
+struct FourLanes;
+struct OneLane;
 
 // A thread has kCells by kChannels values. They fall into groups of kCellVector cells or kChannelVector channels, each
 // of which is one aligned vector of the target. With kFragments a warp works as in mma.cuh: four adjacent lanes have
 // the same cells, and lanes that are four apart have the same channels.
-template <int kCellCount, int kChannelCount, bool kAreFragments = false, int kAlongCells = 1, int kAlongChannels = 1>
+template <int kCellCount, int kChannelCount, bool kAreFragments = false, int kAlongCells = 1, int kAlongChannels = 1,
+          class Threads = std::conditional_t<kAreFragments, FourLanes, OneLane>>
 struct TileShape {
+  using Sharers = Threads;
   static constexpr int kCells = kCellCount, kChannels = kChannelCount;
   static constexpr int kCellVector = kAlongCells, kChannelVector = kAlongChannels;
   static constexpr bool kFragments = kAreFragments;

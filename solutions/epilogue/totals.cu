@@ -1,5 +1,5 @@
-// Joins the partial results of a total over space into fewer, in a fixed order. Both tensors are samples by channels
-// by the words of their partial results.
+// Joins the partial results of a total into fewer, in a fixed order. Both tensors are samples by channels by the words
+// of their partial results. For a total across channels, the positions take the channels' place.
 //
 // A block takes kChannels channels and one piece of the partial results, and kLanes of its threads share a channel.
 // Adjacent threads take whichever lie closer together. It is bound by the latency of its loads, so kBatch partial

@@ -1,4 +1,4 @@
-"""Plans totals.cu, which joins the partial results that a fused kernel leaves of a total over space."""
+"""Plans totals.cu, which joins the partial results that a fused kernel leaves of a total."""
 
 import itertools
 

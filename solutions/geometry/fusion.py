@@ -19,7 +19,8 @@ class Fusion(NamedTuple):
     stores: bool = True  # Whether the kernel stores its target.
     other_bytes: int = 0  # Those that the device code itself reads and writes.
     sample_operands: int = 0  # Those of its operands that vary by sample and channel alone.
-    across_channels: bool = False  # Whether a tile must hold every channel.
+    across_channels: int = 0  # The reductions for which a tile must hold every channel.
+    channel_totals: int = 0  # Those of which each tile leaves a partial result.
     partial_words: int = 0  # What each channel takes in each partial result of the totals over space.
     prologue: Entry | None = None
     pool: tuple[Window, ...] = ()  # Along d, h and w, over the layer's target.
@@ -28,4 +29,5 @@ class Fusion(NamedTuple):
     @property
     def is_elementwise(self) -> bool:
         """Says whether a kernel can do it to one value at a time, just before it stores that value."""
-        return self.stores and not (self.across_channels or self.partial_words or self.prologue or self.pool)
+        reduces = self.across_channels or self.channel_totals or self.partial_words
+        return self.stores and not (reduces or self.prologue or self.pool)

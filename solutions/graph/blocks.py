@@ -19,7 +19,10 @@ from solutions.ops.max_pooling import POOLING
 
 OURS = {each.forward: each for each in (DENSE, DEPTHWISE, TRANSPOSED)}
 _STORING = {FUSED, *(each.forward for each in POOLING.values())}
-ABILITIES = "pools", "pool", "across", "totals", "elementwise"  # Each is given up in turn.
+ABILITIES = "pools", "pool", "across", "channel totals", "totals", "elementwise"
+# Each is given up in turn. The pools get a second chance, for a layer with more channels than a tile holds.
+RUNGS = [ABILITIES[first:] for first in range(len(ABILITIES) + 1)]
+RUNGS.insert(2, tuple(each for each in ABILITIES if each != "across"))
 
 
 class Candidate(NamedTuple):
@@ -117,8 +120,8 @@ def candidates(node: Any, spared: Collection[fx.Node] = ()) -> Iterator[Candidat
     size = value_of(node).shape
     able = value_of(node).dtype in FLOATS and max(size[0], size[2:].numel()) < INT32_LIMIT
     prologue = prologue_of(node, is_in_memory) if able else None  # From any other value, it would save no pass.
-    for first in range(0 if able else len(ABILITIES), len(ABILITIES) + 1):
-        found = _candidate(node, ABILITIES[first:], spared)
+    for abilities in RUNGS if able else RUNGS[-1:]:
+        found = _candidate(node, abilities, spared)
         if prologue:
             _, weight, bias, operands = found.inputs
             inputs = prologue.source, weight, bias, [*prologue.operands, *operands]

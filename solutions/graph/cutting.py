@@ -19,7 +19,7 @@ MOST_OPERANDS = 12
 MOST_INSTRUCTIONS = 120  # For each value. Past that, a kernel of its own with more warps is quicker.
 IDENTITIES = aten.clone, aten.alias, aten.detach, aten._to_copy
 MOMENTS = aten.var_mean, aten.var
-WAITS = "it needs a total over space first"
+WAITS = "it needs a total first"
 
 
 class Held(NamedTuple):
@@ -34,6 +34,7 @@ class Total(NamedTuple):
     step: int
     kind: str
     atoms: list[Atom]  # Of the reduction's input.
+    axis: int = POSITION  # Along which the kernel reduces.
 
 
 def constant_of(node: Any) -> float | None:
@@ -46,15 +47,18 @@ def constant_of(node: Any) -> float | None:
 
 
 class Cut:
-    """`abilities` may hold "elementwise", "across" (channels) and "totals" (over space)."""
+    """`abilities` may hold "elementwise", "across" (a tile's channels), "channel totals" and "totals" (of space)."""
 
-    def __init__(self, root: fx.Node, grid: Grid, probe: torch.Tensor, dtype: torch.dtype, scale: float = 1) -> None:
+    def __init__(self, root: fx.Node, grid: Grid, probe: torch.Tensor, dtype: torch.dtype, scale: Any = 1) -> None:
+        """The root holds the kernel's values times `scale`, which is a number or a node."""
         self.root, self.grid, self.dtype, self.editor, self.steps = root, grid, dtype, Editor(root), lowering.Steps()
-        self.held = {root: Held(lowering.Value(self.steps, 0) * scale, probe, value_of(root).dtype)}
+        self.held: dict[fx.Node, Held] = {}
         self.operands: dict[tuple[fx.Node, Strided], int] = {}
         self.totals: dict[fx.Node, Total] = {}
         self.pairs: set[fx.Node] = set()  # Each gives a variance and a mean, which its users hold.
         self.left: dict[fx.Node, str] = {}  # The users of held nodes that could not join, and why.
+        scale = self._value(scale, probe) if isinstance(scale, fx.Node) else scale
+        self.held[root] = Held(lowering.Value(self.steps, 0) * scale, probe, value_of(root).dtype)
 
     def grow(self, abilities: Collection[str], spared: Collection[fx.Node] = ()) -> "Cut":
         later: set[fx.Node] = set()  # What depends on the chain's results, and so cannot be one of its operands.
@@ -147,12 +151,14 @@ class Cut:
             if "totals" not in abilities:
                 raise Refused("no kernel for this layer makes totals over space as quickly")
             self.totals[node] = Total(value.index, kind or "moments", atoms)
-        elif reduced == (1, channels, 1):
-            if "across" not in abilities:
-                raise Refused("no kernel for this layer holds all channels as quickly")
-            self._reduce_channels(node, value, probe, dims)
-        else:
+        elif reduced != (1, channels, 1):
             raise Refused("it reduces a part of the channels or of space")
+        elif "across" in abilities:
+            self._reduce_channels(node, value, probe, dims)
+        elif kind and "channel totals" in abilities:
+            self.totals[node] = Total(lowering.apply(f"{kind} across channels", value).index, kind, atoms, CHANNEL)
+        else:
+            raise Refused("no kernel for this layer holds all channels as quickly")
 
     def _reduce_channels(self, node: Any, value: lowering.Value, probe: torch.Tensor, dims: list[int]) -> None:
         channels, given, kind = self.grid.size[CHANNEL], arguments_of(node), kind_of(node)

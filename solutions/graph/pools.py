@@ -9,7 +9,7 @@ from torch import fx
 
 from solutions.geometry import Arguments, Window, windows_of
 from solutions.geometry.arguments import per_axis
-from solutions.graph.editing import Refused, arguments_of, aten, kind_of, value_of
+from solutions.graph.editing import Editor, Refused, arguments_of, aten, kind_of, value_of
 from solutions.graph.grid import Grid, probe_of
 from solutions.ops.fused import Pool
 
@@ -39,13 +39,21 @@ def reduced_dims(node: Any) -> list[int]:
 
 class Pooled(NamedTuple):
     pool: Pool
-    scale: float  # Of the sums, for an average.
+    scale: Any  # Of the sums, for an average. It is a node if the windows' divisors differ.
     node: fx.Node  # It holds the result.
     grid: Grid
     probe: torch.Tensor
 
 
-def _windows(node: fx.Node) -> tuple[str, dict[int, Window], float, fx.Node]:
+def _scales(node: Any, axes: int) -> fx.Node:
+    """Works out the reciprocal of each window's divisor, as the average of ones over their sum."""
+    editor, x, given = Editor(node), value_of(node.args[0]), arguments_of(node)
+    ones = editor.call(aten.full.default, [1, *x.shape[-axes:]], 1, dtype=torch.float32, device=x.device)
+    windows = [given[name] for name in ("kernel_size", "stride", "padding", "ceil_mode", "count_include_pad")]
+    return editor.call(aten.div.Tensor, *(editor.call(node.target, ones, *windows, by) for by in (None, 1)))
+
+
+def _windows(node: fx.Node) -> tuple[str, dict[int, Window], Any, fx.Node]:
     """Returns the kind of a pool or of a reduction, the window of each dimension, its scale, and its result."""
     size = value_of(node.args[0]).shape
     if kind_of(node) in REDUCTIONS:
@@ -54,13 +62,14 @@ def _windows(node: fx.Node) -> tuple[str, dict[int, Window], float, fx.Node]:
         return REDUCTIONS[kind_of(node)], whole, 1 / count, node
     (a, result), axes = pool_of(node), KINDS[kind_of(node)][1]
     windows = windows_of(a, size[-axes:])
-    # With `ceil_mode`, an average's last window may have another divisor.
-    cut_short = any((w.out_extent - 1) * w.stride + w.size > w.extent + 2 * w.before for w in windows)
-    overhang = cut_short and a.kind != "max_pool"
     uneven = a.kind == "adaptive_pool" and any(w.extent % w.out_extent for w in windows)
-    if overhang or uneven or any(w.dilation > 1 or (w.before and not a.count_include_pad) for w in windows):
+    if uneven or any(w.dilation > 1 for w in windows):
         raise Refused("its windows are dilated, or differ in size")
-    scale = 1 if a.kind == "max_pool" else 1 / (a.divisor or math.prod(w.size for w in windows))
+    scale: Any = 1 if a.kind == "max_pool" else 1 / (a.divisor or math.prod(w.size for w in windows))
+    # With `ceil_mode`, the last window may reach beyond the padding.
+    cut_short = any((w.out_extent - 1) * w.stride + w.size > w.extent + 2 * w.before for w in windows)
+    if a.kind == "pool" and not a.divisor and (cut_short or (any(a.padding) and not a.count_include_pad)):
+        scale = _scales(node, axes)
     return "max" if a.kind == "max_pool" else "sum", dict(enumerate(windows, len(size) - axes)), scale, result
 
 

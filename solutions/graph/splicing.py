@@ -9,7 +9,7 @@ from torch import fx
 from solutions.graph.blocks import Candidate
 from solutions.graph.cutting import Cut, Total, owners_of, reciprocal_count
 from solutions.graph.editing import Editor, arguments_of, aten, base_of, kind_of, tidy
-from solutions.graph.grid import POSITION, scattered
+from solutions.graph.grid import scattered
 from solutions.graph.pools import reduced_dims
 from solutions.ops import fused
 
@@ -17,8 +17,8 @@ JOINS = {"sum": aten.sum.dim_IntList, "max": aten.amax.default, "min": aten.amin
 
 
 def _finish(editor: Editor, node: Any, total: Total, words: fx.Node) -> None:
-    """The kernel has reduced over space. What else the node reduces is small, and is done here."""
-    dims, atoms = reduced_dims(node), [atom for atom in total.atoms if atom.axis != POSITION]
+    """The kernel has reduced along one axis. What else the node reduces is small, and is done here."""
+    dims, atoms = reduced_dims(node), [atom for atom in total.atoms if atom.axis != total.axis]
     rest = [index for index, atom in enumerate(atoms) if atom.dim in dims]
     count = math.prod(atom.size for atom in total.atoms if atom.dim in dims)
 

@@ -9,7 +9,7 @@ import torch
 
 from harness.build.cache import digest
 from solutions.epilogue import totals
-from solutions.epilogue.chain import ACROSS, TOTAL_WORDS, Chain, Strided
+from solutions.epilogue.chain import TOTAL_WORDS, Chain, Strided
 from solutions.epilogue.source import source_of
 from solutions.geometry import Arguments, Entry, Fusion, Layer, Layout, Window, dense, machine_of
 from solutions.ops import binding, library
@@ -64,13 +64,16 @@ class Block(NamedTuple):
             return Fusion()
         kind, target = self.pool.kind if self.pool else "", Strided(as_rows(self.target), dtype)
         read = self.first.operands + self.second.operands
+        across = sum(chain.is_across(i) for chain in (self.first, self.second) for i in range(len(chain.steps)))
+        over_space = [kind for step, kind in self.last.totals if not self.last.is_across(step)]
         fusion = Fusion(
             source_of(self.prologue, self.first, kind, self.second, target),
             stores=self.last.kept is not None,
             other_bytes=sum(tensor.nbytes for tensor in (*read, *(each for _, each in self.last.outputs))),
             sample_operands=sum(each.layout.size[0] > each.layout.size[2] == 1 for each in read),
-            across_channels=any(step.operation in ACROSS for step in self.first.steps + self.second.steps),
-            partial_words=sum(TOTAL_WORDS[kind] for _, kind in self.last.totals),
+            across_channels=across - (len(self.last.totals) - len(over_space)),
+            channel_totals=len(self.last.totals) - len(over_space),
+            partial_words=sum(TOTAL_WORDS[kind] for kind in over_space),
             prologue=None if self.prologue.is_empty else _entry(self.prologue),
         )
         if not self.pool:
@@ -82,18 +85,22 @@ class Block(NamedTuple):
         plain = layer_of(self.arguments, x, self.output, weight, dtype, machine_of(device))
         return replace(plain, fusion=self.fusion(dtype))
 
+    def _total(self, step: int, words: int, last: bool) -> Layout:
+        """Lays a total's words out for each sample and channel, or for each sample and position."""
+        samples, channels, positions = as_rows(self.target).size
+        return dense((samples, positions if self.last.is_across(step) else channels, words), last)
+
     def results(self, dtype: torch.dtype) -> list[tuple[Layout, torch.dtype]]:
         """Describes what the operator returns: the kept value, the other outputs, and the words of each total."""
-        sums = [
-            (dense((*self.target.size[:2], TOTAL_WORDS[kind]), False), torch.float32) for _, kind in self.last.totals
-        ]
+        sums = [(self._total(step, TOTAL_WORDS[kind], False), torch.float32) for step, kind in self.last.totals]
         return [*[(self.target, dtype)] * (self.last.kept is not None), *(each for _, each in self.last.outputs), *sums]
 
     def joins(self, choice: planner.Choice) -> list[tuple[Layout, list[tuple[Plan, Layout]]]]:
         """Returns the layout of each total's partial results, and the launches that join them."""
         offer, found = choice.offer, []
-        for _, kind in self.last.totals:
-            partial = dense((*self.target.size[:2], offer.partials * TOTAL_WORDS[kind]), offer.partials_last)
+        for step, kind in self.last.totals:
+            parts = offer.channel_partials if self.last.is_across(step) else offer.partials
+            partial = self._total(step, parts * TOTAL_WORDS[kind], offer.partials_last)
             found.append((partial, totals.plans(kind, partial, offer.layer.machine)))
         return found
 

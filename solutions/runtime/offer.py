@@ -51,13 +51,18 @@ class Offer:
 
     @property
     def partials(self) -> int:
-        """Counts the partial results that the kernel leaves of a total, for each sample and channel."""
+        """Counts the partial results that the kernel leaves of a total over space, for each sample and channel."""
         return 0
 
     @property
     def partials_last(self) -> bool:
         """Says whether the kernel writes those best with their channels side by side."""
         return True
+
+    @property
+    def channel_partials(self) -> int:
+        """Counts the partial results that the kernel leaves of a total across channels, for each position."""
+        return 0
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,11 @@ def charged_clocks(layer: Layer, offer: Offer) -> float:
     if layer.wanted.bias and not offer.made.bias:
         summed, r = layer.source if layer.wanted.bias == "big" else layer.target, Copy.rates
         clocks += summed.elements * layer.itemsize / r.bytes_per_clock / layer.machine.multiprocessors + 2 * r.launch
-    if words := layer.fusion.partial_words:
-        moved = 8 * words * offer.partials * layer.target.size[0] * layer.target.size[1]  # They are written and read.
+    if layer.fusion.partial_words or layer.fusion.channel_totals:
+        (n, c, *_), fusion = layer.target.size, layer.fusion
+        words = fusion.partial_words * offer.partials * n * c
+        words += fusion.channel_totals * offer.channel_partials * layer.stored.elements // c
+        moved = 8 * words  # They are written and read.
         clocks += moved / Copy.rates.bytes_per_clock / layer.machine.multiprocessors
     # The source's gradient takes about as long as the weights'.
     return clocks / 2 if offer.made.source else clocks

@@ -8,6 +8,8 @@ from solutions.runtime import Rates, norm
 from solutions.stencil.patch import Row
 from solutions.stencil.tiling import Tiling
 
+POOLED_INSTRUCTIONS = 3  # For each value before a pool: a short chain, and joining it.
+
 
 class Touch(NamedTuple):
     """What one access by a warp touches."""
@@ -42,6 +44,7 @@ def _touch(t: Tiling, row: Row, rows_between: int) -> Touch:
         threads *= t.w.tiles if whole else 1
     else:
         threads, pitch = t.w.tiles * (t.h.tiles if rows_between == 1 else 1), row.corners.step * row.itemsize
+        threads = min(threads, t.spots) if t.spots_first else threads
         width, period = max(n for _, n in row.accesses) * row.itemsize, row.layout.stride[H] * row.itemsize
     stretch, together = threads * pitch, min(threads, 32)
     runs, covered = 32 / together, together * pitch
@@ -63,17 +66,25 @@ def _arithmetic(t: Tiling) -> float:
         across = min(len(t.w.reads) - t.w.tile, len(t.w.sources) + t.w.tile) * len(t.h.sources)
         down = min(len(t.h.reads) - t.h.tile, len(t.h.sources) + t.h.tile) * t.w.tile
         return d.planes * max(across + down, 0) * t.filters + d.size * t.tile_values
-    return d.size * t.plane_products
+    return d.size * t.plane_products + _fused_instructions(t)
+
+
+def _fused_instructions(t: Tiling) -> float:
+    """Counts what only some tilings pay for: a prologue on the halo too, a pool's rim, and reductions in the block."""
+    fusion = t.layer.fusion
+    entering = fusion.prologue.instructions * t.d.planes * t.window_values if fusion.prologue else 0
+    pooling = t.tile_values * POOLED_INSTRUCTIONS * bool(fusion.pool)
+    return entering + t.d.divide * (pooling + fusion.across_channels * (t.exchange.instructions + t.tile_values))
 
 
 def step_of(t: Tiling) -> Step:
     layer, d, itemsize = t.layer, t.d, t.layer.itemsize
     gradients = layer.role == "weight"
-    source_rows, target_rows = d.planes * len(t.h.sources), d.divide * t.h.tile
+    source_rows, target_rows = d.planes * len(t.h.sources), d.divide * t.h.outputs / (d.pool.stride if d.pool else 1)
     moves = t.loaded_words / 2 + (d.planes * t.window_values + d.divide * t.tile_values / 2) * (itemsize == 2)
     moves += (d.slots - 1) * t.tile_values * (gradients or (t.skips and not t.gather))
     shared_reads = d.size * t.h.size * ceil_div(t.w.size * t.filters, 4) * t.shared_weights
-    source, target = _touch(t, t.source, t.h.pitch), _touch(t, t.target, t.h.tile)
+    source, target = _touch(t, t.source, t.h.pitch), _touch(t, t.target, t.h.outputs)
     loads, stores = source_rows * t.source.count * t.tensors[0], target_rows * t.target.count * t.tensors[1]
     # Along w each load has a mask of its own, and under it a maximum reads minus infinity.
     moves += 2 * loads * (layer.pools == "maximum" and not (layer.scatters or layer.channels_last))
@@ -88,7 +99,7 @@ def step_of(t: Tiling) -> Step:
     prefetches = (d.planes * t.h.pitch + t.h.tile * gradients) * (t.w.pitch if layer.channels_last else 1)
     if gradients:
         read += target_rows * target.sectors * (t.w.tile if layer.channels_last else 1)
-        loads, stores = loads + stores, 0
+        loads, stores = loads + int(stores), 0
     counts = loads, source_rows + target_rows, stores, prefetches * bool(t.prefetch)
     return Step(_arithmetic(t), moves, shared_reads, *counts, lines, read, source, target)
 
@@ -103,7 +114,14 @@ def least_clocks(t: Tiling, step: Step, r: Rates) -> float:
     """No walk of this tiling has a lower estimate."""
     blocks = t.columns(t.d.steps) / t.spots * ceil_div(t.groups, t.lanes) * t.splits
     warps = blocks * ceil_div(t.threads, 32) / t.layer.machine.multiprocessors
-    return warps * t.d.steps * sum(_instructions(step, r)) / 4 * r.issue * r.level
+    return (
+        warps
+        * (t.d.steps + min(t.d.rim, 0) * t.d.steps / t.d.period)
+        * sum(_instructions(step, r))
+        / 4
+        * r.issue
+        * r.level
+    )
 
 
 def clocks(t: Tiling, step: Step, piece: int, parts: int, r: Rates) -> float:
@@ -112,7 +130,7 @@ def clocks(t: Tiling, step: Step, piece: int, parts: int, r: Rates) -> float:
     rounds = ceil_div(t.columns(piece), t.spots * parts)
     # A piece that starts at the border skips the planes of padding.
     warm_up = t.d.warm_up * (1 if gradients else 1 - piece / max(t.d.steps, piece) / 2)
-    stored, steps = rounds * piece, rounds * (piece + warm_up)
+    stored, steps = rounds * (piece + t.d.rim), rounds * (piece + t.d.rim + warm_up)
 
     products, others = _instructions(step, r)
     staged = t.own_taps * t.lanes / t.threads * (not layer.pooling and not gradients)

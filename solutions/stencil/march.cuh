@@ -2,11 +2,13 @@
 //
 // A thread owns a tile of H::kTile by W::kTile targets in a few channels, and marches along d. Each step reads the
 // next source planes once, through L1, and adds them to every target plane that they reach: these are its slots.
-// A block is kLanes groups of channels (one, in channels first) by kThreads / kLanes spots in space.
+// A block is kLanes groups of channels (usually one, in channels first) by kThreads / kLanes spots in space.
 //
 // Along each axis, target o reads source (o * kStep + k * kDilation + kShift) / kDivide through tap k, where that
 // divides. That covers a convolution (kDivide is 1) and its input gradient (kStep is 1, kDilation negative). A dilated
 // axis of stride 1 falls into kLattice undilated ones, whose points lie kLattice apart.
+//
+// Under a fused pool, tiles lie kAdvance targets apart, and each becomes kOutputs stored values.
 #pragma once
 
 #include "stencil/patch.cuh"
@@ -15,7 +17,7 @@ namespace {
 
 using Source = Patch<T, In>;
 using Target = Patch<T, Out>;
-constexpr int kSpots = kThreads / kLanes;
+using TileSums = Sum<T>[H::kTile][W::kTile][Out::kChannels];
 
 // The place in a thread's window that target `o` of its tile reads through tap `k`, or -1.
 template <class Axis>
@@ -56,8 +58,8 @@ struct Corner {
   int out, in;
 
   __device__ explicit Corner(unsigned tile)
-      : out(tile % Axis::kLattice + tile / Axis::kLattice * Axis::kLattice * Axis::kTile),
-        in(Axis::kLattice > 1 ? out + Axis::kOrigin : tile * (Axis::kTile * Axis::kStep / Axis::kDivide)) {}
+      : out(tile % Axis::kLattice + tile / Axis::kLattice * Axis::kLattice * Axis::kOutputs),
+        in(Axis::kLattice > 1 ? out + Axis::kOrigin : tile * (Axis::kAdvance * Axis::kStep / Axis::kDivide)) {}
 };
 
 // A thread's column of tiles: steps [begin, end) of the march.
@@ -74,6 +76,13 @@ struct Spot {
     residue = piece % D::kLattice;
     begin = piece / D::kLattice * grid.steps;
     end = min(begin + grid.steps, ceil_div(ceil_div(grid.out.d - residue, D::kLattice) - D::kFirstOut, D::kDivide));
+    if (D::kPools) end = ceil_div((end_window(grid) - 1) * D::kPoolStride + D::kPoolSize - D::kFirstOut, D::kDivide);
+  }
+
+  // Under a pool along d, a piece makes these windows, and runs to the end of the last.
+  __device__ int first_window() const { return begin * D::kDivide / D::kPoolStride; }
+  __device__ int end_window(const Grid& grid) const {
+    return min((begin + grid.steps) * D::kDivide / D::kPoolStride, grid.out.d);
   }
 
   __device__ int source_plane(int step, int back) const {

@@ -2,8 +2,7 @@
 // the accesses: a Side is a vector along the channels, or along w, and its accesses never straddle a border.
 #pragma once
 
-#include "epilogue/visitor.cuh"
-#include "stencil/volume.cuh"
+#include "stencil/owner.cuh"
 
 // `bytes` must be a constant once loops are unrolled.
 __device__ __forceinline__ void load_words(uint32_t (&words)[4], const void* from, int bytes) {
@@ -17,21 +16,6 @@ __device__ __forceinline__ void load_words(uint32_t (&words)[4], const void* fro
     words[0] = bytes == 4 ? *static_cast<const uint32_t*>(from) : *static_cast<const uint16_t*>(from);
   }
 }
-
-// What a patch needs only to show its values to a visitor.
-struct Owner {
-#ifdef KG_FUSED
-  int n, channel, tile = 0, tiles = 0;
-  Visitor visitor{};
-
-  __device__ Owner(int n, int channel) : n(n), channel(channel) {}
-  // The patch is one of `tiles` in each plane, and `spot` counts through those first.
-  __device__ void serve(const Visitor& own, int spot, int count) { visitor = own, tile = spot % count, tiles = count; }
-#else
-  __device__ Owner(int, int) {}
-  __device__ void serve(const Visitor&, int, int) {}
-#endif
-};
 
 // What lies outside reads as zero, or with kLowest as minus infinity.
 template <class T, class Side, bool kLowest = false>
@@ -111,12 +95,17 @@ struct Patch : Owner {
 #endif
   }
 
+  // Widens what was loaded of plane `d`, and runs the prologue on it.
+  __device__ __forceinline__ void enter(int d, const Raw& raw, Values& values) const {
+    raw.widen(values);
+    if constexpr (Fused::kPrologue) show<Side, Moment::kEntering>(volume, d, h, w, values);
+  }
+
   // Choices and other integers pass the visitor by.
+  template <Moment kMoment = Moment::kSummed>
   __device__ __forceinline__ void store(int d, bool wanted, Values& values) const {
-#ifdef KG_FUSED
-    if constexpr (!std::is_integral_v<T>)
-      if (wanted && within(d, volume.d)) show(d, values);
-#endif
+    if constexpr (Fused::kExists && !std::is_integral_v<T>)
+      if (wanted && within(d, volume.d)) show<Side, kMoment>(volume, d, h, w, values);
     constexpr int kCount = Side::kWidest * Side::kChannelVector;
     visit(d, Fused::kStores && wanted, [&](int row, int chunk, int j, const T* to) {
       Sum<T> run[kCount];
@@ -126,18 +115,4 @@ struct Patch : Owner {
       store_whole(Packed<T, kCount>::round(run), const_cast<T*>(to));
     });
   }
-
-#ifdef KG_FUSED
-  __device__ __forceinline__ void show(int d, Values& values) const {
-    const auto at = [&](int i, int c) {
-      return Extent{n, channel + c, d, h + i / Side::kColumns * Side::kRowLattice,
-                    w + i % Side::kColumns * Side::kColumnLattice};
-    };
-    visitor.visit<TileShape<Side::kRows * Side::kColumns, Side::kChannels, false, Side::kWidest, Side::kChannelVector>>(
-        [&](int i) { return cell_of(at(i, 0), volume); },
-        [&](int c) { return Channel{int(site_of(at(0, c), volume).c), true}; },
-        [&](int i, int c) -> Sum<T>& { return values[i / Side::kColumns][i % Side::kColumns][c]; },
-        View::kBatchAsDepth ? Part{d, tile} : Part{n, d * tiles + tile});
-  }
-#endif
 };

@@ -1,25 +1,31 @@
 """One axis of a stencil, in the terms of march.cuh."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from solutions.geometry import Window, ceil_div
+from solutions.geometry import Window, ceil_div, round_up
 from solutions.runtime import Constants, constants_of
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """`tile` is 1 along the march. `size` is under the window's where blocks share the taps out."""
+    """`tile` is 1 along the march. `size` is under the window's where blocks share the taps out.
+
+    Under a fused `pool`, a tile holds whole windows, and targets are counted from the start of the pool's padding.
+    """
 
     window: Window
     transposed: bool
     tile: int
     size: int
     may_split: bool = True  # Not along the axis of the vectors.
+    pool: Window | None = None
+    multiple: int = 1  # Of the number of tiles.
 
     @cached_property
     def lattice(self) -> int:
-        return self.window.dilation if self.may_split and self.window.stride == 1 else 1
+        return self.window.dilation if self.may_split and self.window.stride == 1 and not self.pool else 1
 
     @cached_property
     def step(self) -> int:
@@ -31,8 +37,20 @@ class Sweep:
 
     @property
     def extent(self) -> int:
-        """Returns the target's extent."""
+        """Counts the targets, or those that the strides of the pool's windows cover."""
+        if self.pool:
+            return self.pool.out_extent * self.pool.stride
         return self.window.extent if self.transposed else self.window.out_extent
+
+    @cached_property
+    def outputs(self) -> int:
+        """Counts the values that a tile stores."""
+        return max(self.tile - self.pool.size, 0) // self.pool.stride + 1 if self.pool else self.tile
+
+    @cached_property
+    def advance(self) -> int:
+        """Counts the targets from one tile to the next."""
+        return self.outputs * (self.pool.stride if self.pool else 1)
 
     @property
     def dilation(self) -> int:
@@ -44,7 +62,8 @@ class Sweep:
 
     @property
     def shift(self) -> int:
-        return self.window.before * (1 if self.transposed else -1) - self.origin
+        padding = self.pool.before * self.step if self.pool else 0
+        return self.window.before * (1 if self.transposed else -1) - self.origin - padding
 
     @cached_property
     def span(self) -> int:
@@ -71,7 +90,8 @@ class Sweep:
 
     @cached_property
     def tiles(self) -> int:
-        return min(self.lattice, self.extent) if self._points <= self.tile else self.lattice * self._runs
+        tiles = min(self.lattice, self.extent) if self._runs == 1 else self.lattice * self._runs
+        return round_up(tiles, self.multiple)
 
     @property
     def _points(self) -> int:
@@ -79,12 +99,12 @@ class Sweep:
 
     @property
     def _runs(self) -> int:
-        return ceil_div(self._points, self.tile)
+        return ceil_div(self._points, self.advance)
 
     @cached_property
     def pitch(self) -> int:
         """Counts the sources from one tile to the next."""
-        return self.tile * self.step // self.divide
+        return self.advance * self.step // self.divide
 
     @cached_property
     def corners(self) -> tuple[range, range]:
@@ -92,7 +112,7 @@ class Sweep:
         if self.lattice > 1:
             last = (self.tiles - 1) % self.lattice + (self._runs - 1) * self.lattice * self.tile
             return range(self.origin, self.origin + last + 1), range(last + 1)
-        return range(0, self.tiles * self.pitch, self.pitch), range(0, self.tiles * self.tile, self.tile)
+        return range(0, self.tiles * self.pitch, self.pitch), range(0, self.tiles * self.outputs, self.outputs)
 
     @cached_property
     def warm_up(self) -> int:
@@ -110,12 +130,24 @@ class Sweep:
     @cached_property
     def steps(self) -> int:
         """Counts the steps of the march along one lattice."""
-        return ceil_div(self._points + self.reach % self.divide, self.divide)
+        return ceil_div(self._points + (0 if self.pool else self.reach % self.divide), self.divide)
+
+    @property
+    def period(self) -> int:
+        """Counts the steps after which the march is again at the start of a window of the pool."""
+        return math.lcm(self.pool.stride, self.divide) // self.divide if self.pool else 1
+
+    @property
+    def rim(self) -> int:
+        """Counts the steps that a piece of the march takes beyond its own, to finish its last window."""
+        return ceil_div(self.pool.size - self.pool.stride + self.reach % self.divide, self.divide) if self.pool else 0
 
     def constants(self, marching: bool) -> Constants:
         common = constants_of(self, "size step divide dilation shift lattice origin span reach")
-        common["kWhole"] = self.window.size
+        pool = self.pool or Window()
+        common |= {"kWhole": self.window.size, "kPools": bool(self.pool), "kPoolOverhangs": pool.overhangs}
+        common |= {"kPoolSize": pool.size, "kPoolStride": pool.stride, "kPoolBefore": pool.before}
         if not marching:
-            return common | {"kTile": self.tile, "kLow": self.sources[0]}
+            return common | constants_of(self, "tile advance outputs") | {"kLow": self.sources[0]}
         first = {"kFirstIn": self.reach // self.divide, "kFirstOut": -(self.reach % self.divide)}
         return common | first | {"kSlots": self.slots, "kWarmUp": self.warm_up}

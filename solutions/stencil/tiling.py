@@ -6,6 +6,7 @@ from functools import cached_property
 
 from solutions.geometry import C, Layer, N, ceil_div, round_up
 from solutions.runtime import Constants, constants_of
+from solutions.stencil.exchange import Exchange
 from solutions.stencil.patch import Row
 from solutions.stencil.sweep import Sweep
 
@@ -38,6 +39,16 @@ class Tiling:
     @property
     def threads(self) -> int:
         return self.lanes * self.spots
+
+    @property
+    def spots_first(self) -> bool:
+        """Says whether adjacent threads take adjacent spots, although the block has several lanes."""
+        return self.lanes > 1 and not self.layer.channels_last
+
+    @cached_property
+    def exchange(self) -> Exchange:
+        cells = self.h.tile * self.w.tile * bool(self.layer.fusion.across_channels)
+        return Exchange(cells, self.lanes, self.spots, self.spots_first)
 
     @cached_property
     def splits(self) -> int:
@@ -86,6 +97,11 @@ class Tiling:
         if layer.pools == "maximum" and not layer.scatters:  # A plane's maxima, before they go to its slots.
             sums += self.tile_values * (d.size > 1) + self.w.tile * self.target.channels
         values = (weights + sums * self.tensors[1]) * wide + widened * self.tensors[0] * (layer.itemsize == 2)
+        if pool := d.pool:
+            values += ceil_div(pool.size, pool.stride) * self.h.outputs * self.w.outputs * self.target.channels
+        if entry := layer.fusion.prologue:
+            values += entry.registers * self.source.channels + self.w.pitch * self.source.channels
+        values += 2 * self.exchange.cells
         addresses = 26 + len(self.h.sources) + self.h.tile + 4 * (layer.role == "weight")
         return round_up(values + self.loaded_words * (self.ahead + 1) + addresses, 8)
 
@@ -94,7 +110,7 @@ class Tiling:
         if self.layer.role == "weight":
             return 64 * (self.threads + 1)
         row = round_up(self.w.size * self.filters * max(self.layer.itemsize, 4), 16)
-        return 0 if self.layer.pooling else self.d.size * self.h.size * row * self.lanes
+        return 0 if self.layer.pooling else self.d.size * self.h.size * row * self.lanes + 16 * self.exchange.vectors
 
     @cached_property
     def blocks_per_sm(self) -> int:
@@ -125,6 +141,7 @@ class Tiling:
             "H": self.h.constants(marching=False),
             "W": self.w.constants(marching=False),
             "In": side(self.source, self.h.sources, (self.h.pitch, self.w.pitch)),
-            "Out": side(self.target, (0, self.h.tile - 1), (self.h.tile, self.w.tile)),
-            **constants_of(self, "lanes threads blocks_per_sm ahead prefetch gather shared_weights skips"),
+            "Out": side(self.target, (0, self.h.outputs - 1), (self.h.outputs, self.w.outputs)),
+            "Exchange": self.exchange.constants(),
+            **constants_of(self, "lanes spots_first threads blocks_per_sm ahead prefetch gather shared_weights skips"),
         }

@@ -20,12 +20,17 @@ def _with(layer: Layer, source: Layout, target: Layout, windows: Sequence[Window
 def _with_depth(layer: Layer, axis: int) -> Layer:
     """Exchanges the depth with the batch or the rows."""
     order = [{axis: D, D: axis}.get(each, each) for each in range(5)]
-    source, target = (
-        side._replace(size=tuple(side.size[i] for i in order), stride=tuple(side.stride[i] for i in order))
-        for side in (layer.source, layer.target)
-    )
-    windows = [layer.windows[i - D] if i >= D else Window() for i in order[D:]]
-    return _with(layer, source, target, windows, layer.view._replace(batch_as_depth=axis == N, rows_as_depth=axis == H))
+
+    def side(layout: Layout) -> Layout:
+        return layout._replace(size=tuple(layout.size[i] for i in order), stride=tuple(layout.stride[i] for i in order))
+
+    def windows(given: Sequence[Window]) -> tuple[Window, ...]:
+        return tuple(given[i - D] if i >= D else Window() for i in order[D:])
+
+    if layer.fusion.pool:
+        layer = replace(layer, fusion=layer.fusion._replace(pool=windows(layer.fusion.pool), pooled=side(layer.stored)))
+    view = layer.view._replace(batch_as_depth=axis == N, rows_as_depth=axis == H)
+    return _with(layer, side(layer.source), side(layer.target), windows(layer.windows), view)
 
 
 def _merged(layer: Layer, outer: int, inner: int) -> Layer:
@@ -45,11 +50,12 @@ def _merged(layer: Layer, outer: int, inner: int) -> Layer:
 
 def views(layer: Layer) -> Iterator[Layer]:
     view = _merged(layer, N, C) if layer.pooling and not layer.channels_last else layer
-    if view.windows[1].is_identity and view.windows[2].is_identity:
+    pool = layer.fusion.pool or (Window(),) * 3
+    if view.windows[1].is_identity and view.windows[2].is_identity and not layer.fusion.pool:
         view = _merged(view, H, W)
     if not view.windows[0].is_identity:
         yield view
         return
-    yield _with_depth(view, N) if view.source.size[D] == 1 else view
-    if view.windows[1].size > 1:
+    yield _with_depth(view, N) if view.source.size[D] == 1 and pool[0].is_identity else view
+    if max(view.windows[1].size, pool[1].size) > 1:
         yield _with_depth(view, H)

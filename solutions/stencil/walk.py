@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from solutions.geometry import INT32_LIMIT, C, Layer, W, ceil_div
+from solutions.geometry import INT32_LIMIT, C, Layer, W, ceil_div, round_up
 from solutions.runtime import RATES, Offer, Rates
 from solutions.stencil import cost, search
 from solutions.stencil.tiling import Tiling
@@ -22,7 +22,7 @@ def most_parts(layer: Layer) -> int:
 
 def _rearranges(layer: Layer) -> bool:
     """Says whether the two sides differ in layout. A side with one channel or one column may be in both."""
-    source, target = layer.source, layer.target
+    source, target = layer.source, layer.stored
     distinct = min(source.size[C], source.size[W], target.size[C], target.size[W]) > 1
     return distinct and source.channels_last != target.channels_last
 
@@ -60,7 +60,8 @@ class Walk(Offer):
     def variants(self) -> Iterator[Self]:
         t = self.tiling
         cuts = [ceil_div(t.d.steps, pieces) for pieces in (1, 2, 3, 4, 6, 8, 16, 32)]
-        for steps in [t.gather] if t.gather else dict.fromkeys(cuts + [n for n in (64, 16, 4, 2) if n < cuts[-1]]):
+        cuts += [n for n in (64, 16, 4, 2) if n < cuts[-1]]
+        for steps in [t.gather] if t.gather else dict.fromkeys(round_up(n, t.d.period) for n in cuts):
             counts = [ceil_div(t.columns(steps), t.spots)]
             if self.layer.role == "weight":
                 least_rounds = ceil_div(counts[0], most_parts(self.layer))

@@ -324,3 +324,49 @@ def test_the_first_of_two_pools_fuses_where_no_kernel_takes_both(device, fusing)
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.MaxPool2d(2), nn.MaxPool2d(24))
     report = check(model, torch.randn(1, 3, 100, 60), device=device)
     assert "convolution, max_pool2d_with_indices became dense/staged/gemm.cu; left out: max_pool2d" in report
+
+
+@seeds(4, 16)
+def test_channels_that_no_tile_holds_are_reduced_in_parts(device, seed, fusing):
+    def function(layer, x):
+        y = pool(layer(x).tanh() - 2)
+        return y.amax(1), (y * y).mean(1, keepdim=True).sqrt(), y.min(1)[0]
+
+    draw, family = random.Random(seed), ("staged", "flat", "phased", "gather")[seed % 4]
+    groups, filters = draw.choice(((1, 270), (1, 520), (2, 48)))
+    layer = (nn.ConvTranspose2d if family == "phased" else nn.Conv2d)(32, filters, 3, 2, groups=groups)
+    pool = nn.MaxPool2d(2) if family == "staged" else nn.Identity()
+    fusing(family, seed=seed)
+    layout = "first" if family == "flat" else draw.choice(("first", "last"))
+    report = check(
+        Block(function, layer), torch.randn(2, 32, 9, 12), device=device, dtype=DTYPES[seed % 3], layout=layout
+    )
+    assert (
+        f"amin became dense/{family}/gemm.cu" in report.replace("dense/repack.cu and ", "")
+        and "left out: amax" not in report
+    )
+
+
+def test_a_logsumexp_across_many_channels_may_run_the_convolution_twice(device, fusing, monkeypatch):
+    monkeypatch.setattr(
+        choosing, "is_better_run_twice", lambda chosen: set(chosen.candidate.left.values()) == {cutting.WAITS}
+    )
+    fusing("staged")
+    model = Block(lambda layer, x: layer(x).logsumexp(1), nn.Conv1d(8, 300, 3))
+    largest, summed = check(model, torch.randn(2, 8, 40), device=device).splitlines()
+    assert "amax became" in largest and "exp, sum became" in summed
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        nn.AvgPool2d(3, 2, 1, count_include_pad=False),
+        nn.AvgPool2d(2, ceil_mode=True),
+        nn.AvgPool2d(3, 3, ceil_mode=True, divisor_override=5),
+        Function(lambda y: F.avg_pool3d(y.unsqueeze(2), (1, 3, 3), (1, 2, 2), (0, 1, 1), True, False)),
+    ],
+)
+def test_averages_fuse_whose_divisors_differ(device, pool, fusing):
+    fusing("staged")
+    report = check(nn.Sequential(nn.Conv2d(8, 12, 3), nn.Tanh(), pool), torch.randn(2, 8, 21, 24), device=device)
+    assert "avg_pool" in report.partition(" became dense/staged/gemm.cu")[0] and "left out" not in report

@@ -40,6 +40,20 @@ def test_a_norm_or_a_gate_runs_on_the_input_and_padding_stays_zero(device, seed,
     assert "mul" in before_convolution(report)
 
 
+@seeds(6, 24)
+def test_a_strided_transposed_layer_runs_them_too(device, seed, fusing):
+    draw, axes = random.Random(seed), 1 + seed // 2 % 3
+    groups, own = draw.choice(((1, 6), (1, 20), (1, 72), (2, 6), (2, 40)))
+    channels, taps = groups * own, draw.randint(2, 4)
+    first = (nn.GroupNorm(2, channels), Squeeze(), nn.Identity())[seed % 3]
+    layer = getattr(nn, f"ConvTranspose{axes}d")(channels, 16 * groups, taps, 2, taps // 3, groups=groups)
+    model = nn.Sequential(first, draw.choice((nn.LeakyReLU(), nn.Softplus())), layer, nn.Tanh())
+    x = torch.randn(3, channels, *(draw.randint(4, (150, 14, 7)[axes - 1]) for _ in range(axes)))
+    fusing("phased", seed=seed)
+    layout, shifts = ("first", "last")[seed % 2], torch.randn(3, channels, *[1] * axes)
+    assert before_convolution(check(model, x + shifts, device=device, dtype=draw.choice(DTYPES[:3]), layout=layout))
+
+
 @pytest.mark.parametrize("function", [torch.sigmoid, lambda x: x.abs().log(), lambda x: (x < 1) * x.tanh()])
 def test_a_function_of_the_input_never_reaches_padding_or_spare_channels(device, function, fusing):
     fusing("staged")

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from solutions.dense.flat.axes import Axis, SweptAxis, axes_of
-from solutions.dense.merging import holds_enough
+from solutions.dense.merging import column_blocks, holds_enough
 from solutions.dense.staged.gemm import MOST_PRODUCTS, MOST_SUMS
 from solutions.dense.staged.ring import RESERVED_REGISTERS, Products, Ring, column_choices
 from solutions.geometry import INT32_LIMIT, D, H, Layer, W, Window, ceil_div, round_up, widest_vector
@@ -219,6 +219,10 @@ class Tiling(Offer):
     @property
     def _turns(self) -> int:
         return ceil_div(self.lines.points, self.line_threads)
+
+    @property
+    def channel_partials(self) -> int:
+        return column_blocks(self.layer, self.columns)
 
     @property
     def fuses(self) -> bool:

@@ -43,7 +43,7 @@ class Visits {
     const int tile = item.plane * p.tiles.value + item.first_cell / p.tile_cells;
     const int part = (tile * kItemsH + item.target_phase()) * 4 * kConsumers + threadIdx.x / 32;
     using Shape = TileShape<kCells, kOwn, true, (kMoment == Moment::kPooled) == kPools ? kStore : 1>;
-    p.visitor.visit<Shape, kMoment>(cell, channel, at, {item.n, part});
+    p.visitor.visit<Shape, kMoment>(cell, channel, at, {item.n, part, item.group * kColumnBlocks + item.column_block});
   }
 
  public:

@@ -227,7 +227,8 @@ struct Sums {
       return Channel::of(group * kTargetChannels + own, kTargetChannels % kColumns == 0 || own < kTargetChannels);
     };
     p.visitor.visit<TileShape<2 * kTiles, kColumns / 4, true, 1, kStore>>(
-        cell, own_channel, [&](int i, int j) -> float& { return at(i, j); });
+        cell, own_channel, [&](int i, int j) -> float& { return at(i, j); },
+        {0, 0, group * kColumnBlocks + first_column / kColumns});
   }
 
   __device__ __forceinline__ void store(const Params& p, const Phase& phase, int block, int group, int first_column) {

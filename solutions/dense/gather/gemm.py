@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from solutions.dense.merging import Filters, channel_constants, holds_enough
+from solutions.dense.merging import Filters, channel_constants, column_blocks, holds_enough
 from solutions.dense.packing import is_packed, split_sectors
 from solutions.geometry import INT32_LIMIT, Layer, Window, ceil_div, even_share, round_up
 from solutions.runtime import RATES, Offer, Plan, Rates, constants_of, norm
@@ -109,6 +109,10 @@ class Tiling(Offer):
         registers = sums + self.tiles * ((4 + 2 * splits) * self.words + 12) + 36
         shared_bytes = 2 * self.stage_bytes + 16 * (self.most_taps + 1)
         return min(256 // registers, self.layer.machine.blocks_fitting(shared_bytes)) if sums <= MOST_SUMS else 0
+
+    @property
+    def channel_partials(self) -> int:
+        return column_blocks(self.layer, self.columns)
 
     @property
     def fuses(self) -> bool:

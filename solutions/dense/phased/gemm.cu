@@ -132,7 +132,7 @@ struct Sums {
     const int tiles = p.tiles_d.value * p.tiles_h.value * p.tiles_w.value;
     const int part = index / kColumnBlocks % (tiles * D::kPhases * H::kPhases) * (kThreads / 32) + threadIdx.x / 32;
     p.visitor.visit<TileShape<2 * kRow, kColumns / 4, true, kTargetLast ? 1 : kStore, kTargetLast ? kStore : 1>>(
-        cell, channel, at, {item.n, part});
+        cell, channel, at, {item.n, part, item.group * kColumnBlocks + pass.first_column / kColumns});
   }
 
   __device__ __forceinline__ void store(const Params& p, const Item& item) const {
@@ -195,7 +195,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) transpose_gemm(const P
   slab.fetch(p, item, 0);
   await_predecessor();
   fetch_weights(item, 0, stages);
-  slab.deposit(stages);
+  slab.deposit(p, stages);
 
   // The shuffle tells the compiler that this is the same across a warp, which keeps descriptors in uniform registers.
   const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
@@ -230,13 +230,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) transpose_gemm(const P
           fetch_weights(ahead, last ? 0 : s + 1, other);
         }
       }
-      if (more && !last) slab.deposit(other);
+      if (more && !last) slab.deposit(p, other);
       Product::await();
       sums.pin();
     }
     if constexpr (Fused::kExists) sums.visit(p, index, item);
     if constexpr (Fused::kStores) sums.store(p, item);
-    if (index + gridDim.x < p.items) slab.deposit(stages + parity * kStageVectors);
+    if (index + gridDim.x < p.items) slab.deposit(p, stages + parity * kStageVectors);
     item = next;
   }
 }

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from solutions.dense.merging import channel_constants, holds_enough
+from solutions.dense.merging import channel_constants, column_blocks, holds_enough
 from solutions.dense.packing import gemm_family, is_near, split_sectors
 from solutions.geometry import INT32_LIMIT, C, D, Layer, Phases, W, ceil_div, widest_vector
 from solutions.runtime import RATES, Constants, Extent, Offer, Plan, Rates, constants_of
@@ -160,7 +160,9 @@ class Tiling(Offer):
     def blocks_per_sm(self) -> int:
         rounds = ceil_div(self.chunks * self.rows * self.row_loads, self.threads)
         in_flight = rounds * (6 if self.channel_vector else max(4 * self.load, 16 // self.layer.itemsize))
-        registers = self.sums + in_flight + OTHER_REGISTERS
+        entry = self.layer.fusion.prologue
+        entering = 4 + entry.registers * 16 // self.layer.itemsize if entry else 0
+        registers = self.sums + in_flight + entering + OTHER_REGISTERS
         if self.sums > MOST_SUMS or registers > 255:
             return 0
         shared_bytes = 32 * (self.chunks * (self.rows * self.row_pitch + 1) + self.weight_vectors)
@@ -179,15 +181,26 @@ class Tiling(Offer):
         return blocks
 
     @property
+    def channel_partials(self) -> int:
+        return column_blocks(self.layer, self.columns)
+
+    @property
     def fuses(self) -> bool:
         fusion, folds = self.layer.fusion, self.d.fold * self.h.fold > 1
-        return holds_enough(self.layer, self.columns) and not (
-            fusion.pool or fusion.prologue or (fusion.source and folds)
-        )
+        return holds_enough(self.layer, self.columns) and not (fusion.pool or (fusion.source and folds))
 
     @property
     def partials(self) -> int:
         return math.prod(self.tiles) * len(self.d.count) * len(self.h.count) * self.threads // 32
+
+    @property
+    def _entering_clocks(self) -> float:
+        """Estimates an item's prologue, with the conversions, the test for padding and the loads of its operands."""
+        if not (entry := self.layer.fusion.prologue):
+            return 0
+        cells = self.rows * self.row_loads * (1 if self.channel_vector else self.load)
+        values = self.slabs * self.chunks * 16 // self.layer.itemsize * cells
+        return values * (entry.instructions + 2 + entry.operands) / 128
 
     def clocks(self, r: Rates) -> float:
         w, itemsize = self.axes[2], self.layer.itemsize
@@ -209,7 +222,7 @@ class Tiling(Offer):
         # What one block cannot hide behind its own products, another block on the multiprocessor does.
         exposed = self.slabs * (r.stage + max(r.load - multiply / self.slabs, 0)) + write / 2 + r.item
         together = min(self.blocks_per_sm, ceil_div(self.items, self.layer.machine.multiprocessors))
-        busy = math.hypot(multiply, read + write)
+        busy = math.hypot(multiply, read + write, self._entering_clocks)
         multiplying = ceil_div(self.items, self.layer.machine.multiprocessors) * (busy + exposed / together)
         lone = (self.target_last and self.store == 1) * self.layer.target.elements / self.layer.machine.multiprocessors
         return max(multiplying, split_sectors(self.layer, w.window.extent) * r.split_sector, lone * r.lone_store)

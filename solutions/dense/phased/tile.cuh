@@ -89,9 +89,33 @@ struct Column {
   }
 };
 
+// What the prologue needs to know of a thread's tasks, from when they are fetched until they are deposited.
+template <int kCount>
+struct Entrance {
+  int n, group, slab;
+  bool inside[kCount];
+
+  __device__ __forceinline__ void note(const Item& item, int fetched) {
+    n = item.n, group = item.group, slab = fetched;
+  }
+
+  // Takes the words as they were loaded, and gives them as the product reads them.
+  template <class Word>
+  __device__ __forceinline__ uint4 pass(const Params& p, int task, int chunk, Word word) const {
+    uint32_t words[4] = {word(0), word(1), word(2), word(3)};
+    if constexpr (Fused::kPrologue)
+      p.visitor.enter<kSourceChannels, kSourceChannels % (kChunks * kChunk) == 0>(
+          words, {n, 0, inside[task]}, group, (slab * kChunks + chunk) * kChunk, true);
+#pragma unroll
+    for (int e = 0; e < (sizeof(T) == 4 ? 4 : 0); ++e) words[e] = round_to_tf32(words[e]);
+    return make_uint4(words[0], words[1], words[2], words[3]);
+  }
+};
+
 // One thread's share of a slab of channels-first input, between global and shared memory.
 struct SlabOfFirst {
   Packed<T, kLoad> channels[kRounds][kChunk];
+  Entrance<kRounds> entrance;
 
   struct Task {
     int w, row, plane, chunk;
@@ -111,6 +135,7 @@ struct SlabOfFirst {
     const Pass pass(item.pass);
     const int d0 = source_of<D>(item.d, D::first(pass.phase_d)), h0 = source_of<H>(item.h, H::first(pass.phase_h));
     const T* image = p.x + (int64_t(item.n) * p.groups.value + item.group) * kSourceChannels * p.in_volume;
+    entrance.note(item, slab);
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       const Task task(round);
@@ -118,6 +143,7 @@ struct SlabOfFirst {
       const int at = kFlat ? h * kTileW + w : (d * p.image.h + h) * p.image.w + w;
       const bool inside = task.exists && (kFlat ? at < p.in_volume
                                                 : within(d, p.image.d) && within(h, p.image.h) && within(w, p.image.w));
+      entrance.inside[round] = inside;
       const int first = (slab * kChunks + task.chunk) * kChunk;
       const T* from = image + int64_t(first) * p.in_volume + at;
 #pragma unroll
@@ -129,7 +155,7 @@ struct SlabOfFirst {
     }
   }
 
-  __device__ __forceinline__ void deposit(uint4* tile) const {
+  __device__ __forceinline__ void deposit(const Params& p, uint4* tile) const {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       const Task task(round);
@@ -137,9 +163,9 @@ struct SlabOfFirst {
 #pragma unroll
       for (int i = 0; i < kLoad; ++i) {
         const unsigned cell = task.w + i - W::kLow;
-        const auto word = [&](int index) { return transposed_word(channels[round], index, i); };
+        const auto word = [&](int index) { return unrounded_word(channels[round], index, i); };
         if (task.exists && cell < kTileW + W::kHigh - W::kLow)
-          row[cell % kRun * kSubPitch + cell / kRun] = make_uint4(word(0), word(1), word(2), word(3));
+          row[cell % kRun * kSubPitch + cell / kRun] = entrance.pass(p, round, task.chunk, word);
       }
     }
   }
@@ -151,6 +177,7 @@ struct SlabOfLast {
   static constexpr int kTurns = ceil_div(kVectors, kThreads);
   using Piece = Packed<T, kSourceLast ? kLoad : kChunk>;
   Piece pieces[kTurns][4 / Piece::kWords];
+  Entrance<kTurns> entrance;
 
   struct Task {
     int chunk, cell, row, plane;
@@ -171,10 +198,12 @@ struct SlabOfLast {
     const Reach corner = p.image.reach(source_of<D>(item.d, D::first(pass.phase_d)),
                                        source_of<H>(item.h, H::first(pass.phase_h)), source_of<W>(item.w, W::kLow));
     const T* start = p.x + item.n * p.image.stride_n + item.group * kSourcePitch + corner.offset;
+    entrance.note(item, slab);
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       const Task task(turn);
       const Reach place = p.image.reach(task.plane * D::kLattice, task.row * H::kLattice, task.cell * W::kLattice);
+      entrance.inside[turn] = p.image.holds(corner, place);
 #pragma unroll
       for (int i = 0; i < 4 / Piece::kWords; ++i) {
         const int channel = (slab * kChunks + task.chunk) * kChunk + i * kLoad;
@@ -186,17 +215,14 @@ struct SlabOfLast {
     }
   }
 
-  __device__ __forceinline__ void deposit(uint4* tile) const {
+  __device__ __forceinline__ void deposit(const Params& p, uint4* tile) const {
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       const Task task(turn);
-      const auto word = [&](int i) {
-        const uint32_t bits = pieces[turn][i / Piece::kWords].word[i % Piece::kWords];
-        return sizeof(T) == 4 ? round_to_tf32(bits) : bits;
-      };
+      const auto word = [&](int i) { return pieces[turn][i / Piece::kWords].word[i % Piece::kWords]; };
       if (task.exists)
         tile[task.chunk * kChunkPitch + (task.plane * kRows + task.row) * kRowPitch + task.cell % kRun * kSubPitch +
-             task.cell / kRun] = make_uint4(word(0), word(1), word(2), word(3));
+             task.cell / kRun] = entrance.pass(p, turn, task.chunk, word);
     }
   }
 };

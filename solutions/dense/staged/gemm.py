@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from solutions.dense.merging import channel_constants, holds_enough, mergings
+from solutions.dense.merging import channel_constants, column_blocks, holds_enough, mergings
 from solutions.dense.packing import split_sectors
 from solutions.dense.staged import pools
 from solutions.dense.staged.cuts import NO_POOL, Cuts, cuts_of
@@ -163,6 +163,10 @@ class Tiling(Offer):
         """A consumer with no registers to spare has few of a chain's loads under way at a time."""
         cramped = self.ring.consumer_registers - self.ring.needed_registers < OPERAND_VALUES * self.layer.itemsize / 4
         return cramped * self._other_streams * self.run * self.columns * self.layer.itemsize / 8 * r.cramped_word
+
+    @property
+    def channel_partials(self) -> int:
+        return column_blocks(self.layer, self.columns)
 
     @property
     def fuses(self) -> bool:

@@ -46,7 +46,7 @@ __device__ __forceinline__ void visit(const Params& p, int index, const Item& it
       TileShape<kCells, kColumns / 4, true, !kTargetLast && kPooled == kPools ? kStore : 1, kTargetLast ? kStore : 1>;
   p.visitor.visit<Shape, kMoment>(
       cell, channel, [&](int i, int j) KG_INLINE -> float& { return sums.at(i % kLength, i / kLength, j); },
-      {item.n, int(tile % tiles * 4 * kConsumers + threadIdx.x / 32)});
+      {item.n, int(tile % tiles * 4 * kConsumers + threadIdx.x / 32), item.group * kColumnBlocks + item.column_block});
 }
 
 // Runs the chains, and the pool between them. The barrier of a pool across the block comes first in `spare`.

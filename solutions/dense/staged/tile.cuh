@@ -5,8 +5,6 @@
 // lie kStep apart. Cell i meets tap j at point i * kCellPitch + j * kTapPitch.
 #pragma once
 
-#include <numeric>
-
 #include "dense/staged/ring.cuh"
 #include "dense/taps.cuh"
 #include "epilogue/visitor.cuh"
@@ -157,25 +155,13 @@ struct Tile {
     }
   }
 
-  // Runs the prologue on word `e` of a chunk. The chain is shown the whole chunk, so that it loads its operands in
-  // vectors. The compiler drops the other words' work, and shares the loads among words and among a thread's tasks.
-  __device__ __forceinline__ uint32_t enter(const Visitor& visitor, const Task& task, int chunk, int e,
-                                            uint32_t word) const {
-    constexpr int kVector = std::gcd(Shape::kChannels, kChunk), kInWord = kChunk / 4;
-    constexpr bool kWhole = Shape::kChannels % (Shape::kChunks * kChunk) == 0;
+  // Runs the prologue on a chunk. The compiler shares the loads of its operands among a thread's tasks.
+  __device__ __forceinline__ void enter(const Visitor& visitor, const Task& task, int chunk,
+                                        uint32_t (&words)[4]) const {
     const int plane = corner.d + (Shape::kPlanes > 1 ? task.plane : 0);
     const Cell cell{View::kBatchAsDepth ? min(plane, source.image.d - 1) : n, 0, is_inside(task, reach_of(task))};
-    const auto channel = [&](int j) {
-      const bool real = (kSets == 1 || task.exists) && (kWhole || chunk * kChunk + j - j % kVector < channels);
-      return Channel::of((group + 1) * Shape::kChannels - channels + chunk * kChunk + j, real);
-    };
-    uint32_t words[4] = {};
-    words[e] = word;
-    float values[kChunk];  // A prologue has one stage, so it reads each value before it writes it.
-    const auto value = [&](int, int j) -> float& { return values[j] = element_of<T>(words, j); };
-    visitor.visit<TileShape<1, kChunk, false, 1, kVector>, Moment::kEntering>([&](int) { return cell; }, channel,
-                                                                              value);
-    return Packed<T, kInWord>::round(values + e * kInWord).word[0];
+    visitor.enter<Shape::kChannels, Shape::kChannels % (Shape::kChunks * kChunk) == 0>(
+        words, cell, group, Shape::kChannels - channels + chunk * kChunk, kSets == 1 || task.exists);
   }
 
   __device__ __forceinline__ void deposit(uint4* tile, const Visitor& visitor, const Task& task, int chunk,
@@ -192,8 +178,12 @@ struct Tile {
         } else {
           words[e] = pieces[e / Piece::kWords].word[e % Piece::kWords];
         }
-        if constexpr (Fused::kPrologue) words[e] = enter(visitor, task, chunk, e, words[e]);
-        if (sizeof(T) == 4) words[e] = round_to_tf32(words[e]);
+        if (sizeof(T) == 4 && !Fused::kPrologue) words[e] = round_to_tf32(words[e]);
+      }
+      if constexpr (Fused::kPrologue) {
+        enter(visitor, task, chunk, words);
+#pragma unroll
+        for (int e = 0; e < (sizeof(T) == 4 ? 4 : 0); ++e) words[e] = round_to_tf32(words[e]);
       }
       if (!task.exists || (Shape::kPairs && !within(point, Shape::kPoints))) continue;
       if constexpr (Shape::kByPosition) {
