@@ -67,22 +67,16 @@ struct Visitor {
 #endif
   }
 
-  // Runs the prologue on the 16 bytes that a cell has from channel `first` on, within a group of kChannels. With
-  // kWhole, all of them lie in that group.
-  template <int kChannels, bool kWhole>
-  __device__ __forceinline__ void enter(uint32_t (&words)[4], Cell cell, int group, int first, bool exists) const {
-    constexpr int kCount = 16 / sizeof(T), kVector = std::gcd(kChannels, kCount);
+  // Runs the prologue on a cell's values from channel `first` on, within a group of kChannels. With kWhole, all of them
+  // lie in that group.
+  template <int kChannels, bool kWhole, int kCount>
+  __device__ __forceinline__ void enter(Sum<T> (&values)[kCount], Cell cell, int group, int first, bool exists) const {
+    constexpr int kVector = std::gcd(kChannels, kCount);
     const auto channel = [&](int j) {
       return Channel::of(group * kChannels + first + j, exists && (kWhole || first + j - j % kVector < kChannels));
     };
-    Sum<T> values[kCount];
-#pragma unroll
-    for (int j = 0; j < kCount; ++j) values[j] = element_of<T>(words, j);
     visit<TileShape<1, kCount, false, 1, kVector>, Moment::kEntering>([&](int) { return cell; }, channel,
                                                                       [&](int, int j) -> Sum<T>& { return values[j]; });
-    const auto rounded = Packed<T, kCount>::round(values);
-#pragma unroll
-    for (int e = 0; e < 4; ++e) words[e] = rounded.word[e];
   }
 
   // A value that is not `real`, or whose position lies in a tile's overhang, is passed over.

@@ -180,16 +180,10 @@ __device__ __forceinline__ uint32_t depth_word(Element element) {
 
 // Word `word` of depth at position `i`, from vectors that each hold one channel at several positions.
 template <class T, int N>
-__device__ __forceinline__ uint32_t unrounded_word(const Packed<T, N>* channels, int word, int i) {
+__device__ __forceinline__ uint32_t transposed_word(const Packed<T, N>* channels, int word, int i) {
   if constexpr (sizeof(T) == 4) {
-    return channels[word].word[i];
+    return round_to_tf32(channels[word].word[i]);
   } else {
     return interleave(channels[2 * word], channels[2 * word + 1], i);
   }
-}
-
-// The same, as a product reads it.
-template <class T, int N>
-__device__ __forceinline__ uint32_t transposed_word(const Packed<T, N>* channels, int word, int i) {
-  return sizeof(T) == 4 ? round_to_tf32(unrounded_word(channels, word, i)) : unrounded_word(channels, word, i);
 }

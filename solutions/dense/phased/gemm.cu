@@ -195,7 +195,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) transpose_gemm(const P
   slab.fetch(p, item, 0);
   await_predecessor();
   fetch_weights(item, 0, stages);
-  slab.deposit(p, stages);
+  deposit(p, slab, stages);
 
   // The shuffle tells the compiler that this is the same across a warp, which keeps descriptors in uniform registers.
   const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
@@ -230,13 +230,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) transpose_gemm(const P
           fetch_weights(ahead, last ? 0 : s + 1, other);
         }
       }
-      if (more && !last) slab.deposit(p, other);
+      if (more && !last) deposit(p, slab, other);
       Product::await();
       sums.pin();
     }
     if constexpr (Fused::kExists) sums.visit(p, index, item);
     if constexpr (Fused::kStores) sums.store(p, item);
-    if (index + gridDim.x < p.items) slab.deposit(p, stages + parity * kStageVectors);
+    if (index + gridDim.x < p.items) deposit(p, slab, stages + parity * kStageVectors);
     item = next;
   }
 }

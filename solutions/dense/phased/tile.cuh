@@ -95,20 +95,13 @@ struct Entrance {
   int n, group, slab;
   bool inside[kCount];
 
-  __device__ __forceinline__ void note(const Item& item, int fetched) {
-    n = item.n, group = item.group, slab = fetched;
+  __device__ __forceinline__ void note(const Item& item, int fetched, int task, bool is_inside) {
+    n = item.n, group = item.group, slab = fetched, inside[task] = is_inside;
   }
 
-  // Takes the words as they were loaded, and gives them as the product reads them.
-  template <class Word>
-  __device__ __forceinline__ uint4 pass(const Params& p, int task, int chunk, Word word) const {
-    uint32_t words[4] = {word(0), word(1), word(2), word(3)};
-    if constexpr (Fused::kPrologue)
-      p.visitor.enter<kSourceChannels, kSourceChannels % (kChunks * kChunk) == 0>(
-          words, {n, 0, inside[task]}, group, (slab * kChunks + chunk) * kChunk, true);
-#pragma unroll
-    for (int e = 0; e < (sizeof(T) == 4 ? 4 : 0); ++e) words[e] = round_to_tf32(words[e]);
-    return make_uint4(words[0], words[1], words[2], words[3]);
+  __device__ __forceinline__ void enter(const Params& p, int task, int chunk, Sum<T> (&values)[kChunk]) const {
+    p.visitor.enter<kSourceChannels, kSourceChannels % (kChunks * kChunk) == 0>(
+        values, {n, 0, inside[task]}, group, (slab * kChunks + chunk) * kChunk, true);
   }
 };
 
@@ -135,7 +128,6 @@ struct SlabOfFirst {
     const Pass pass(item.pass);
     const int d0 = source_of<D>(item.d, D::first(pass.phase_d)), h0 = source_of<H>(item.h, H::first(pass.phase_h));
     const T* image = p.x + (int64_t(item.n) * p.groups.value + item.group) * kSourceChannels * p.in_volume;
-    entrance.note(item, slab);
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       const Task task(round);
@@ -143,7 +135,7 @@ struct SlabOfFirst {
       const int at = kFlat ? h * kTileW + w : (d * p.image.h + h) * p.image.w + w;
       const bool inside = task.exists && (kFlat ? at < p.in_volume
                                                 : within(d, p.image.d) && within(h, p.image.h) && within(w, p.image.w));
-      entrance.inside[round] = inside;
+      if (Fused::kPrologue) entrance.note(item, slab, round, inside);
       const int first = (slab * kChunks + task.chunk) * kChunk;
       const T* from = image + int64_t(first) * p.in_volume + at;
 #pragma unroll
@@ -155,7 +147,25 @@ struct SlabOfFirst {
     }
   }
 
-  __device__ __forceinline__ void deposit(const Params& p, uint4* tile) const {
+  __device__ __forceinline__ void enter(const Params& p) {
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      Sum<T> runs[kChunk][kLoad];
+#pragma unroll
+      for (int i = 0; i < kLoad; ++i) {
+        Sum<T> values[kChunk];
+#pragma unroll
+        for (int c = 0; c < kChunk; ++c) values[c] = element_of<T>(channels[round][c].word, i);
+        entrance.enter(p, round, Task(round).chunk % kChunks, values);
+#pragma unroll
+        for (int c = 0; c < kChunk; ++c) runs[c][i] = values[c];
+      }
+#pragma unroll
+      for (int c = 0; c < kChunk; ++c) channels[round][c] = Packed<T, kLoad>::round(runs[c]);
+    }
+  }
+
+  __device__ __forceinline__ void deposit(uint4* tile) const {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       const Task task(round);
@@ -163,9 +173,9 @@ struct SlabOfFirst {
 #pragma unroll
       for (int i = 0; i < kLoad; ++i) {
         const unsigned cell = task.w + i - W::kLow;
-        const auto word = [&](int index) { return unrounded_word(channels[round], index, i); };
+        const auto word = [&](int index) { return transposed_word(channels[round], index, i); };
         if (task.exists && cell < kTileW + W::kHigh - W::kLow)
-          row[cell % kRun * kSubPitch + cell / kRun] = entrance.pass(p, round, task.chunk, word);
+          row[cell % kRun * kSubPitch + cell / kRun] = make_uint4(word(0), word(1), word(2), word(3));
       }
     }
   }
@@ -198,12 +208,11 @@ struct SlabOfLast {
     const Reach corner = p.image.reach(source_of<D>(item.d, D::first(pass.phase_d)),
                                        source_of<H>(item.h, H::first(pass.phase_h)), source_of<W>(item.w, W::kLow));
     const T* start = p.x + item.n * p.image.stride_n + item.group * kSourcePitch + corner.offset;
-    entrance.note(item, slab);
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       const Task task(turn);
       const Reach place = p.image.reach(task.plane * D::kLattice, task.row * H::kLattice, task.cell * W::kLattice);
-      entrance.inside[turn] = p.image.holds(corner, place);
+      if (Fused::kPrologue) entrance.note(item, slab, turn, p.image.holds(corner, place));
 #pragma unroll
       for (int i = 0; i < 4 / Piece::kWords; ++i) {
         const int channel = (slab * kChunks + task.chunk) * kChunk + i * kLoad;
@@ -215,18 +224,39 @@ struct SlabOfLast {
     }
   }
 
-  __device__ __forceinline__ void deposit(const Params& p, uint4* tile) const {
+  __device__ __forceinline__ void enter(const Params& p) {
+    constexpr int kInPiece = Piece::kBytes / sizeof(T);
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      Sum<T> values[kChunk];
+#pragma unroll
+      for (int c = 0; c < kChunk; ++c) values[c] = element_of<T>(pieces[turn][c / kInPiece].word, c % kInPiece);
+      entrance.enter(p, turn, Task(turn).chunk, values);
+#pragma unroll
+      for (int c = 0; c < kChunk; c += kInPiece) pieces[turn][c / kInPiece] = Piece::round(values + c);
+    }
+  }
+
+  __device__ __forceinline__ void deposit(uint4* tile) const {
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       const Task task(turn);
-      const auto word = [&](int i) { return pieces[turn][i / Piece::kWords].word[i % Piece::kWords]; };
+      const auto word = [&](int i) {
+        const uint32_t bits = pieces[turn][i / Piece::kWords].word[i % Piece::kWords];
+        return sizeof(T) == 4 ? round_to_tf32(bits) : bits;
+      };
       if (task.exists)
         tile[task.chunk * kChunkPitch + (task.plane * kRows + task.row) * kRowPitch + task.cell % kRun * kSubPitch +
-             task.cell / kRun] = entrance.pass(p, turn, task.chunk, word);
+             task.cell / kRun] = make_uint4(word(0), word(1), word(2), word(3));
     }
   }
 };
 
 using Slab = std::conditional_t<kSourceLast, SlabOfLast, SlabOfFirst>;
+
+__device__ __forceinline__ void deposit(const Params& p, Slab& slab, uint4* tile) {
+  if constexpr (Fused::kPrologue) slab.enter(p);
+  slab.deposit(tile);
+}
 
 }  // namespace

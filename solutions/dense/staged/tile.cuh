@@ -160,8 +160,14 @@ struct Tile {
                                         uint32_t (&words)[4]) const {
     const int plane = corner.d + (Shape::kPlanes > 1 ? task.plane : 0);
     const Cell cell{View::kBatchAsDepth ? min(plane, source.image.d - 1) : n, 0, is_inside(task, reach_of(task))};
+    Sum<T> values[kChunk];
+#pragma unroll
+    for (int j = 0; j < kChunk; ++j) values[j] = element_of<T>(words, j);
     visitor.enter<Shape::kChannels, Shape::kChannels % (Shape::kChunks * kChunk) == 0>(
-        words, cell, group, Shape::kChannels - channels + chunk * kChunk, kSets == 1 || task.exists);
+        values, cell, group, Shape::kChannels - channels + chunk * kChunk, kSets == 1 || task.exists);
+    const auto rounded = Packed<T, kChunk>::round(values);
+#pragma unroll
+    for (int e = 0; e < 4; ++e) words[e] = sizeof(T) == 4 ? round_to_tf32(rounded.word[e]) : rounded.word[e];
   }
 
   __device__ __forceinline__ void deposit(uint4* tile, const Visitor& visitor, const Task& task, int chunk,
@@ -180,11 +186,7 @@ struct Tile {
         }
         if (sizeof(T) == 4 && !Fused::kPrologue) words[e] = round_to_tf32(words[e]);
       }
-      if constexpr (Fused::kPrologue) {
-        enter(visitor, task, chunk, words);
-#pragma unroll
-        for (int e = 0; e < (sizeof(T) == 4 ? 4 : 0); ++e) words[e] = round_to_tf32(words[e]);
-      }
+      if constexpr (Fused::kPrologue) enter(visitor, task, chunk, words);
       if (!task.exists || (Shape::kPairs && !within(point, Shape::kPoints))) continue;
       if constexpr (Shape::kByPosition) {
         const unsigned place = at(0, task.plane, task.row, point);
