@@ -143,6 +143,7 @@ def clocks(t: Tiling, step: Step, piece: int, parts: int, r: Rates) -> float:
     warps, resident = (count * ceil_div(t.threads, 32) for count in (blocks, min(blocks, t.blocks_per_sm)))
     target = step.target
     written = r.sector_written * target.sectors + r.line_written * target.lines + r.ragged_written * target.ragged
+    written = 32 * r.lone_store if t.stores_apart else written
     stretch = min(step.source.stretch_bytes, target.stretch_bytes)
     waits = steps / (1 + min(t.ahead, 1) + r.second_ahead * (t.ahead > 1)) * (r.prefetched if t.prefetch else 1)
     alone = r.block + r.alone * instructions + r.latency * (rounds + waits)

@@ -9,7 +9,7 @@ from solutions.geometry import INT32_LIMIT, C, D, H, Layer, W, even_share
 from solutions.stencil.patch import Row
 from solutions.stencil.sweep import Sweep
 from solutions.stencil.tiling import Tiling
-from solutions.stencil.views import multiplier
+from solutions.stencil.views import multiplier, rearranges
 
 MOST_REGISTERS = 256
 MOST_HELD_WEIGHTS = 128
@@ -94,7 +94,17 @@ def _row(layer: Layer, w: Sweep, filters: int, is_target: bool) -> Row:
     layout = layer.stored if is_target else layer.source
     channels = max(filters * layout.size[C] // layer.filters, 1)
     columns, stored = tuple(range(w.outputs)) if is_target else w.sources, is_target and layer.role != "weight"
-    return Row(layout, layer.itemsize, layer.channels_last, channels, columns, w.corners[is_target], w.lattice, stored)
+    along_w = stored and rearranges(layer) and not (layout.channels_last or layer.pooling) and w.lattice == 1
+    return Row(
+        layout,
+        layer.itemsize,
+        layer.channels_last and not along_w,
+        channels,
+        columns,
+        w.corners[is_target],
+        w.lattice,
+        stored,
+    )
 
 
 def _modes(layer: Layer, d: Sweep, h: Sweep, w: Sweep, filters: int) -> Iterator[tuple[bool, bool, int]]:

@@ -45,6 +45,11 @@ class Tiling:
         """Says whether adjacent threads take adjacent spots, although the block has several lanes."""
         return self.lanes > 1 and not self.layer.channels_last
 
+    @property
+    def stores_apart(self) -> bool:
+        """Says whether adjacent threads take adjacent channels, and so each stores along w in its own plane."""
+        return self.layer.channels_last and not self.target.channels_last
+
     @cached_property
     def exchange(self) -> Exchange:
         cells = self.h.tile * self.w.tile * bool(self.layer.fusion.across_channels)

@@ -10,6 +10,13 @@ def multiplier(layer: Layer) -> int:
     return layer.filters // min(layer.source.size[C], layer.target.size[C])
 
 
+def rearranges(layer: Layer) -> bool:
+    """Says whether the two sides differ in layout. A side with one channel or one column may be in both."""
+    source, target = layer.source, layer.stored
+    distinct = min(source.size[C], source.size[W], target.size[C], target.size[W]) > 1
+    return distinct and source.channels_last != target.channels_last
+
+
 def _with(layer: Layer, source: Layout, target: Layout, windows: Sequence[Window], view: View) -> Layer:
     big, small = (target, source) if layer.scatters else (source, target)
     extents = zip(windows, big.size[D:], small.size[D:], strict=True)

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from solutions.geometry import INT32_LIMIT, C, Layer, W, ceil_div, round_up
+from solutions.geometry import INT32_LIMIT, Layer, ceil_div, round_up
 from solutions.runtime import RATES, Offer, Rates
 from solutions.stencil import cost, search
 from solutions.stencil.tiling import Tiling
+from solutions.stencil.views import rearranges
 
 SCRATCH_SHARE = 0.05  # Of the input, for the parts of the weights' gradient.
 
@@ -18,13 +19,6 @@ def part_bytes(layer: Layer) -> int:
 
 def most_parts(layer: Layer) -> int:
     return max(int(SCRATCH_SHARE * layer.source.elements * layer.itemsize) // part_bytes(layer), 1)
-
-
-def _rearranges(layer: Layer) -> bool:
-    """Says whether the two sides differ in layout. A side with one channel or one column may be in both."""
-    source, target = layer.source, layer.stored
-    distinct = min(source.size[C], source.size[W], target.size[C], target.size[W]) > 1
-    return distinct and source.channels_last != target.channels_last
 
 
 class March(NamedTuple):
@@ -54,7 +48,7 @@ class Walk(Offer):
         return cost.least_clocks(self.tiling, self.step, self.rates)
 
     def clocks(self, r: Rates) -> float:
-        factor = r.rearranging if _rearranges(self.layer) else 1
+        factor = r.rearranging if rearranges(self.layer) and not self.tiling.stores_apart else 1
         return factor * cost.clocks(self.tiling, self.step, self.steps, self.parts, r)
 
     def variants(self) -> Iterator[Self]:

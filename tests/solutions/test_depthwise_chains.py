@@ -64,6 +64,12 @@ def test_windows_may_be_large_or_cover_an_axis(device, seed, function, fusing):
     check_stencil(model, torch.randn(2, 4, 70, 18), seed=seed, device=device, fusing=fusing)
 
 
+@seeds(2, 8)
+def test_channels_last_are_stored_as_channels_first_in_vectors(device, seed, fusing):
+    model = Block(lambda layer, x: layer(x).tanh().contiguous(), nn.Conv2d(8, 8, 3, padding=1, groups=8))
+    check_stencil(model, torch.randn(2, 8, 9, 24), seed=2 * seed + 1, device=device, fusing=fusing)
+
+
 @seeds(8, 30)
 def test_the_block_reduces_across_channels(device, seed, fusing):
     draw = random.Random(seed)
