@@ -37,4 +37,4 @@ def time_cells(theirs: Taken, ours: Taken) -> list[str]:
 
 
 def error_cell(found: torch.Tensor, exact: torch.Tensor) -> str:
-    return f"{(found.float() - exact).norm() / exact.norm():.1e}"
+    return f"{(found.float() - exact).norm() / exact.norm():.2e}"

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from harness.build.journal import JOURNAL
 from solutions.epilogue import totals
-from solutions.graph import decompositions, rewriting
+from solutions.graph import decompositions, hoisting, rewriting
 from solutions.graph.blocks import is_convolution
 from solutions.graph.editing import VIEWS, kind_of
 from solutions.ops import fused, replaying
@@ -49,10 +49,11 @@ def _compiled(module: fx.GraphModule, values: Sequence[Any], lines: Lines) -> Ca
     if replays := kind in replaying.DEVICES and sum(map(is_convolution, module.graph.nodes)) >= LEAST_REPLAYED:
         native.start()
     notes, plans = rewriting.rewrite(module.graph, kind)
-    module.recompile()
     blocks = [str(node.args[-1]) for node in module.graph.nodes if node.target is fused.FUSED]
     given = dict(zip(module.graph.find_nodes(op="placeholder"), values, strict=True))
     lines += [(weakref.ref(given[w]) if w in given else lambda: None, text) for w, text in notes]
+    inputs_of = hoisting.hoist_joins(module.graph)
+    module.recompile()
     if kind == "cpu" or all(map(_is_trivial, module.graph.nodes)):
         build_all(map(Kernel, plans), progress=kind == "cuda")
         run = module.forward
@@ -60,11 +61,11 @@ def _compiled(module: fx.GraphModule, values: Sequence[Any], lines: Lines) -> Ca
         with ThreadPoolExecutor(1) as thread:
             building = thread.submit(build_all, map(Kernel, plans), progress=True)
             normalizes = any(plan.file == totals.FILE for plan in plans)
-            run = torch_private.compile_with_inductor(module, list(values), NORM_READS * normalizes)
+            run = torch_private.compile_with_inductor(module, inputs_of(values), NORM_READS * normalizes)
             building.result()
     if replays:
         fused.replay(blocks)
-    return run
+    return lambda *values: run(*inputs_of(values))
 
 
 def _is_open(tensor: torch.Tensor) -> bool:

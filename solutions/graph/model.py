@@ -51,10 +51,14 @@ class FusedForward:
         # Another tool may have wrapped this `forward`, and still call it after `restore`.
         if torch.compiler.is_compiling() or torch_private.is_transformed() or _own(self.model) is not self:
             return self.__wrapped__(*arguments, **keywords)
-        leaves = torch_private.leaves((arguments, keywords, next(self.model.parameters(), None)))
-        traced = any(isinstance(each, torch.fx.Proxy) for each in leaves)
-        call = self._compiled if compiling.device_type(leaves) and not traced else _call
-        return call(self.__wrapped__, arguments, keywords)
+        return (self._compiled if self._compiles(arguments, keywords) else _call)(self.__wrapped__, arguments, keywords)
+
+    def _compiles(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+        given = [*arguments, *keywords.values()]
+        leaves = given if all(map(torch.is_tensor, given)) else torch_private.leaves(given)
+        if any(isinstance(each, torch.fx.Proxy) for each in leaves):
+            return False
+        return bool(compiling.device_type(leaves) or compiling.device_type([next(self.model.parameters(), None)]))
 
 
 def _own(model: nn.Module) -> FusedForward | None:

@@ -36,9 +36,7 @@ def accelerate(model: Model, example_inputs: Any = None) -> Model:
         if not modules.obstacle(module):
             modules.attach(module)
     for module, timed in measured:
-        router = modules.attach(module)
-        router.timed = [timed, *(old for old in router.timed if old[:-1] != timed[:-1])]
-        router.forget()
+        modules.attach(module).keep(timed)
     return model
 
 

@@ -47,6 +47,8 @@ def staying(reason: str) -> Choice:
 class Router:
     def __init__(self) -> None:
         self.timed: list[Timed] = []
+        # The arguments of each as text. A compiled call checks all that `choose` has read, and a text takes one check.
+        self.texts: list[str] = []
         self.seen: dict[tuple[Any, ...], Seen] = {}  # Calls whose kernels this process has built.
         # By `native.signature`: the module's settings then, and what plays the call, or None if it stays with PyTorch.
         self.shortcuts: dict[bytes, tuple[Any, Played | None]] = {}
@@ -57,7 +59,13 @@ class Router:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Router.__init__(self)
-        self.timed = state["timed"]
+        for timed in reversed(state["timed"]):
+            self.keep(timed)
+
+    def keep(self, timed: Timed) -> None:
+        self.timed = [timed, *(old for old in self.timed if old[:-1] != timed[:-1])]
+        self.texts = [str(tuple(each.arguments)) for each in self.timed]
+        self.forget()
 
     def forget(self) -> None:
         self.seen.clear()
@@ -67,8 +75,8 @@ class Router:
         """Looks up a timed choice, or else applies the rules. `torch.compile` can trace this."""
         if reason := rules.unsupported(arguments, x, weight, bias):
             return staying(reason)
-        for timed in self.timed:
-            alike = timed.arguments == arguments and timed.size[1:] == x.shape[1:]
+        for text, timed in zip(self.texts, self.timed, strict=True):
+            alike = text == str(tuple(arguments)) and timed.size[1:] == x.shape[1:]
             alike = alike and timed.dtype == forms.dtype_of(arguments, x)
             # An epoch's last batch may be smaller.
             if alike and timed.channels_last == is_channels_last(x) and 2 * x.shape[0] >= timed.size[0]:

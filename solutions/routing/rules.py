@@ -79,10 +79,10 @@ def _dense(arguments: Arguments, x: torch.Tensor, weight: Any, bias: Any) -> str
 
 
 def left_to_compiler(arguments: Arguments, x: torch.Tensor, weight: Any) -> str:
-    """A compiler fuses the bias and spares the host, so a pointwise layer must win without either."""
+    """A compiler fuses the bias, so a pointwise layer must win without it. A small one still spares the host."""
     if arguments.kind in POOLS and (arguments.kind != "pool" or x.dim() != 5):
         return "the compiler fuses such a pool with its neighbours"
-    stays = arguments.kind == "pointwise" and any(slower(arguments, x, weight, bias=None))
+    stays = arguments.kind == "pointwise" and x.numel() >= LEAST_ELEMENTS and _dense(arguments, x, weight, bias=None)
     return "it is pointwise, and the compiler fuses its bias" if stays else ""
 
 

@@ -123,8 +123,13 @@ def watching_hooks(compiled: Any) -> Any:
     """By default Dynamo misses a hook that is added later, and gives a function up after eight graphs."""
     settings = {"skip_nnmodule_hook_guards": False, "recompile_limit": torch._dynamo.config.accumulated_recompile_limit}
 
+    change = torch._dynamo.config._make_closure_patcher(**settings)  # type: ignore[attr-defined]
+
     def call(*arguments: Any) -> Any:
-        with torch._dynamo.config.patch(settings):
+        revert = change()  # `config.patch` would take the host as long as five launches.
+        try:
             return compiled(*arguments)
+        finally:
+            revert()
 
     return call

@@ -32,9 +32,6 @@ def test_pickled_records():
 def test_an_accelerated_model_keeps_its_choices(monkeypatch):
     monkeypatch.setattr(rules, "DEVICES", ("cpu",))
     model, report, x, y = torch.load(HERE / "accelerated.pt", weights_only=False)
-    # The report also says where the compiler would leave a timed layer with PyTorch.
-    compiled = "under torch.compile: PyTorch (it is pointwise, and the compiler fuses its bias)"
-    report = report.replace("\n2 on ", f"\n1 on 1x2x1x4x5 bfloat16, {compiled}\n2 on ")
     assert solutions.report(model) == report and report.startswith("5 of 5")
     with torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(model(x), y, rtol=0.02, atol=0.02)

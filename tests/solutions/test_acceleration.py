@@ -230,6 +230,20 @@ def test_under_the_compiler_a_bias_moves_no_pointwise_layer(kind, size, device, 
     )
 
 
+def test_under_the_compiler_a_small_pointwise_layer_keeps_its_timed_route(device, launches, winners, monkeypatch):
+    monkeypatch.setattr(rules, "LEAST_ELEMENTS", 1000)
+    model = nn.Conv2d(72, 72, 1, device=device, dtype=torch.bfloat16)
+    x = torch.randn(2, 72, 1, 1, device=device, dtype=torch.bfloat16, requires_grad=True)
+    expected = step(model, x)
+    winners(True)
+    torch.compiler.reset()
+    compiled = torch.compile(solutions.accelerate(model, x), fullgraph=True, backend="aot_eager")
+    step(compiled, x)
+    launches.clear()
+    torch.testing.assert_close(step(compiled, x), expected, rtol=0.02, atol=0.06)
+    assert "pointwise/product.cu" in launches
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_under_the_compiler_no_general_kernel_runs(dynamic, launches, monkeypatch):
     monkeypatch.setattr(rules, "slower", lambda *_: ("",) * 3)

@@ -132,7 +132,7 @@ def test_a_deep_model_joins_its_norms_parameters_and_plays_tapes(device, fusing,
     assert launches == ["dense/staged/gemm.cu"] * 10
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         model(x)
-    assert [event.name for event in profile.events()].count("kernelgauge::joined") == 2
+    assert [event.name for event in profile.events()].count("kernelgauge::joined") == 1
 
 
 def test_running_statistics_are_updated_in_train_mode(pair):
