@@ -24,10 +24,12 @@ struct Replayed : torch::autograd::Function<Replayed> {
                          const Handle& layer) {
     Tensors outputs = play(layer, x, weight, bias);
     const bool keeps = outputs.size() > 1;
-    if (keeps && !(weight && weight->requires_grad()))
-      context->mark_non_differentiable({outputs.begin() + 1, outputs.end()});
     context->save_for_backward(
         {layer->keeps_input ? x : at::Tensor(), keeps ? outputs[1] : weight.value_or(at::Tensor())});
+    if (keeps && !(weight && weight->requires_grad())) {
+      if (outputs.size() > 2) context->mark_non_differentiable({outputs.begin() + 1, outputs.end()});
+      if (outputs.size() == 2) outputs.pop_back();  // Each output costs the host a microsecond or two.
+    }
     context->saved_data["layer"] = layer.owner;
     context->saved_data["inputs"] = 1 + weight.has_value() + bias.has_value();
     context->set_materialize_grads(false);
@@ -41,8 +43,8 @@ struct Replayed : torch::autograd::Function<Replayed> {
       RECORD_FUNCTION(layer->backward_name.c_str(), std::vector<c10::IValue>({dy}));
       int64_t wanted = 0;
       for (int i = context->saved_data["inputs"].toInt(); i--;) wanted |= context->needs_input_grad(i) << i;
-      Tensors operands = context->get_saved_variables();
-      operands.insert(operands.begin(), dy);
+      Tensors saved = context->get_saved_variables();
+      const Tensors operands{dy, std::move(saved[0]), std::move(saved[1])};
       auto played = at::GradMode::is_enabled() ? std::nullopt : layer->backward->run(operands, wanted);
       gradients = played ? std::move(*played) : layer->derive(operands, wanted);
     }

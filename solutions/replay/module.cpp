@@ -58,25 +58,28 @@ bool add_setting(PyObject* setting, Numbers& key) {
 
 // With all else that decides how a layer's call goes. None if the call may not go by a tape.
 py::object call_signature(const py::handle& settings, const py::args& operands) {
-  for (const py::handle& each : operands)
+  Tensors tensors;
+  tensors.reserve(operands.size());
+  for (const py::handle& each : operands) {
     if (!each.is_none() && !THPVariable_CheckExact(each.ptr())) return py::none();
-  const Tensors tensors = tensors_of(operands);
+    tensors.push_back(each.is_none() ? at::Tensor() : THPVariable_Unpack(each.ptr()));
+  }
   Numbers key = signature(tensors);
   if (key.empty() || !tensors[0].defined() || !add_setting(settings.ptr(), key)) return py::none();
   const at::DeviceType device = tensors[0].device().type();
   key.push_back(at::autocast::is_autocast_enabled(device) ? int64_t(at::autocast::get_autocast_dtype(device)) : -1);
   key.push_back(at::GradMode::is_enabled());
   for (const at::Tensor& each : tensors) key.push_back(each.defined() && each.requires_grad());
-  return py::bytes(bytes_of(key));
+  return py::bytes(bytes_of(key).data(), bytes_of(key).size());
 }
 
 py::object run_tapes(Tapes& tapes, const py::handle& operands, int64_t variant) {
   HANDLE_TH_ERRORS
-  Tensors tensors = tensors_of(operands);
+  const Tensors tensors = tensors_of(operands);
   const auto results = [&] {
     const py::gil_scoped_release unlocked;
     const at::NoGradGuard untracked;
-    return tapes.run(std::move(tensors), variant);
+    return tapes.run(tensors, variant);
   }();
   return py::cast(results);
   END_HANDLE_TH_ERRORS_PYBIND

@@ -11,6 +11,7 @@
 
 #include <functional>
 #include <mutex>
+#include <string_view>
 #include <unordered_map>
 #include <variant>
 
@@ -33,7 +34,7 @@ inline bool is_plain(const at::Tensor& tensor) {
 }
 
 // All that the choice of kernels depends on. Empty if the tensors may not go by a tape.
-inline Numbers signature(const Tensors& tensors) {
+inline Numbers signature(c10::ArrayRef<at::Tensor> tensors) {
   if (!is_unwatched()) return {};
   Numbers key;
   key.reserve(64);
@@ -51,7 +52,7 @@ inline Numbers signature(const Tensors& tensors) {
   return key;
 }
 
-inline std::string bytes_of(const Numbers& key) { return {(const char*)key.data(), key.size() * sizeof(int64_t)}; }
+inline std::string_view bytes_of(const Numbers& key) { return {(const char*)key.data(), key.size() * sizeof(int64_t)}; }
 
 struct Allocation {
   Numbers size, stride;
@@ -78,11 +79,12 @@ struct Tape {
   std::vector<Step> steps;
   std::vector<int> outputs;
 
-  Tensors run(Tensors held) const {
-    const at::Device device = held[0].device();
+  Tensors run(c10::ArrayRef<at::Tensor> given) const {
+    const at::Device device = given[0].device();
     const c10::DeviceGuard guard(device);
     const void* const stream =
         device.is_cuda() ? c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle() : nullptr;
+    c10::SmallVector<at::Tensor, 16> held(given.begin(), given.end());
     held.resize(slots);
     const auto gather = [&](const std::vector<int>& wanted) {
       Tensors found;
@@ -117,31 +119,34 @@ class Tapes {
   explicit Tapes(Recorder record) : record_(std::move(record)) {}
 
   // Gives nothing if the tensors may not go by a tape. Gradients must be off.
-  std::optional<Tensors> run(Tensors operands, int64_t variant = 0) {
+  std::optional<Tensors> run(c10::ArrayRef<at::Tensor> operands, int64_t variant = 0) {
     Numbers numbers = signature(operands);
     if (numbers.empty()) return std::nullopt;
     numbers.push_back(variant);
-    const std::string key = bytes_of(numbers);
     std::unique_lock lock(mutex_);
-    const auto found = tapes_.find(key);
+    const auto found = tapes_.find(numbers);
     std::shared_ptr<const Tape> tape = found == tapes_.end() ? nullptr : found->second;
     // To record a tape or to destroy one takes Python's lock, whose holder may be waiting for ours.
     lock.unlock();
     if (!tape) {
-      tape = record_(operands, variant);
+      tape = record_(operands.vec(), variant);
       decltype(tapes_) dropped;
       const std::lock_guard again(mutex_);
       if (tapes_.size() >= kMost) tapes_.swap(dropped);
-      tapes_.emplace(key, tape);
+      tapes_.emplace(std::move(numbers), tape);
     }
-    return tape->run(std::move(operands));
+    return tape->run(operands);
   }
 
  private:
+  struct Hash {
+    size_t operator()(const Numbers& key) const { return std::hash<std::string_view>()(bytes_of(key)); }
+  };
+
   static constexpr size_t kMost = 256;
   const Recorder record_;
   std::mutex mutex_;
-  std::unordered_map<std::string, std::shared_ptr<const Tape>> tapes_;
+  std::unordered_map<Numbers, std::shared_ptr<const Tape>, Hash> tapes_;
 };
 
 }  // namespace kernelgauge
