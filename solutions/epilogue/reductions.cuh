@@ -34,7 +34,7 @@ struct FourLanes {
   template <class Kind, int kCells>
   static __device__ __forceinline__ void join(float (&values)[kCells]) {
 #pragma unroll
-    for (float& value : values) value = join_lanes<Kind, 1, 4>(value);
+    for (int i = 0; i < kCells; ++i) values[i] = join_lanes<Kind, 1, 4>(values[i]);
   }
 };
 
