@@ -1,5 +1,6 @@
 """Turns the planner's choices for a layer into functions of tensors."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -79,7 +80,7 @@ def gradient_layers(forward: Layer, dy: Layout, dx: Layout, wanted: Sequence[boo
     """Returns the passes for the input's gradient and for the weights'. The first has the other role."""
     x, transposed = forward.source, forward.scatters
     for_input = replace(forward, role="gather" if transposed else "scatter", source=dy, target=dx)
-    with_dx = wanted[0] and not transposed and x.stride == dx.stride
+    with_dx = wanted[0] and forward.depthwise and not transposed and x.stride == dx.stride
     gradients = Gradients(True, "" if not wanted[2] else "big" if transposed else "small", with_dx)
     big, small = (dy, x) if transposed else (x, dy)
     return for_input, replace(forward, role="weight", source=big, target=small, wanted=gradients)
@@ -105,7 +106,10 @@ def _shared_copy(
     def clocks(option: tuple[Copy | None, Families]) -> float:
         copy, readers = option
         layers = gradient_layers(forward, copy.layout if copy else dy, dx, wanted)
-        return sum(planner.choose(layer, readers).clocks for layer in layers) + (copy.clocks(copy.rates) if copy else 0)
+        copying = copy.clocks(copy.rates) if copy else 0
+        if copy and copying + sum(map(planner.floor_clocks, layers)) > clocks((None, families)):
+            return math.inf
+        return sum(planner.choose(layer, readers).clocks for layer in layers) + copying
 
     # A copy may have padding between its groups, which only those that proposed it know of.
     for_input = gradient_layers(forward, dy, dx, wanted)[0]

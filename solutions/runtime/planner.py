@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -11,6 +12,8 @@ from solutions.runtime.offer import Copy, Family, Offer
 
 Kind = TypeVar("Kind", bound=Offer)
 Copies = tuple[Copy | None, Copy | None]  # The source's and the target's.
+# The most that a multiprocessor gets from memory in a clock, and the most bytes of one factor that it multiplies.
+PEAK_BYTES, PEAK_PRODUCT_BYTES = 18, 4096
 
 
 class Choice(NamedTuple):
@@ -48,6 +51,17 @@ def cheapest(layer: Layer, offers: Iterable[Kind]) -> tuple[float, Kind] | None:
     return best
 
 
+def floor_clocks(layer: Layer) -> float:
+    """Returns the time that the hardware needs for a dense pass, which no copy of its tensors can shorten."""
+    if layer.depthwise or layer.pooling:
+        return 0
+    reaches = ([w.reaching(tap * w.dilation, tap * w.dilation) for tap in range(w.size)] for w in layer.windows)
+    pairs = math.prod(sum(max(end - first, 0) for first, end in axis) for axis in reaches)
+    products = layer.source.size[0] * layer.weight.size[0] * layer.weight.size[1] * pairs
+    clocks = max(layer.nbytes / PEAK_BYTES, products * layer.itemsize / PEAK_PRODUCT_BYTES)
+    return clocks / layer.machine.multiprocessors
+
+
 def forms(layer: Layer, family: Family) -> Iterator[tuple[Layer, Copies, float]]:
     """Yields the layer as it is and on each set of copies that the family proposes, with the clocks that those take."""
     proposed = family.copy(layer, True), family.copy(layer, False) if layer.role == "weight" else None
@@ -63,13 +77,13 @@ def _best_offer(layer: Layer, family: Family) -> tuple[float, Offer] | None:
 
 
 def choices(layer: Layer, families: Sequence[Family]) -> Iterator[Choice]:
-    """Yields each family's best offer on each form of the layer."""
-    return (
-        Choice(best[0] + copying, family, best[1], copies)
-        for family in families
-        for form, copies, copying in forms(layer, family)
-        if (best := _best_offer(form, family))
-    )
+    """Yields each family's best offer on each form of the layer, except on copies that take too long to pay."""
+    least, floor = math.inf, floor_clocks(layer)
+    for family in families:
+        for form, copies, copying in forms(layer, family):
+            if not (copying and copying + floor > least) and (best := _best_offer(form, family)):
+                least = min(least, best[0] + copying)
+                yield Choice(best[0] + copying, family, best[1], copies)
 
 
 def choose(layer: Layer, families: Sequence[Family]) -> Choice:

@@ -1,5 +1,6 @@
 """Every operator reaches every family through one planner, and a launch's structs agree with its kernel's."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from harness.build import BuildError, NotEmulated
 from solutions.depthwise.stencil import STENCIL
 from solutions.geometry import Arguments, Machine, dense
 from solutions.geometry.machine import EMULATED
+from solutions.ops.binding import gradient_layers
 from solutions.ops.families import FAMILIES
 from solutions.ops.operator import layer_of
 from solutions.replay import cast
@@ -49,7 +51,7 @@ def test_a_stencil_is_charged_for_a_change_of_layout_only_if_there_is_one(last, 
     x, y = dense((8, 64, extent + 2, extent + 2), last), dense((8, 64, extent, extent), not last)
     arguments = Arguments("depthwise", (), (1, 1), (0, 0), (1, 1))
     layer = layer_of(arguments, x, y, dense((64, 1, 3, 3), False), torch.float32, H100)
-    offers, free = list(STENCIL.offers(layer)), Rates(**vars(RATES["stencil"]) | {"rearranging": 1})
+    offers, free = list(STENCIL.offers(layer)), Rates(**vars(RATES["stencil"]) | {"rearranging": 1, "lone_store": 0})
     assert {offer.clocks(offer.rates) > offer.clocks(free) for offer in offers} == {rearranges}
 
 
@@ -78,6 +80,28 @@ def test_a_new_family_wins_by_its_estimate_and_a_bound_spares_the_rest():
         family = Family("new", lambda layer, times=times: [Fixed(layer, time) for time in times])
         assert (planner.choose(layer, [*FAMILIES, family]).family is family) == wins
     assert estimated == [2, 3, 1e9]
+
+
+@pytest.mark.parametrize("pass_", ["forward", "input", "weight"])
+def test_a_copy_that_cannot_pay_is_not_searched(pass_, monkeypatch):
+    layer = Row("sequence", "bfloat16", False, pass_).layer(H100)
+    chosen, searched = planner.choose(layer, FAMILIES), len(list(planner.choices(layer, FAMILIES)))
+    assert 0 < planner.floor_clocks(layer) < chosen.clocks
+    monkeypatch.setattr(planner, "floor_clocks", lambda layer: -math.inf)
+    assert chosen == planner.choose(layer, FAMILIES)
+    assert searched < len(list(planner.choices(layer, FAMILIES)))
+
+
+def test_the_floor_counts_no_product_with_the_padding():
+    x, arguments = dense((132, 4096, 2, 2), True), Arguments("dense", (), (1, 1), (1, 1), (1, 1))
+    layer = layer_of(arguments, x, x, dense((4096, 4096, 3, 3), True), torch.bfloat16, H100)
+    assert planner.floor_clocks(layer) == 4096 * 4096 * 16 / 2048
+
+
+def test_a_dense_weight_gradient_is_one_search_with_or_without_the_inputs():
+    layer = Row("unpadded_narrow", "bfloat16", False, "forward").layer(H100)
+    alone, beside = (gradient_layers(layer, layer.target, layer.source, (dx, True, True))[1] for dx in (False, True))
+    assert alone == beside
 
 
 @pytest.mark.parametrize("fields", [("second", "first"), ("first",)])

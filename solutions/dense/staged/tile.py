@@ -56,7 +56,7 @@ def staged_view(layer: Layer) -> Layer | None:
 def row_overhead(cuts: Cuts, *sides: Layout) -> float:
     """In channels first, short rows and rows with gaps waste most of each line."""
     w = cuts[2]
-    share = statistics.fmean(side.stride[4] == 1 for side in sides)
+    share = [side.stride[4] for side in sides].count(1) / len(sides)
     return ((1 + 32 / w.points) * w.step**0.5 / 1.5) ** share
 
 
