@@ -25,10 +25,10 @@ TUNED = {family.name: family for family in FAMILIES if family not in GENERAL}
 
 def _varied(found: Sequence[planner.Choice]) -> Iterator[planner.Choice]:
     """Yields the best estimate first. Each choice that has been tried already puts an offer back a little."""
-    best = [(choice, set(enumerate(numbers_of(choice)))) for choice in sorted(found, key=lambda c: c.clocks)[:300]]
+    best = [(choice, numbers_of(choice)) for choice in sorted(found, key=lambda c: c.clocks)[:300]]
     common = set.intersection(*(numbers for _, numbers in best)) if len(best) > 1 else set()
     ranked = [(choice, numbers - common or numbers) for choice, numbers in best]
-    seen: Counter[tuple[int, int]] = Counter()
+    seen: Counter[tuple[str, int]] = Counter()
     while ranked:
         ranked.sort(key=lambda pair: -pair[0].clocks * 1.3 ** (sum(seen[each] for each in pair[1]) / len(pair[1])))
         choice, numbers = ranked.pop()

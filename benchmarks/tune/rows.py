@@ -1,4 +1,4 @@
-"""The passes that can be tuned, and a name for each offer that outlasts a change of rates."""
+"""The passes that can be tuned, and a name for each offer that outlasts a change of rates or a new option."""
 
 import dataclasses
 import importlib
@@ -99,24 +99,30 @@ class Row(NamedTuple):
         return passes[routes.PASSES.index(self.pass_)]
 
 
-def _numbers(value: Any) -> Iterator[int]:
+def _numbers(value: Any, path: str) -> Iterator[tuple[str, int]]:
     if isinstance(value, Layer):
-        yield from (*value.view, value.merge)
+        yield from _numbers((*value.view, value.merge), path)
     elif dataclasses.is_dataclass(value):
-        yield from _numbers([getattr(value, field.name) for field in dataclasses.fields(value)])
+        for field in dataclasses.fields(value):
+            if field.compare and (held := getattr(value, field.name)) != field.default:
+                yield from _numbers(held, f"{path}.{field.name}")
     elif isinstance(value, tuple | list):
-        yield from (number for each in value for number in _numbers(each))
+        yield from (number for index, each in enumerate(value) for number in _numbers(each, f"{path}.{index}"))
     elif isinstance(value, int):
-        yield value
+        yield path, int(value)
 
 
-def numbers_of(choice: Choice) -> list[int]:
-    """Lists the choices that make the offer's build, whichever variant it is."""
-    return [*map(bool, choice.copies), *_numbers(next(iter(choice.offer.variants())))]
+def numbers_of(choice: Choice) -> set[tuple[str, int]]:
+    """Returns the choices that make the offer's build, whichever variant it is, each with its field's name.
+
+    A field at its default is left out, so that a family can gain one and still find its stored times.
+    """
+    copied = [bool(copy) for copy in choice.copies]
+    return {*_numbers(copied, "copies"), *_numbers(next(iter(choice.offer.variants())), "offer")}
 
 
 def key_of(choice: Choice) -> str:
-    return f"{choice.family.name} {digest(numbers_of(choice))[:10]}"
+    return f"{choice.family.name} {digest(sorted(numbers_of(choice)))[:10]}"
 
 
 def choices(layer: Layer, families: Iterable[Family]) -> Iterator[Choice]:

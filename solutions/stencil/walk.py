@@ -1,7 +1,7 @@
 """What a stencil offers the planner: a tiling, and the settings of its march."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 from solutions.geometry import INT32_LIMIT, Layer, ceil_div, round_up
@@ -36,7 +36,7 @@ class Walk(Offer):
 
     rates = RATES["stencil"]
     tiling: Tiling
-    step: cost.Step
+    step: cost.Step = field(compare=False)  # It follows from the tiling.
     steps: int = 1  # In a piece of the march.
     parts: int = 1  # The blocks for one group of channels.
 

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 import tomllib
@@ -6,14 +7,20 @@ import pytest
 
 from benchmarks import tune
 from benchmarks.tune import fitting
+from benchmarks.tune.rows import key_of
 from harness.problem.locate import ROOT
+from solutions.ops.families import FAMILIES
 from solutions.runtime import RATES, Rates, rates
+from solutions.runtime.planner import Choice
+
+STORED = ROOT / "benchmarks/timings"
+ROWS = [json.loads(line) for path in sorted(STORED.iterdir()) for line in path.read_text().splitlines()]
 
 
 @pytest.fixture
 def times(tmp_path):
     """The stored times of the pooling layers, which are quick to plan."""
-    lines = (ROOT / "benchmarks/timings/nvidia-h200.jsonl").read_text().splitlines()
+    lines = (STORED / "nvidia-h200.jsonl").read_text().splitlines()
     (path := tmp_path / "times.jsonl").write_text("".join(f"{line}\n" for line in lines if "pool_small_head" in line))
     return path
 
@@ -21,6 +28,24 @@ def times(tmp_path):
 def test_stored_times_still_name_the_planners_offers(times):
     stored = [json.loads(line)["times"].values() for line in times.read_text().splitlines()]
     assert [len(group) for group in fitting.groups_of(times)] == [sum(map(len, each)) for each in stored] != []
+
+
+@pytest.mark.parametrize("family", sorted({key.split()[0] for row in ROWS for key in row["times"]}))
+def test_every_family_finds_stored_times(family, tmp_path):
+    """A family whose offers have all lost their names would drop out of a fit unnoticed."""
+    own = (row | {"times": {k: ms for k, ms in row["times"].items() if k.split()[0] == family}} for row in ROWS)
+    (path := tmp_path / "times.jsonl").write_text("\n".join(map(json.dumps, own)))
+    assert any(fitting.groups_of(path))
+
+
+def test_a_new_option_changes_a_name_only_where_it_is_set():
+    def named(*options, **values):
+        kind = dataclasses.make_dataclass("Offer", [("tile", int), *options], namespace={"variants": lambda o: [o]})
+        return key_of(Choice(0, FAMILIES[0], kind(**values), (None, None)))
+
+    option = "skip", int, 1
+    assert named(tile=4) == named(option, tile=4)
+    assert len({named(tile=4), named(tile=8), named(option, tile=4, skip=2)}) == 3
 
 
 def test_a_fit_finds_a_planted_rate_and_rewrites_only_that(times, tmp_path, monkeypatch):
