@@ -9,12 +9,13 @@ from torch import fx
 from solutions.graph.editing import Editor, arguments_of, aten, kind_of, tidy, value_of
 from solutions.graph.lowering import LOWERINGS
 from solutions.graph.norms import decompose_running_norms
+from solutions.graph.pools import simplify_pools
 from solutions.runtime import torch_private
 
 COMPOSITES = """
     native_batch_norm cudnn_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional native_group_norm
     native_layer_norm _fused_rms_norm _softmax _log_softmax logsumexp linalg_vector_norm log_sigmoid_forward celu
-    hardshrink softshrink addcmul addcdiv lerp nan_to_num logit isinf
+    hardshrink softshrink addcmul addcdiv lerp nan_to_num logit isinf std std_mean aminmax nansum
 """
 FILLED = {
     aten.new_zeros: 0,
@@ -43,6 +44,29 @@ def _drop_unused_indices(graph: fx.Graph) -> None:
                     editor.replace(user, editor.call(plain, x, [dim], *rest, **node.kwargs))
 
 
+def _name_all_dimensions(graph: fx.Graph) -> None:
+    for whole, plain in ((aten.max.default, aten.amax.default), (aten.min.default, aten.amin.default)):
+        for node in graph.find_nodes(op="call_function", target=whole):
+            (editor := Editor(node)).replace(node, editor.call(plain, node.args[0], []))
+
+
+def _unexpanded(node: Any) -> fx.Node:
+    """Only an operand of the same rank stands in, since a rank of 0 changes how types are promoted."""
+    same = kind_of(node) is aten.expand and value_of(node.args[0]).dim() == value_of(node).dim()
+    return _unexpanded(node.args[0]) if same else node
+
+
+def _drop_expansions(graph: fx.Graph) -> None:
+    """A chain cannot hold a view that repeats its values, and every elementwise operator but PReLU broadcasts."""
+    for node in [
+        node for node in graph.nodes if kind_of(node) in LOWERINGS and kind_of(node) is not aten._prelu_kernel
+    ]:
+        if any(_unexpanded(each) is not each for each in node.all_input_nodes):
+            editor, (arguments, keywords) = Editor(node), fx.map_arg((node.args, node.kwargs), _unexpanded)
+            if value_of(new := editor.call(node.target, *arguments, **keywords)).shape == value_of(node).shape:
+                editor.replace(node, new)
+
+
 def _free_constants(graph: fx.Graph) -> None:
     """A tensor that takes only its shape or type from another would otherwise count as a user of that one's values."""
     for node in [node for node in graph.nodes if kind_of(node) in FILLED]:
@@ -54,5 +78,8 @@ def _free_constants(graph: fx.Graph) -> None:
 def simplify(graph: fx.Graph) -> None:
     decompose_running_norms(graph)
     _drop_unused_indices(graph)
+    _name_all_dimensions(graph)
+    simplify_pools(graph)
+    _drop_expansions(graph)
     _free_constants(graph)
     tidy(graph)

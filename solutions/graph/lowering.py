@@ -97,6 +97,13 @@ def _round(x: Value, decimals: int = 0) -> Value:
     return apply("round", x)
 
 
+def _skipping_nan(name: str) -> Callable[..., Value]:
+    def lowered(x: Value, y: Value) -> Value:
+        return apply("where", apply("ne", x, x), y, apply("where", apply("ne", y, y), x, apply(name, x, y)))
+
+    return lowered
+
+
 def _plain(name: str) -> Callable[..., Value]:
     return lambda *inputs: apply(name, *inputs)
 
@@ -115,14 +122,23 @@ LOWERINGS: dict[Any, Callable[..., Value]] = {
     aten.mul: lambda x, y: x * y,
     aten.div: _divide,
     aten.pow: _power,
+    aten.exp2: lambda x: apply("pow", 2, x),
+    aten.log2: lambda x: apply("log", x) * (1 / math.log(2)),
+    aten.log10: lambda x: apply("log", x) * (1 / math.log(10)),
+    aten.tan: lambda x: _divide(apply("sin", x), apply("cos", x)),
+    aten.atanh: lambda x: (apply("log1p", x) - apply("log1p", apply("neg", x))) * 0.5,
     aten.round: _round,
+    aten.frac: lambda x: x - apply("trunc", x),
+    aten.fmax: _skipping_nan("maximum"),
+    aten.fmin: _skipping_nan("minimum"),
     aten.gt: lambda x, y: apply("lt", y, x),
     aten.ge: lambda x, y: apply("le", y, x),
-    aten.sign: lambda x: apply("lt", 0, x) - apply("lt", x, 0),
+    **dict.fromkeys((aten.sign, aten.sgn), lambda x: apply("lt", 0, x) - apply("lt", x, 0)),
     aten.isnan: lambda x: apply("ne", x, x),
     aten.logical_not: lambda x: apply("eq", x, 0),
     aten.logical_and: lambda x, y: _is_true(x) * _is_true(y),
     aten.logical_or: lambda x, y: apply("maximum", _is_true(x), _is_true(y)),
+    aten.logical_xor: lambda x, y: apply("ne", _is_true(x), _is_true(y)),
     aten.masked_fill: lambda x, mask, value: apply("where", mask, value, x),
     aten.clamp: lambda x, min=None, max=None: _clamp(x, min, max),
     aten.clamp_min: _clamp,
@@ -140,7 +156,8 @@ LOWERINGS: dict[Any, Callable[..., Value]] = {
 }
 # Only truth values reach these, since no integer joins a chain.
 LOWERINGS |= {
-    getattr(aten, f"bitwise_{name}"): LOWERINGS[getattr(aten, f"logical_{name}")] for name in ("not", "and", "or")
+    getattr(aten, f"bitwise_{name}"): LOWERINGS[getattr(aten, f"logical_{name}")]
+    for name in ("not", "and", "or", "xor")
 }
 
 

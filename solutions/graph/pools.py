@@ -1,5 +1,6 @@
 """Reads the pooling nodes of a graph: as part of a block, or as a call of one of our own operators."""
 
+import contextlib
 import math
 import operator
 from typing import Any, NamedTuple
@@ -9,13 +10,20 @@ from torch import fx
 
 from solutions.geometry import Arguments, Window, windows_of
 from solutions.geometry.arguments import per_axis
-from solutions.graph.editing import Editor, Refused, arguments_of, aten, kind_of, value_of
+from solutions.graph.editing import Editor, Refused, arguments_of, aten, base_of, kind_of, value_of
 from solutions.graph.grid import Grid, probe_of
 from solutions.ops.fused import Pool
 
 _NAMES = {"avg_pool{}d": "pool", "max_pool{}d_with_indices": "max_pool", "_adaptive_avg_pool{}d": "adaptive_pool"}
 KINDS = {getattr(aten, name.format(axes)): (kind, axes) for name, kind in _NAMES.items() for axes in (2, 3)}
+ADAPTIVE_MAXIMA = {aten.adaptive_max_pool2d: 2, aten.adaptive_max_pool3d: 3}
 REDUCTIONS = {aten.sum: "sum", aten.mean: "sum", aten.amax: "max", aten.amin: "min"}
+
+
+def _values_of(node: fx.Node) -> fx.Node:
+    if [(user.target, user.args[1]) for user in node.users] != [(operator.getitem, 0)]:
+        raise Refused("its indices are used")
+    return next(iter(node.users))
 
 
 def pool_of(node: fx.Node) -> tuple[Arguments, fx.Node]:
@@ -27,9 +35,38 @@ def pool_of(node: fx.Node) -> tuple[Arguments, fx.Node]:
     arguments = Arguments(kind, size, stride, per_axis("", given["padding"], axes, 0), ceil_mode=given["ceil_mode"])
     if kind == "pool":
         return arguments._replace(count_include_pad=given["count_include_pad"], divisor=given["divisor_override"]), node
-    if [(user.target, user.args[1]) for user in node.users] != [(operator.getitem, 0)]:
-        raise Refused("its indices are used")
-    return arguments._replace(dilation=per_axis("", given["dilation"], axes)), next(iter(node.users))
+    return arguments._replace(dilation=per_axis("", given["dilation"], axes)), _values_of(node)
+
+
+def _fix_windows(node: Any) -> None:
+    """Makes a plain max pool of an adaptive one whose windows are all of one size.
+
+    Without a batch, PyTorch's plain pool takes fewer layouts than its adaptive one.
+    """
+    axes, (x, made), editor = ADAPTIVE_MAXIMA[kind_of(node)], node.args, Editor(node)
+    pairs, result = list(zip(value_of(x).shape[-axes:], made, strict=True)), _values_of(node)
+    if value_of(x).dim() == axes + 2 and all(count and extent % count == 0 for extent, count in pairs):
+        plain = getattr(aten, f"max_pool{axes}d_with_indices").default
+        pool = editor.call(plain, x, [extent // count for extent, count in pairs])
+        editor.replace(result, editor.call(operator.getitem, pool, 0))
+
+
+def _reduce_whole(node: Any) -> None:
+    """Makes a reduction of a pool whose one window is all of space, which no tile need then hold."""
+    (a, result), axes, editor = pool_of(node), KINDS[kind_of(node)][1], Editor(node)
+    windows = windows_of(a, value_of(node.args[0]).shape[-axes:])
+    if not a.divisor and all(w.size == w.extent and not w.before and w.out_extent == w.dilation == 1 for w in windows):
+        kind = aten.amax.default if a.kind == "max_pool" else aten.mean.dim
+        editor.replace(result, editor.call(kind, node.args[0], list(range(-axes, 0)), True))
+
+
+def simplify_pools(graph: fx.Graph) -> None:
+    """A pool of one of the graph's inputs can join no chain, and stays as it is."""
+    for kinds, simplify in ((ADAPTIVE_MAXIMA, _fix_windows), (KINDS, _reduce_whole)):
+        for node in [node for node in graph.nodes if kind_of(node) in kinds]:
+            with contextlib.suppress(Refused, ValueError):
+                if base_of(node.args[0]).op != "placeholder" and value_of(node.args[0]).is_floating_point():
+                    simplify(node)
 
 
 def reduced_dims(node: Any) -> list[int]:
