@@ -17,6 +17,7 @@ COMPOSITES = """
     native_layer_norm _fused_rms_norm _softmax _log_softmax logsumexp linalg_vector_norm log_sigmoid_forward celu
     hardshrink softshrink addcmul addcdiv lerp nan_to_num logit isinf std std_mean aminmax nansum
 """
+BROADCASTING = LOWERINGS.keys() - {aten._prelu_kernel}
 FILLED = {
     aten.new_zeros: 0,
     aten.zeros_like: 0,
@@ -34,20 +35,16 @@ def table() -> dict[Any, Any]:
     return found
 
 
-def _drop_unused_indices(graph: fx.Graph) -> None:
-    """Makes a plain reduction of each maximum or minimum along a dimension whose indices nothing reads."""
-    for indexed, plain in ((aten.max.dim, aten.amax.default), (aten.min.dim, aten.amin.default)):
-        for node in graph.find_nodes(op="call_function", target=indexed):
+def _plain_extremes(graph: fx.Graph) -> None:
+    """Makes a plain reduction of each maximum or minimum of a whole tensor, or whose indices nothing reads."""
+    for kind, plain in ((aten.max, aten.amax.default), (aten.min, aten.amin.default)):
+        for node in graph.find_nodes(op="call_function", target=kind.default):
+            (editor := Editor(node)).replace(node, editor.call(plain, node.args[0], []))
+        for node in graph.find_nodes(op="call_function", target=kind.dim):
             if all(user.target is operator.getitem and user.args[1] == 0 for user in node.users):
                 editor, (x, dim, *rest) = Editor(node), node.args
                 for user in node.users:
                     editor.replace(user, editor.call(plain, x, [dim], *rest, **node.kwargs))
-
-
-def _name_all_dimensions(graph: fx.Graph) -> None:
-    for whole, plain in ((aten.max.default, aten.amax.default), (aten.min.default, aten.amin.default)):
-        for node in graph.find_nodes(op="call_function", target=whole):
-            (editor := Editor(node)).replace(node, editor.call(plain, node.args[0], []))
 
 
 def _unexpanded(node: Any) -> fx.Node:
@@ -57,10 +54,8 @@ def _unexpanded(node: Any) -> fx.Node:
 
 
 def _drop_expansions(graph: fx.Graph) -> None:
-    """A chain cannot hold a view that repeats its values, and every elementwise operator but PReLU broadcasts."""
-    for node in [
-        node for node in graph.nodes if kind_of(node) in LOWERINGS and kind_of(node) is not aten._prelu_kernel
-    ]:
+    """A chain cannot hold a view that repeats its values, and an operator that broadcasts needs none."""
+    for node in [node for node in graph.nodes if kind_of(node) in BROADCASTING]:
         if any(_unexpanded(each) is not each for each in node.all_input_nodes):
             editor, (arguments, keywords) = Editor(node), fx.map_arg((node.args, node.kwargs), _unexpanded)
             if value_of(new := editor.call(node.target, *arguments, **keywords)).shape == value_of(node).shape:
@@ -77,8 +72,7 @@ def _free_constants(graph: fx.Graph) -> None:
 
 def simplify(graph: fx.Graph) -> None:
     decompose_running_norms(graph)
-    _drop_unused_indices(graph)
-    _name_all_dimensions(graph)
+    _plain_extremes(graph)
     simplify_pools(graph)
     _drop_expansions(graph)
     _free_constants(graph)

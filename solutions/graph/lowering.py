@@ -97,13 +97,6 @@ def _round(x: Value, decimals: int = 0) -> Value:
     return apply("round", x)
 
 
-def _skipping_nan(name: str) -> Callable[..., Value]:
-    def lowered(x: Value, y: Value) -> Value:
-        return apply("where", apply("ne", x, x), y, apply("where", apply("ne", y, y), x, apply(name, x, y)))
-
-    return lowered
-
-
 def _plain(name: str) -> Callable[..., Value]:
     return lambda *inputs: apply(name, *inputs)
 
@@ -112,25 +105,21 @@ def _is_true(x: Any) -> Any:
     return apply("ne", x, 0) if isinstance(x, Value) else float(bool(x))
 
 
-_SAME = "neg abs maximum minimum lt le eq ne where floor ceil trunc reciprocal rsqrt sqrt exp expm1 sigmoid tanh mish"
+_SAME = """
+    neg abs maximum minimum fmax fmin lt le eq ne where floor ceil trunc reciprocal rsqrt sqrt exp exp2 expm1 sigmoid
+    tanh atanh mish hardswish log log2 log10 log1p erf sin cos tan
+"""
 # Each takes its operator's arguments, with a Value in place of each tensor.
 LOWERINGS: dict[Any, Callable[..., Value]] = {
-    **{getattr(aten, name): _plain(name) for name in f"{_SAME} hardswish log log1p erf sin cos".split()},
+    **{getattr(aten, name): _plain(name) for name in _SAME.split()},
     aten.add: lambda x, y, alpha=1: x + y * alpha,
     aten.sub: lambda x, y, alpha=1: x - y * alpha,
     aten.rsub: lambda x, y, alpha=1: y - x * alpha,
     aten.mul: lambda x, y: x * y,
     aten.div: _divide,
     aten.pow: _power,
-    aten.exp2: lambda x: apply("pow", 2, x),
-    aten.log2: lambda x: apply("log", x) * (1 / math.log(2)),
-    aten.log10: lambda x: apply("log", x) * (1 / math.log(10)),
-    aten.tan: lambda x: _divide(apply("sin", x), apply("cos", x)),
-    aten.atanh: lambda x: (apply("log1p", x) - apply("log1p", apply("neg", x))) * 0.5,
     aten.round: _round,
     aten.frac: lambda x: x - apply("trunc", x),
-    aten.fmax: _skipping_nan("maximum"),
-    aten.fmin: _skipping_nan("minimum"),
     aten.gt: lambda x, y: apply("lt", y, x),
     aten.ge: lambda x, y: apply("le", y, x),
     **dict.fromkeys((aten.sign, aten.sgn), lambda x: apply("lt", 0, x) - apply("lt", x, 0)),
