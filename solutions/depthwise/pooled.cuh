@@ -1,7 +1,8 @@
 // The way out for the sums of stencil.cuh where a pool is fused.
 //
 // A tile holds whole windows along h and w. Along d, the windows that are under way stay in registers while the march
-// passes through them. Targets are counted from the start of the pool's padding.
+// passes through them. Targets are counted from the start of the pool's padding. A window's width includes the gaps
+// of its dilation.
 #pragma once
 
 #include "stencil/march.cuh"
@@ -13,7 +14,7 @@ class PooledTarget;
 #ifdef KG_FUSED
 
 class PooledTarget : Target {
-  static constexpr int kOpen = ceil_div(D::kPoolSize, D::kPoolStride);  // The windows that one plane may lie in.
+  static constexpr int kOpen = ceil_div(D::kPoolWidth, D::kPoolStride);  // The windows that one plane may lie in.
   using Pool = Fused::Pool;
 
   struct Summed : Out {
@@ -39,8 +40,9 @@ class PooledTarget : Target {
     show<Summed, Moment::kSummed>(Extent{0, 0, depth, height, width}, d, top, left, sums);
     each_output([&](int i, int j, int c) {
 #pragma unroll
-      for (int k = 0; k < H::kPoolSize * W::kPoolSize; ++k) {
-        const int row = i * H::kPoolStride + k / W::kPoolSize, column = j * W::kPoolStride + k % W::kPoolSize;
+      for (int k = 0; k < H::kPoolWidth * W::kPoolWidth; ++k) {
+        if (k / W::kPoolWidth % H::kPoolDilation || k % W::kPoolWidth % W::kPoolDilation) continue;
+        const int row = i * H::kPoolStride + k / W::kPoolWidth, column = j * W::kPoolStride + k % W::kPoolWidth;
         const bool real = (!D::kPoolOverhangs || within(d, depth)) &&
                           (!H::kPoolOverhangs || within(top + row, height)) &&
                           (!W::kPoolOverhangs || within(left + column, width));
@@ -67,9 +69,11 @@ class PooledTarget : Target {
     for (int k = kOpen - 1; k >= 0; --k)
       each_output([&](int i, int j, int c) {
         const float before = place ? open[k][i][j][c] : k ? open[k - !!k][i][j][c] : Pool::kStart;
-        open[k][i][j][c] = place + k * D::kPoolStride < D::kPoolSize ? Pool::join(before, pooled[i][j][c]) : before;
+        const int tap = place + k * D::kPoolStride;
+        const bool counts = tap < D::kPoolWidth && tap % D::kPoolDilation == 0;
+        open[k][i][j][c] = counts ? Pool::join(before, pooled[i][j][c]) : before;
       });
-    if (place == (D::kPoolSize - 1) % D::kPoolStride && oldest >= first && oldest < end)
+    if (place == (D::kPoolWidth - 1) % D::kPoolStride && oldest >= first && oldest < end)
       Target::store<Moment::kPooled>(oldest, true, open[kOpen - 1]);
   }
 };

@@ -99,9 +99,8 @@ def _windows(node: fx.Node) -> tuple[str, dict[int, Window], Any, fx.Node]:
         return REDUCTIONS[kind_of(node)], whole, 1 / count, node
     (a, result), axes = pool_of(node), KINDS[kind_of(node)][1]
     windows = windows_of(a, size[-axes:])
-    uneven = a.kind == "adaptive_pool" and any(w.extent % w.out_extent for w in windows)
-    if uneven or any(w.dilation > 1 for w in windows):
-        raise Refused("its windows are dilated, or differ in size")
+    if a.kind == "adaptive_pool" and any(w.extent % w.out_extent for w in windows):
+        raise Refused("its windows differ in size")
     scale: Any = 1 if a.kind == "max_pool" else 1 / (a.divisor or math.prod(w.size for w in windows))
     # With `ceil_mode`, the last window may reach beyond the padding.
     cut_short = any((w.out_extent - 1) * w.stride + w.size > w.extent + 2 * w.before for w in windows)
@@ -135,7 +134,8 @@ def pooled(node: fx.Node, grid: Grid, probe: torch.Tensor) -> Pooled:
 def merged(first: Pooled, second: Pooled) -> Pooled:
     """Makes one pool of two in a row."""
     pairs = list(zip(first.pool.windows, second.pool.windows, strict=True))
-    if first.pool.kind != second.pool.kind or any(a.size != a.stride or a.overhangs or b.overhangs for a, b in pairs):
+    plain = all(a.size == a.stride and a.dilation == b.dilation == 1 for a, b in pairs)
+    if first.pool.kind != second.pool.kind or not plain or any(a.overhangs or b.overhangs for a, b in pairs):
         raise Refused("it follows a pool of another kind")
     windows = (Window(a.size * b.size, a.stride * b.stride, 1, 0, a.extent, b.out_extent) for a, b in pairs)
     return second._replace(pool=Pool(first.pool.kind, tuple(windows)), scale=first.scale * second.scale)

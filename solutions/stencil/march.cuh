@@ -76,7 +76,7 @@ struct Spot {
     residue = piece % D::kLattice;
     begin = piece / D::kLattice * grid.steps;
     end = min(begin + grid.steps, ceil_div(ceil_div(grid.out.d - residue, D::kLattice) - D::kFirstOut, D::kDivide));
-    if (D::kPools) end = ceil_div((end_window(grid) - 1) * D::kPoolStride + D::kPoolSize - D::kFirstOut, D::kDivide);
+    if (D::kPools) end = ceil_div((end_window(grid) - 1) * D::kPoolStride + D::kPoolWidth - D::kFirstOut, D::kDivide);
   }
 
   // Under a pool along d, a piece makes these windows, and runs to the end of the last.

@@ -42,7 +42,7 @@ def _sweeps(layer: Layer, axis: int, tiles: tuple[int, ...]) -> Iterator[Sweep]:
         for cells in tiles:
             tile = cells * (window.stride if layer.scatters and axis != D else 1)
             if pool and axis != D:
-                tile = cells * math.lcm(tile // cells, pool.stride) - pool.stride + pool.size
+                tile = cells * math.lcm(tile // cells, pool.stride) - pool.stride + pool.span + 1
             if tile > MOST_REGISTERS * window.stride:
                 break
             sweep = Sweep(window, layer.scatters, tile, size, splits, pool)

@@ -45,7 +45,7 @@ class Sweep:
     @cached_property
     def outputs(self) -> int:
         """Counts the values that a tile stores."""
-        return max(self.tile - self.pool.size, 0) // self.pool.stride + 1 if self.pool else self.tile
+        return max(self.tile - self.pool.span - 1, 0) // self.pool.stride + 1 if self.pool else self.tile
 
     @cached_property
     def advance(self) -> int:
@@ -140,13 +140,15 @@ class Sweep:
     @property
     def rim(self) -> int:
         """Counts the steps that a piece of the march takes beyond its own, to finish its last window."""
-        return ceil_div(self.pool.size - self.pool.stride + self.reach % self.divide, self.divide) if self.pool else 0
+        pool = self.pool
+        return ceil_div(pool.span + 1 - pool.stride + self.reach % self.divide, self.divide) if pool else 0
 
     def constants(self, marching: bool) -> Constants:
         common = constants_of(self, "size step divide dilation shift lattice origin span reach")
         pool = self.pool or Window()
         common |= {"kWhole": self.window.size, "kPools": bool(self.pool), "kPoolOverhangs": pool.overhangs}
-        common |= {"kPoolSize": pool.size, "kPoolStride": pool.stride, "kPoolBefore": pool.before}
+        common |= {"kPoolWidth": pool.span + 1, "kPoolDilation": pool.dilation}
+        common |= {"kPoolStride": pool.stride, "kPoolBefore": pool.before}
         if not marching:
             return common | constants_of(self, "tile advance outputs") | {"kLow": self.sources[0]}
         first = {"kFirstIn": self.reach // self.divide, "kFirstOut": -(self.reach % self.divide)}

@@ -103,7 +103,7 @@ class Tiling:
             sums += self.tile_values * (d.size > 1) + self.w.tile * self.target.channels
         values = (weights + sums * self.tensors[1]) * wide + widened * self.tensors[0] * (layer.itemsize == 2)
         if pool := d.pool:
-            values += ceil_div(pool.size, pool.stride) * self.h.outputs * self.w.outputs * self.target.channels
+            values += ceil_div(pool.span + 1, pool.stride) * self.h.outputs * self.w.outputs * self.target.channels
         if entry := layer.fusion.prologue:
             values += entry.registers * self.source.channels + self.w.pitch * self.source.channels
         values += 2 * self.exchange.cells

@@ -55,6 +55,15 @@ def test_any_windows_are_pooled(device, seed, fusing):
     assert "_pool" in check_stencil(Block(function, layer), *inputs, seed=seed, device=device, fusing=fusing)
 
 
+@seeds(3, 12)
+def test_windows_may_be_dilated(device, seed, fusing):
+    draw = random.Random(seed)
+    layer, x = random_layer(draw, 4)
+    window = [[draw.choice(each) for _ in x.shape[2:]] for each in ((2, 2, 3), (2, 3), (0, 1), (1, 2, 2))]
+    pool = getattr(nn, f"MaxPool{x.dim() - 2}d")(*window, ceil_mode=seed % 3 == 0)
+    check_stencil(nn.Sequential(layer, nn.Tanh(), pool), x, seed=seed, device=device, fusing=fusing)
+
+
 @pytest.mark.parametrize(
     ("seed", "function"),
     enumerate([lambda y: y.amax(2), lambda y: y.mean(3), lambda y: F.max_pool2d(y, (5, 2), (3, 4), (2, 0))]),

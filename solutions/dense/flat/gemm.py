@@ -375,6 +375,8 @@ def tilings(layer: Layer) -> list[Tiling]:
     """A sender is quicker wherever it keeps up. It leaves one loader, which suffices only for asynchronous copies."""
     if not (_takes(layer) and _fits_int32(layer) and (axes := axes_of(layer))):
         return []
+    if any(window.dilation > 1 for window in layer.fusion.pool):
+        return []
     if any(axis.window.size > MOST_TAPS or axis.phases > MOST_PHASES for axis in axes):
         return []
     sending = list(_tilings(layer, axes, [2], 1)) if layer.itemsize == 4 and layer.fusion.stores else []

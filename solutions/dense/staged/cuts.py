@@ -35,7 +35,7 @@ class Cut:
     @property
     def outputs(self) -> int:
         """Counts the windows of the pool that lie wholly in a tile."""
-        return (self.cells - self.pool.size) // self.pool.stride + 1
+        return (self.cells - self.pool.span - 1) // self.pool.stride + 1
 
     @property
     def advance(self) -> int:
@@ -128,8 +128,8 @@ def _groupings(windows: Windows, pools: Windows) -> list[tuple[Taps, ...]]:
 def _even_cuts(window: Window, taps: Taps, unit: int, most: int, pool: Window) -> list[Cut]:
     """Lists the cuts into multiples of `unit` cells that have the least overhang for their number of tiles."""
     if not pool.is_identity:
-        counts = {even_share(pool.out_extent, n) for n in range(1, (most * unit - pool.size) // pool.stride + 2)}
-        cells = {round_up((count - 1) * pool.stride + pool.size, unit) for count in counts}
+        counts = {even_share(pool.out_extent, n) for n in range(1, (most * unit - pool.span - 1) // pool.stride + 2)}
+        cells = {round_up((count - 1) * pool.stride + pool.span + 1, unit) for count in counts}
         return [Cut(window, taps, each, pool) for each in sorted(cells)]
     units = ceil_div(ceil_div(window.out_extent, taps.lattice), unit)
     sizes = {even_share(units, size) for size in range(1, min(units, most) + 1)}

@@ -59,7 +59,8 @@ __device__ __forceinline__ float4 pool_window(const float4* buffer, Place window
   if (kPoolShares > 1 && threadIdx.x / 32 * 8 >= kWindows * kPoolShares) return {};
   buffer += cell_index(window.d * PoolD::kStride, window.h * PoolH::kStride, window.w * PoolW::kStride);
   const auto at = [&](unsigned k) KG_INLINE {
-    return buffer[cell_index(k / PoolW::kSize / PoolH::kSize, k / PoolW::kSize % PoolH::kSize, k % PoolW::kSize)];
+    return buffer[cell_index(k / PoolW::kSize / PoolH::kSize * PoolD::kDilation,
+                             k / PoolW::kSize % PoolH::kSize * PoolH::kDilation, k % PoolW::kSize * PoolW::kDilation)];
   };
   const int share = threadIdx.x / 4 % kPoolShares;
   float4 all = at(share);

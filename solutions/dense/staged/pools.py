@@ -12,7 +12,7 @@ ONE_CELL = 1, 1
 def in_thread(layer: Layer) -> tuple[int, int]:
     """Returns the rows and the columns of a window that lies in a thread's two runs, and is no part of another."""
     d, h, w = layer.fusion.pool or NO_POOL
-    apart = all(not window.overhangs and window.size == window.stride for window in (h, w))
+    apart = all(not window.overhangs and window.size == window.stride == window.span + 1 for window in (h, w))
     return (h.size, w.size) if apart and d.is_identity and h.size <= 2 and w.size in (1, 2, 4) else ONE_CELL
 
 
@@ -47,7 +47,7 @@ def block_clocks(cuts: Cuts, consumers: int, run: int, columns: int, r: Rates) -
 
 def constants(cuts: Cuts, consumers: int) -> Constants:
     axes = {
-        f"Pool{axis}": constants_of(cut.pool, "size stride before") | constants_of(cut, "outputs")
+        f"Pool{axis}": constants_of(cut.pool, "size stride dilation before") | constants_of(cut, "outputs")
         for axis, cut in zip("DHW", cuts, strict=True)
     }
     return {**axes, "kPoolShares": shares(cuts, consumers), "kPoolOverhangs": any(cut.pool.overhangs for cut in cuts)}
