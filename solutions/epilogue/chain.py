@@ -10,12 +10,13 @@ from solutions.geometry import C, Layout, dense
 
 TOTAL_WORDS = {"sum": 1, "max": 1, "min": 1, "moments": 3}  # The kinds of total, in the order of totals.cu.
 ACROSS = {f"{kind} across channels": kind for kind in ("sum", "max", "min")}
+WORDS = "words"  # Gathers the count, the mean and the squares of a tile's channels, as a partial result of moments.
 
 
 class Step(NamedTuple):
     """Its inputs are earlier steps. Its operation is one of OPERATIONS or ACROSS, "value", "constant" or "operand".
 
-    A prologue may also have "inside", which is 0 for padding and 1 for the input's own values.
+    A total may be WORDS. A prologue may also have "inside", which is 0 for padding and 1 for the input's own values.
     """
 
     operation: str
@@ -47,7 +48,7 @@ class Chain(NamedTuple):
     operands: tuple[Strided, ...] = ()
     kept: int | None = 0  # The step that takes the value's place in the kernel.
     outputs: tuple[tuple[int, Strided], ...] = ()  # Further steps that are stored.
-    # Steps that are reduced over the positions, and the kind of each. One of ACROSS is reduced over the channels.
+    # Steps that are reduced over the positions, and the kind of each. One of ACROSS or WORDS is over the channels.
     totals: tuple[tuple[int, str], ...] = ()
 
     @property
@@ -63,7 +64,7 @@ class Chain(NamedTuple):
         return sum(OPERATIONS[step.operation].instructions for step in self.steps if step.operation in OPERATIONS)
 
     def is_across(self, step: int) -> bool:
-        return self.steps[step].operation in ACROSS
+        return self.steps[step].operation in (*ACROSS, WORDS)
 
     def variation(self) -> list[tuple[bool, bool]]:
         """Says of each step whether it varies from cell to cell, and from channel to channel."""

@@ -42,12 +42,14 @@ struct OneLane {
   static __device__ __forceinline__ bool is_first() { return true; }
 };
 
-// Writes a cell's result across the tile's own channels. The tensor is samples by positions by such parts.
-template <class Tile>
-__device__ __forceinline__ void write_part(const Strided& to, const Tile& t, int i, float value) {
+// Writes a cell's result across the tile's own channels. The tensor is samples by positions by the words of such parts.
+template <class Tile, int kWords>
+__device__ __forceinline__ void write_part(const Strided& to, const Tile& t, int i, const float (&words)[kWords]) {
   const Cell& cell = t.cells[i];
-  if (cell.real && Tile::Sharers::is_first())
-    static_cast<float*>(to.data)[cell.n * to.n + cell.position * to.c + t.part.of_channels * to.position] = value;
+  if (!cell.real || !Tile::Sharers::is_first()) return;
+  float* first = static_cast<float*>(to.data) + cell.n * to.n + cell.position * to.c;
+#pragma unroll
+  for (int k = 0; k < kWords; ++k) first[(t.part.of_channels * kWords + k) * to.position] = words[k];
 }
 
 // What the partial results of a tile have in common. Each has kWords words, at adjacent positions of its tensor.

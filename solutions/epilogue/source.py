@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from solutions.epilogue.chain import ACROSS, Chain, Strided
+from solutions.epilogue.chain import ACROSS, WORDS, Chain, Strided
 from solutions.epilogue.operations import OPERATIONS
 from solutions.runtime.plan import C_TYPES
 
@@ -71,7 +71,7 @@ class _Writer:
                 yield "" if in_array else f"const float v{index} = {value};"
 
     def is_computed(self, index: int) -> bool:
-        return self.steps[index].operation not in ("constant", "value")
+        return self.steps[index].operation not in ("constant", "value", WORDS)
 
     def prefetches(self) -> Iterator[str]:
         """An operand with a value for each of the chain's comes from DRAM, and any other from the caches."""
@@ -137,7 +137,9 @@ class _Writer:
         )
         yield from (f"{CELLS} {line} }}" for line in self.stores(False))
         for place, (index, _) in enumerate(chain.totals, first_total):
-            yield f"{CELLS} write_part(tensors[{place}], t, i, v{index}[i]); }}" * (not self.by_channel[index])
+            words = self.steps[index].inputs if self.steps[index].operation == WORDS else [index]
+            written = f"write_part(tensors[{place}], t, i, {{{', '.join(map(self.name, words))}}});"
+            yield f"{CELLS} {written} }}" * (not self.by_channel[index])
 
 
 def tensors_of(chain: Chain) -> int:

@@ -20,7 +20,7 @@ class Fusion(NamedTuple):
     other_bytes: int = 0  # Those that the device code itself reads and writes.
     sample_operands: int = 0  # Those of its operands that vary by sample and channel alone.
     across_channels: int = 0  # The reductions for which a tile must hold every channel.
-    channel_totals: int = 0  # Those of which each tile leaves a partial result.
+    channel_totals: int = 0  # The words that each tile leaves for each cell, as partial results across its channels.
     partial_words: int = 0  # What each channel takes in each partial result of the totals over space.
     prologue: Entry | None = None
     pool: tuple[Window, ...] = ()  # Along d, h and w, over the layer's target.

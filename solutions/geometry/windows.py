@@ -89,10 +89,11 @@ def _transposed_windows(extents: Sequence[int], kernel: Sequence[int], a: Argume
             f"output_padding {tuple(a.output_padding)} must be smaller than either stride "
             f"{tuple(a.stride)} or dilation {tuple(a.dilation)} on each axis"
         )
-    axes = zip(extents, kernel, a.stride, a.dilation, a.padding, a.output_padding, strict=True)
+    pads = a.padding[: len(extents)], a.padding[-len(extents) :]  # Those of a cropped layer differ at the two ends.
+    axes = zip(extents, kernel, a.stride, a.dilation, *pads, a.output_padding, strict=True)
     windows = tuple(
-        _window(size, step, gap, pad, (small - 1) * step - 2 * pad + gap * (size - 1) + extra + 1, small)
-        for small, size, step, gap, pad, extra in axes
+        _window(size, step, gap, before, (small - 1) * step - before - after + gap * (size - 1) + extra + 1, small)
+        for small, size, step, gap, before, after, extra in axes
     )
     if any(window.extent < 1 for window in windows):
         raise ValueError(

@@ -16,8 +16,20 @@ from solutions.graph.cutting import IDENTITIES, MOMENTS
 from solutions.graph.editing import VIEWS, Editor, aten, kind_of, value_of
 from solutions.graph.lowering import LOWERINGS
 from solutions.graph.pools import KINDS, REDUCTIONS
+from solutions.graph.slices import SPLITS
 
-CARRIERS = {*LOWERINGS, *IDENTITIES, *VIEWS, *KINDS, *REDUCTIONS, aten.slice, aten.select, aten.cat, aten.expand}
+CARRIERS = {
+    *LOWERINGS,
+    *IDENTITIES,
+    *VIEWS,
+    *KINDS,
+    *REDUCTIONS,
+    *SPLITS,
+    aten.slice,
+    aten.select,
+    aten.cat,
+    aten.expand,
+}
 
 
 def _may_cancel(node: fx.Node) -> bool:

@@ -9,10 +9,12 @@ from torch import fx
 
 from solutions.geometry import INT32_LIMIT, Arguments, dense
 from solutions.graph import pools
+from solutions.graph.cropping import Crop, cropped
 from solutions.graph.cutting import FLOATS, Cut
-from solutions.graph.editing import Refused, arguments_of, aten, base_of, kind_of, layout_of, value_of
+from solutions.graph.editing import Editor, Refused, aten, base_of, kind_of, layout_of, value_of
 from solutions.graph.grid import Grid
 from solutions.graph.prologue import prologue_of
+from solutions.graph.slices import sliced, whole
 from solutions.ops.convolution import DENSE, DEPTHWISE, TRANSPOSED
 from solutions.ops.fused import FUSED, Block
 from solutions.ops.max_pooling import POOLING
@@ -72,26 +74,8 @@ def pool_after(cut: Cut, several: bool = True) -> pools.Pooled:
     return found
 
 
-def _cropped(node: Any) -> tuple[Arguments, list[fx.Node]]:
-    """Takes the slices that drop outputs which the padding has added, as in a causal layer, out of that padding."""
-    a, nodes, axes = convolution_arguments(node), [node], value_of(node).dim() - 2
-    while a.kind == "dense" and a.padding and [kind_of(user) for user in nodes[-1].users] == [aten.slice]:
-        (user,), padding = nodes[-1].users, list(a.padding) * (2 * axes // len(a.padding))
-        given = arguments_of(user)
-        axis, extent = given["dim"] % (axes + 2) - 2, value_of(nodes[-1]).shape[given["dim"]]
-        kept = range(extent)[given["start"] : given["end"] : given["step"]]
-        if axis < 0 or not kept or kept.step > 1:
-            break
-        padding[axis] -= kept.start * a.stride[axis]
-        padding[axes + axis] -= (extent - kept.stop) * a.stride[axis]
-        if min(padding) < 0:
-            break
-        a, nodes = a._replace(padding=tuple(padding)), [*nodes, user]
-    return a, nodes
-
-
-def _candidate(node: Any, abilities: Collection[str], spared: Collection[fx.Node]) -> Candidate:
-    arguments, (*nodes, root) = _cropped(node) if "elementwise" in abilities else (convolution_arguments(node), [node])
+def _candidate(crop: Crop, abilities: Collection[str], spared: Collection[fx.Node]) -> Candidate:
+    arguments, _, (*nodes, root) = crop
     grid, dtype = Grid(tuple(value_of(root).shape)), value_of(root).dtype
     cut = Cut(root, grid, grid.probe(), dtype).grow(abilities, spared)
     first, operands, target = cut.chain()
@@ -112,7 +96,7 @@ def _candidate(node: Any, abilities: Collection[str], spared: Collection[fx.Node
             block = Block(block.arguments, dense(grid.size, False), target, first, found.pool, second)
             operands, nodes = operands + more, list(dict.fromkeys([*nodes, *cut.held, *cut.totals]))
     block = block._replace(given=tuple(map(layout_of, operands)))
-    return Candidate(block, (*node.args[:3], operands), cut, nodes, cut.left)
+    return Candidate(block, (*crop.nodes[0].args[:3], operands), cut, nodes, cut.left)
 
 
 def candidates(node: Any, spared: Collection[fx.Node] = ()) -> Iterator[Candidate]:
@@ -120,11 +104,13 @@ def candidates(node: Any, spared: Collection[fx.Node] = ()) -> Iterator[Candidat
     size = value_of(node).shape
     able = value_of(node).dtype in FLOATS and max(size[0], size[2:].numel()) < INT32_LIMIT
     prologue = prologue_of(node, is_in_memory) if able else None  # From any other value, it would save no pass.
+    editor, bare = Editor(node), Crop(convolution_arguments(node), whole(node.args[0]), [node])
     for abilities in RUNGS if able else RUNGS[-1:]:
-        found = _candidate(node, abilities, spared)
+        crop = cropped(bare) if "elementwise" in abilities else bare
+        found = _candidate(crop, abilities, spared)
+        x, weight, bias, operands = found.inputs
         if prologue:
-            _, weight, bias, operands = found.inputs
-            inputs = prologue.source, weight, bias, [*prologue.operands, *operands]
+            inputs = sliced(editor, prologue.source, crop.read), weight, bias, [*prologue.operands, *operands]
             block = found.block._replace(prologue=prologue.chain, given=tuple(map(layout_of, inputs[-1])))
             yield found._replace(block=block, inputs=inputs, nodes=[*prologue.nodes, *found.nodes])
-        yield found
+        yield found._replace(inputs=(sliced(editor, x, crop.read), weight, bias, operands))

@@ -79,11 +79,11 @@ def _spared(whole: Candidate) -> list[fx.Node]:
     return found
 
 
-def bare_clocks(node: Any, nbytes: float, launches: int) -> float:
+def bare_clocks(node: Any, nbytes: float = 0, launches: int = 0) -> float:
     """Estimates a convolution with nothing fused, after some launches that move this many bytes in all."""
     layer = _layer(_bare(node), *node.args[:2])
     choice = _best(layer)
-    return choice.clocks + launches * _pass_clocks(layer, nbytes / launches) if choice else math.inf
+    return choice.clocks + launches * _pass_clocks(layer, nbytes / max(launches, 1)) if choice else math.inf
 
 
 def choose(node: Any) -> Chosen:

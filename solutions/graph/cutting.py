@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from solutions.epilogue.chain import Chain, Step, Strided
+from solutions.epilogue.chain import WORDS, Chain, Step, Strided
 from solutions.geometry import Layout, dense
 from solutions.graph import lowering
 from solutions.graph.editing import PERMUTATIONS, VIEWS, Editor, Refused, arguments_of, aten, kind_of, value_of
@@ -155,8 +155,9 @@ class Cut:
             raise Refused("it reduces a part of the channels or of space")
         elif "across" in abilities:
             self._reduce_channels(node, value, probe, dims)
-        elif kind and "channel totals" in abilities:
-            self.totals[node] = Total(lowering.apply(f"{kind} across channels", value).index, kind, atoms, CHANNEL)
+        elif "channel totals" in abilities:
+            part = lowering.apply(f"{kind} across channels", value) if kind else _moments_of_tile(value)
+            self.totals[node] = Total(part.index, kind or "moments", atoms, CHANNEL)
         else:
             raise Refused("no kernel for this layer holds all channels as quickly")
 
@@ -167,8 +168,7 @@ class Cut:
         total = lowering.apply(f"{REDUCTIONS.get(kind, 'sum')} across channels", value)
         results = [total * (1 if kind in (aten.sum, aten.amax, aten.amin) else 1 / channels)]
         if kind in MOMENTS:
-            squares = lowering.apply("sum across channels", (value - results[0]) * (value - results[0]))
-            results.insert(0, squares * reciprocal_count(channels, given))
+            results.insert(0, _squares(value, results[0]) * reciprocal_count(channels, given))
         owners = owners_of(node)
         self.held |= {owner: Held(results[index], probe, value_of(owner).dtype) for owner, index in owners.items()}
         self.pairs |= {node} - owners.keys()
@@ -202,6 +202,16 @@ class Cut:
         nodes, tensors = [node for node, _ in self.operands], tuple(tensor for _, tensor in self.operands)
         chain, used = Chain(self.steps.frozen(), tensors, kept, tuple(outputs), totals).pruned()
         return chain, [nodes[index] for index in used], target
+
+
+def _squares(value: lowering.Value, mean: lowering.Value) -> lowering.Value:
+    return lowering.apply("sum across channels", (value - mean) * (value - mean))
+
+
+def _moments_of_tile(value: lowering.Value) -> lowering.Value:
+    count, total = (lowering.apply("sum across channels", each) for each in (value.steps.value(1), value))
+    mean = total * lowering.apply("reciprocal", count)
+    return lowering.apply(WORDS, count, mean, _squares(value, mean))
 
 
 def owners_of(node: fx.Node) -> dict[fx.Node, Any]:

@@ -15,7 +15,7 @@ from solutions.runtime import torch_private
 COMPOSITES = """
     native_batch_norm cudnn_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional native_group_norm
     native_layer_norm _fused_rms_norm _softmax _log_softmax logsumexp linalg_vector_norm log_sigmoid_forward celu
-    hardshrink softshrink addcmul addcdiv lerp nan_to_num logit isinf std std_mean aminmax nansum
+    hardshrink softshrink addcmul addcdiv lerp nan_to_num logit isinf std std_mean aminmax nansum glu
 """
 BROADCASTING = LOWERINGS.keys() - {aten._prelu_kernel}
 FILLED = {
@@ -28,11 +28,18 @@ FILLED = {
 }
 
 
+def _rrelu(
+    x: Any, noise: Any, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, _: Any = None
+) -> Any:
+    """In eval mode it draws nothing."""
+    return NotImplemented if training else (aten.leaky_relu(x, (lower + upper) / 2), noise)
+
+
 @functools.cache
 def table() -> dict[Any, Any]:
     found = torch_private.decompositions([getattr(aten, name) for name in COMPOSITES.split()])
     assert not any(each.overloadpacket in LOWERINGS for each in found)
-    return found
+    return found | {aten.rrelu_with_noise_functional.default: _rrelu}
 
 
 def _plain_extremes(graph: fx.Graph) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from solutions.epilogue.chain import Step
-from solutions.graph.editing import Refused, aten
+from solutions.graph.editing import aten
 
 
 class Steps(dict[str, tuple[int, Step]]):
@@ -61,9 +61,26 @@ def _above(x: Value, border: Any, above: Any, otherwise: Any) -> Value:
     return apply("where", apply("lt", border, x), above, otherwise)
 
 
+def _is_below(rest: Value, y: Any) -> Value:
+    """Says whether a quotient that leaves this rest was negative and cut short, so that its floor lies one lower."""
+    return apply("lt", rest * apply("copysign", rest.steps.value(1), y), 0)
+
+
+def _remainder(x: Any, y: Any) -> Value:
+    rest = apply("fmod", x, y)
+    return apply("where", _is_below(rest, y), rest + y, rest)
+
+
+def _floor_divide(x: Any, y: Any) -> Value:
+    """The floor of the rounded quotient would be one too high just under a whole number."""
+    rest = apply("fmod", x, y)
+    whole = apply("round", apply("div", x - rest, y)) - _is_below(rest, y)
+    return apply("where", apply("eq", rest.steps.value(y), 0), apply("div", x, y), whole)
+
+
 def _divide(x: Value, y: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode:
-        raise Refused("it rounds its quotient")
+        return _floor_divide(x, y) if rounding_mode == "floor" else apply("trunc", apply("div", x, y))
     # PyTorch's own kernel multiplies by the reciprocal of a number too.
     return x * (apply("reciprocal", y) if isinstance(y, Value) else 1 / y if y else math.copysign(math.inf, y))
 
@@ -92,9 +109,21 @@ def _leaky_relu(x: Value, slope: float = 0.01) -> Value:
 
 
 def _round(x: Value, decimals: int = 0) -> Value:
-    if decimals:
-        raise Refused("it rounds to decimals")
-    return apply("round", x)
+    if decimals < 0:
+        return apply("round", apply("div", x, 10.0**-decimals)) * 10.0**-decimals
+    return apply("div", apply("round", x * 10.0**decimals), 10.0**decimals) if decimals else apply("round", x)
+
+
+def _log_add_exp(x: Value, y: Value, base: float = math.e) -> Value:
+    """Equal infinities have no difference."""
+    distance = apply("where", apply("eq", x, y), 0, apply("abs", x - y))
+    return apply("maximum", x, y) + apply("softplus", distance * -math.log(base)) * (1 / math.log(base))
+
+
+def _times_log(name: str, x: Any, y: Any) -> Value:
+    """A factor of zero gives zero, unless `y` is NaN."""
+    x, y = map((x if isinstance(x, Value) else y).steps.value, (x, y))
+    return apply("where", apply("eq", x, 0) * apply("eq", y, y), 0, x * apply(name, y))
 
 
 def _plain(name: str) -> Callable[..., Value]:
@@ -107,7 +136,8 @@ def _is_true(x: Any) -> Any:
 
 _SAME = """
     neg abs maximum minimum fmax fmin lt le eq ne where floor ceil trunc reciprocal rsqrt sqrt exp exp2 expm1 sigmoid
-    tanh atanh mish hardswish log log2 log10 log1p erf sin cos tan
+    mish hardswish log log2 log10 log1p erf erfc lgamma sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh
+    atan2 hypot fmod copysign
 """
 # Each takes its operator's arguments, with a Value in place of each tensor.
 LOWERINGS: dict[Any, Callable[..., Value]] = {
@@ -117,13 +147,27 @@ LOWERINGS: dict[Any, Callable[..., Value]] = {
     aten.rsub: lambda x, y, alpha=1: y - x * alpha,
     aten.mul: lambda x, y: x * y,
     aten.div: _divide,
+    aten.floor_divide: _floor_divide,
+    aten.remainder: _remainder,
     aten.pow: _power,
+    aten.logaddexp: _log_add_exp,
+    aten.logaddexp2: lambda x, y: _log_add_exp(x, y, 2),
+    aten.xlogy: lambda x, y: _times_log("log", x, y),
+    aten.special_xlog1py: lambda x, y: _times_log("log1p", x, y),
+    aten.ldexp: lambda x, y: x * apply("exp2", y),
+    aten.sinc: lambda x: apply("where", x, apply("div", apply("sin", x * math.pi), x * math.pi), 1),
+    aten.deg2rad: lambda x: x * (math.pi / 180),
+    aten.rad2deg: lambda x: x * (180 / math.pi),
+    aten.heaviside: lambda x, at_zero: apply("where", x, apply("lt", 0, x), at_zero),
     aten.round: _round,
     aten.frac: lambda x: x - apply("trunc", x),
     aten.gt: lambda x, y: apply("lt", y, x),
     aten.ge: lambda x, y: apply("le", y, x),
     **dict.fromkeys((aten.sign, aten.sgn), lambda x: apply("lt", 0, x) - apply("lt", x, 0)),
+    aten.signbit: lambda x: apply("lt", apply("copysign", 1, x), 0),
     aten.isnan: lambda x: apply("ne", x, x),
+    aten.isposinf: lambda x: apply("eq", x, math.inf),
+    aten.isneginf: lambda x: apply("eq", x, -math.inf),
     aten.logical_not: lambda x: apply("eq", x, 0),
     aten.logical_and: lambda x, y: _is_true(x) * _is_true(y),
     aten.logical_or: lambda x, y: apply("maximum", _is_true(x), _is_true(y)),

@@ -1,6 +1,7 @@
 """Rewrites a traced graph, so that each convolution runs as a block and each pool that is left runs as our operator."""
 
 import contextlib
+import operator
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -12,6 +13,7 @@ from solutions.graph.blocks import is_convolution, is_in_memory
 from solutions.graph.cutting import IDENTITIES
 from solutions.graph.decompositions import simplify
 from solutions.graph.editing import VIEWS, Editor, Refused, kind_of, layout_of, name_of, tidy, value_of
+from solutions.graph.narrowing import narrowed
 from solutions.ops.families import FAMILIES
 from solutions.ops.fused import FUSED
 from solutions.ops.max_pooling import POOLING
@@ -44,7 +46,10 @@ def _label(node: Any) -> str:
 
 
 def _describe(chosen: choosing.Chosen, plans: list[Plan]) -> str:
-    named = [name_of(node) for node in chosen.candidate.nodes if kind_of(node) not in (*VIEWS, *IDENTITIES, None)]
+    nodes = dict.fromkeys(
+        node.all_input_nodes[0] if node.target is operator.getitem else node for node in chosen.candidate.nodes
+    )
+    named = [name_of(node) for node in nodes if kind_of(node) not in (*VIEWS, *IDENTITIES, None)]
     text = f"{', '.join(named)} became {' and '.join(dict.fromkeys(plan.file for plan in plans))}"
     left = {f"{name_of(node)} ({why})": None for node, why in chosen.candidate.left.items() if not _ends_chains(node)}
     return text + f"; left out: {', '.join(left)}" * bool(left)
@@ -59,9 +64,13 @@ def _convolution(node: Any, found: Rewritten) -> None:
     with contextlib.suppress(Refused, ValueError):
         node, name = folding.fold(node)
         label += f", with {name} {FOLDED}"
-    node = with_late_bias(node)
-    tidy(node.graph)
-    _fuse(node, found, Note(weight, label))
+    parts = [with_late_bias(node)]
+    tidy(parts[0].graph)
+    with contextlib.suppress(Refused, ValueError):
+        parts = narrowed(parts[0])
+        label += ", for a slice" * (len(parts) > 1 or value_of(parts[0]).shape != value_of(node).shape)
+    for part in parts:
+        _fuse(part, found, Note(weight, label))
 
 
 def _fuse(node: Any, found: Rewritten, title: Note, purpose: str = "") -> None:

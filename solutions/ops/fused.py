@@ -66,13 +66,14 @@ class Block(NamedTuple):
         read = self.first.operands + self.second.operands
         across = sum(chain.is_across(i) for chain in (self.first, self.second) for i in range(len(chain.steps)))
         over_space = [kind for step, kind in self.last.totals if not self.last.is_across(step)]
+        in_parts = sum(TOTAL_WORDS[kind] for step, kind in self.last.totals if self.last.is_across(step))
         fusion = Fusion(
             source_of(self.prologue, self.first, kind, self.second, target),
             stores=self.last.kept is not None,
             other_bytes=sum(tensor.nbytes for tensor in (*read, *(each for _, each in self.last.outputs))),
             sample_operands=sum(each.layout.size[0] > each.layout.size[2] == 1 for each in read),
-            across_channels=across - (len(self.last.totals) - len(over_space)),
-            channel_totals=len(self.last.totals) - len(over_space),
+            across_channels=0 if in_parts else across,
+            channel_totals=in_parts,
             partial_words=sum(TOTAL_WORDS[kind] for kind in over_space),
             prologue=None if self.prologue.is_empty else _entry(self.prologue),
         )

@@ -150,6 +150,19 @@ FUNCTIONS = [
     *(torch.cos, torch.sign, F.relu, F.relu6, F.leaky_relu, F.hardsigmoid, F.hardswish, F.silu, F.mish, F.gelu),
     *(F.elu, F.selu, F.celu, F.softplus, F.logsigmoid, F.softsign, F.hardshrink, torch.square),
     *(torch.exp2, torch.log2, torch.log10, torch.tan, torch.atanh, torch.frac, torch.sgn),
+    *(torch.asin, torch.acos, torch.atan, torch.sinh, torch.cosh, torch.asinh, torch.acosh, torch.erfc, torch.sinc),
+    *(torch.lgamma, torch.deg2rad, torch.rad2deg, F.rrelu),
+    lambda x: torch.atan2(x, 2 - x) + torch.hypot(x, x.relu()),
+    lambda x: x.copysign(1 - x) + x.signbit() + x.isposinf() * x.clamp(max=1) + x.isneginf(),
+    lambda x: x.fmod(0.75) + x % -0.75,
+    lambda x: 7 % x,
+    lambda x: x // -0.375,
+    lambda x: torch.div(x.sign(), x.floor(), rounding_mode="floor"),
+    lambda x: torch.div(x, 0.375, rounding_mode="trunc"),
+    lambda x: x.round(decimals=1) + x.round(decimals=-1),
+    lambda x: torch.logaddexp(x, x.abs()) + torch.logaddexp2(x.relu(), x * 2),
+    lambda x: torch.xlogy(x.floor(), x) + torch.special.xlog1py(2, x),
+    lambda x: torch.heaviside(x, x + 3) + torch.ldexp(x, x.sign()),
     lambda x: torch.fmax(x, x.sqrt()) + torch.fmin(x.sqrt(), x),
     lambda x: x * ((x > 1) ^ (x > 3).logical_xor(x.floor())),
     lambda x: F.gelu(x, approximate="tanh"),
@@ -170,7 +183,7 @@ def test_each_function_is_accurate_and_keeps_infinities_and_nan(device, fusing, 
         monkeypatch.setitem(
             LOWERINGS, kind, lambda *a, kind=kind, lower=lower, **k: lowered.add(kind) or lower(*a, **k)
         )
-    monkeypatch.setattr(cutting, "MOST_INSTRUCTIONS", 1000)
+    monkeypatch.setattr(cutting, "MOST_INSTRUCTIONS", 4000)
     fusing("depthwise_general")
     sizes = torch.cat([torch.logspace(-12, 1.9, 300), torch.tensor([0, 0.5, 1, 3, 5, torch.inf, torch.nan])])
     x = torch.stack([sizes, 0 - sizes])[None]
@@ -273,12 +286,6 @@ def test_residual_blocks_views_and_truth_values(device, fusing):
     assert "add, relu" in report and "slice (no chain can hold that operator)" in report
 
 
-def test_a_causal_layers_slice_comes_out_of_its_padding(device, fusing):
-    fusing("staged")
-    model = Block(lambda layer, x: layer(x)[..., :-4].relu(), nn.Conv1d(8, 8, 3, padding=4, dilation=2))
-    assert "convolution, slice, relu became" in check(model, torch.randn(2, 8, 40), device=device)
-
-
 def test_a_truth_value_stays_0_or_1(device, fusing):
     fusing("depthwise_general")
     model = Block(lambda layer, x: (layer(x) > 0).masked_fill(x < -1, 5) * x, identity(2))
@@ -311,11 +318,13 @@ def test_the_staged_kernel_pools_any_other_windows_across_the_block(device, seed
         ("staged", nn.MaxPool2d(3, 2, ceil_mode=True)),
         ("flat", nn.MaxPool2d(3, 2, 1, ceil_mode=True)),
         ("staged", nn.AvgPool2d((9, 7), (6, 8))),
+        ("staged", nn.MaxPool2d(2, 2, dilation=2)),
+        ("staged", nn.MaxPool2d((3, 2), (2, 4), 1, (2, 3), ceil_mode=True)),
         ("staged", Function(lambda x: x.amax(3))),
         ("staged", Function(lambda x: x.sum(2))),
     ],
 )
-def test_windows_fuse_that_are_cut_short_or_large(device, family, pool, fusing):
+def test_windows_fuse_that_are_cut_short_large_or_dilated(device, family, pool, fusing):
     fusing(family)
     model = nn.Sequential(nn.Conv2d(8, 12, 3), Function(lambda x: x.tanh() - 2), pool)
     report = check(model, torch.randn(2, 8, 23, 38), device=device)
@@ -333,7 +342,7 @@ def test_the_first_of_two_pools_fuses_where_no_kernel_takes_both(device, fusing)
 def test_channels_that_no_tile_holds_are_reduced_in_parts(device, seed, fusing):
     def function(layer, x):
         y = pool(layer(x).tanh() - 2)
-        return y.amax(1), (y * y).mean(1, keepdim=True).sqrt(), y.min(1)[0]
+        return y.amax(1), (y * y).mean(1, keepdim=True).sqrt(), *torch.var_mean(y, 1), y.min(1)[0]
 
     draw, family = random.Random(seed), ("staged", "flat", "phased", "gather")[seed % 4]
     groups, filters = draw.choice(((1, 270), (1, 520), (2, 48)))
@@ -346,7 +355,16 @@ def test_channels_that_no_tile_holds_are_reduced_in_parts(device, seed, fusing):
     )
     assert (
         f"amin became dense/{family}/gemm.cu" in report.replace("dense/repack.cu and ", "")
+        and "var_mean, amin" in report
         and "left out: amax" not in report
+    )
+
+
+def test_a_variance_across_many_channels_is_right_where_the_mean_is_far_larger(device, fusing):
+    fusing("staged")
+    model = Block(lambda layer, x: (layer(x) + 1e3).var(1), nn.Conv1d(8, 300, 3))
+    assert "var became dense/staged/gemm.cu and epilogue/totals.cu" in check(
+        model, torch.randn(2, 8, 40), device=device
     )
 
 

@@ -1,0 +1,58 @@
+"""Reads the nodes that keep a range of one dimension: slices, selections, and the parts of a split."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from torch import fx
+
+from solutions.graph.editing import Editor, arguments_of, aten, kind_of, value_of
+
+SPLITS = aten.split, aten.split_with_sizes, aten.unbind
+Ranges = tuple[range, ...]  # What is kept of each dimension.
+
+
+def whole(node: fx.Node) -> Ranges:
+    return tuple(map(range, value_of(node).shape))
+
+
+def kept_by(node: Any, inner: Ranges) -> Ranges:
+    """Takes ranges of a slice's result, and returns the same elements as ranges of its input."""
+    given, outer = arguments_of(node), list(inner)
+    dim = given["dim"]
+    kept, part = whole(node.args[0])[dim][given["start"] : given["end"] : given["step"]], inner[dim]
+    outer[dim] = kept[part.start : part.stop : part.step]
+    return tuple(outer)
+
+
+def is_exposed(node: fx.Node) -> bool:
+    """Says whether the graph returns the node or a view of it, or addresses its memory. It then has to stay a view."""
+    views = (user for user in node.users if getattr(user.target, "is_view", False) or user.target is operator.getitem)
+    return any(user.op == "output" or kind_of(user) is aten.as_strided for user in node.users) or any(
+        map(is_exposed, views)
+    )
+
+
+def sliced(editor: Editor, node: fx.Node, ranges: Sequence[range]) -> fx.Node:
+    for dim, (kept, every) in enumerate(zip(ranges, whole(node), strict=False)):
+        if kept != every:
+            node = editor.call(aten.slice.Tensor, node, dim, kept.start, kept.stop, kept.step)
+    return node
+
+
+def _part(editor: Editor, node: Any, start: int, length: int) -> fx.Node:
+    dim = arguments_of(node)["dim"]
+    part = editor.call(aten.slice.Tensor, node.args[0], dim, start, start + length)
+    return editor.call(aten.squeeze.dim, part, dim) if kind_of(node) in (aten.select, aten.unbind) else part
+
+
+def as_slices(node: Any) -> None:
+    """Makes a slice of a selection, and of each part of a split."""
+    editor, given = Editor(node), arguments_of(node)
+    if kind_of(node) is aten.select:
+        return editor.replace(node, _part(editor, node, whole(node.args[0])[given["dim"]][given["index"]], 1))
+    lengths = [1 if kind_of(node) is aten.unbind else part.shape[given["dim"]] for part in value_of(node)]
+    starts = [0, *itertools.accumulate(lengths)]
+    for user in [user for user in node.users if user.target is operator.getitem]:
+        editor.replace(user, _part(editor, node, starts[user.args[1]], lengths[user.args[1]]))
