@@ -10,7 +10,7 @@ from torch import fx
 
 from solutions.graph import choosing, pools
 from solutions.graph.blocks import OURS, convolution_arguments
-from solutions.graph.cutting import MOMENTS
+from solutions.graph.cutting import FLOATS, MOMENTS
 from solutions.graph.editing import Editor, Refused, aten, base_of, kind_of, tidy, value_of
 from solutions.graph.lowering import LOWERINGS
 from solutions.graph.slices import SPLITS, Ranges, as_slices, is_exposed, kept_by, sliced, whole
@@ -98,6 +98,8 @@ def _replace(old: fx.Node, new: fx.Node) -> None:
 
 def narrowed(node: Any) -> list[fx.Node]:
     """Returns the convolutions that take the node's place. Raises Refused if there are none, or they would not pay."""
+    if value_of(node).dtype not in FLOATS or not value_of(node.args[0]).numel():
+        raise Refused("it is empty, or of another type than a chain works in")
     uncut = _uncut(node)
     for user in [user for each in uncut for user in each.users if kind_of(user) in (aten.select, *SPLITS)]:
         as_slices(user)
@@ -110,7 +112,7 @@ def narrowed(node: Any) -> list[fx.Node]:
         results = [copies.of(end, whole(end)) for end in ends]
         fuses = all(any(kind_of(user) in FUSABLE for user in _users(end)) for end in ends)
         saved = 2 * max(value_of(end).nbytes for end in ends) * fuses
-        if sum(map(choosing.bare_clocks, copies.convolutions)) > choosing.bare_clocks(node, saved, fuses):
+        if sum(map(choosing.bare_clocks, copies.convolutions)) >= choosing.bare_clocks(node, saved, fuses):
             raise Refused("it is quicker as it is")
         for end, result in zip(ends, results, strict=True):
             _replace(end, result)

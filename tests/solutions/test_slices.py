@@ -9,6 +9,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
+import solutions
 from solutions.geometry import windows_of
 from solutions.graph import choosing, compiling, cropping, rewriting
 from solutions.graph.blocks import convolution_arguments
@@ -109,6 +110,13 @@ def test_a_slice_stays_that_is_returned_or_cuts_through_a_group(device, function
     narrowing("stencil")
     model = Block(lambda layer, x: function(layer(x)), nn.Conv1d(4, 8, 3, groups=4))
     assert "(no chain can hold that operator)" in check(model, torch.randn(2, 4, 20), device=device, error=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.complex64])
+def test_a_layer_of_another_type_stays_whole(dtype, narrowing):
+    x, weight = (torch.randint(5, size).to(dtype) for size in ((2, 3, 9), (4, 3, 2)))
+    model = Block(lambda x: torch.mul(*F.conv1d(x, weight).chunk(2, 1)))
+    assert torch.equal(model(x), solutions.fuse(model)(x))
 
 
 @pytest.mark.parametrize(("channels", "filters", "splits"), [(16, 256, True), (512, 16, False)])
