@@ -10,6 +10,7 @@ from solutions.graph.editing import Editor, arguments_of, aten, kind_of, tidy, v
 from solutions.graph.lowering import LOWERINGS
 from solutions.graph.norms import decompose_running_norms
 from solutions.graph.pools import simplify_pools
+from solutions.graph.slices import anchor_strided_views
 from solutions.runtime import torch_private
 
 COMPOSITES = """
@@ -79,6 +80,7 @@ def _free_constants(graph: fx.Graph) -> None:
 
 def simplify(graph: fx.Graph) -> None:
     decompose_running_norms(graph)
+    anchor_strided_views(graph)
     _plain_extremes(graph)
     simplify_pools(graph)
     _drop_expansions(graph)

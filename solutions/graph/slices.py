@@ -26,12 +26,28 @@ def kept_by(node: Any, inner: Ranges) -> Ranges:
     return tuple(outer)
 
 
+def _is_view(node: Any) -> bool:
+    return getattr((node.args[0] if node.target is operator.getitem else node).target, "is_view", False)
+
+
 def is_exposed(node: fx.Node) -> bool:
     """Says whether the graph returns the node or a view of it, or addresses its memory. It then has to stay a view."""
-    views = (user for user in node.users if getattr(user.target, "is_view", False) or user.target is operator.getitem)
     return any(user.op == "output" or kind_of(user) is aten.as_strided for user in node.users) or any(
-        map(is_exposed, views)
+        map(is_exposed, filter(_is_view, node.users))
     )
+
+
+def _owner(node: Any) -> fx.Node:
+    return _owner(node.args[0]) if _is_view(node) else node
+
+
+def anchor_strided_views(graph: fx.Graph) -> None:
+    """Makes `as_strided` of a view read the tensor that owns the memory. Inductor would lose the view's offset."""
+    for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
+        owner, result = _owner(node), value_of(node)
+        # An input's offset may differ from call to call.
+        if owner.op == "call_function" and value_of(owner).dtype == result.dtype:
+            node.args, node.kwargs = (owner, list(result.shape), list(result.stride()), result.storage_offset()), {}
 
 
 def sliced(editor: Editor, node: fx.Node, ranges: Sequence[range]) -> fx.Node:

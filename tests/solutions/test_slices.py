@@ -15,6 +15,7 @@ from solutions.graph import choosing, compiling, cropping, rewriting
 from solutions.graph.blocks import convolution_arguments
 from solutions.graph.editing import aten
 from solutions.graph.slices import whole
+from solutions.runtime import torch_private
 from tests.solutions.oracle import DTYPES, seeds
 from tests.solutions.test_chains import Block, Operand, check
 
@@ -101,7 +102,6 @@ def test_each_part_of_a_split_gets_a_convolution(device, layer, function, lines,
     [
         lambda y: y.relu().chunk(2, 1),
         lambda y: y[:, :, 1:].transpose(1, 2),
-        lambda y: y[:, 1:].as_strided((5,), (3,)).exp(),
         lambda y: y[:, 1:].exp(),
         lambda y: y[:, :4].exp() + y.sum(),
     ],
@@ -110,6 +110,24 @@ def test_a_slice_stays_that_is_returned_or_cuts_through_a_group(device, function
     narrowing("stencil")
     model = Block(lambda layer, x: function(layer(x)), nn.Conv1d(4, 8, 3, groups=4))
     assert "(no chain can hold that operator)" in check(model, torch.randn(2, 4, 20), device=device, error=1e-5)
+
+
+def test_as_strided_reads_the_memory_behind_a_slice(device, narrowing, monkeypatch):
+    def function(layer, x):
+        y = layer(x)
+        views = y[:, 1:], y.relu().chunk(2, 1)[1], (x * 2)[1].t()
+        return tuple(view.as_strided((5,), (3,), offset).exp() for view in views for offset in (None, 7))
+
+    narrowing("stencil")
+    rewrite = compiling._compiled
+
+    def with_inductor(module, values, lines):
+        rewrite(module, values, lines)
+        return torch_private.compile_with_inductor(module, values)
+
+    if device == "cpu":
+        monkeypatch.setattr(compiling, "_compiled", with_inductor)
+    check(Block(function, nn.Conv1d(4, 8, 3, groups=4)), torch.randn(2, 4, 20), device=device, error=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.complex64])
