@@ -46,7 +46,11 @@ def wait_for(condition, process):
 def start(flags, tmp_path, **keywords):
     (tmp_path / "hold").touch()
     command = [sys.executable, "-m", "harness.batch", *flags, "--no-timing", "--jobs", "2"]
-    return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, **keywords)
+    # A shell's background job ignores SIGINT, and so would its children.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, **keywords)
+    signal.signal(signal.SIGINT, handler)
+    return process
 
 
 def test_every_line_gets_a_verdict_or_an_error_and_baselines_are_timed_once(flags, tmp_path, device, capfd):
