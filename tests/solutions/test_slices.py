@@ -102,6 +102,7 @@ def test_each_part_of_a_split_gets_a_convolution(device, layer, function, lines,
     [
         lambda y: y.relu().chunk(2, 1),
         lambda y: y[:, :, 1:].transpose(1, 2),
+        lambda y: y[:, 1:].as_strided((5,), (3,)).exp(),
         lambda y: y[:, 1:].exp(),
         lambda y: y[:, :4].exp() + y.sum(),
     ],
