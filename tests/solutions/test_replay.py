@@ -117,6 +117,44 @@ def test_compiled_autograd_plays_each_layers_own_tapes(launches):
         assert launches.count("pointwise/product.cu") == 3
 
 
+def test_compiled_autograd_takes_a_pool_with_indices_and_frozen_weights(launches):
+    def gradient(library, layer):
+        x = given.detach().requires_grad_()
+        y, indices = library.max_pool2d(lower(layer.requires_grad_(False), x).float(), 2, return_indices=True)
+        assert not indices.requires_grad
+        with torch._dynamo.config.patch(compiled_autograd=True):
+            torch.compile(lambda: y.backward(torch.ones_like(y)), backend="aot_eager")()
+        return x.grad
+
+    given, (ours, theirs) = sample("cpu"), pair("cpu", bias=False)
+    torch.compiler.reset()
+    gradient(solutions, ours)
+    torch.testing.assert_close(gradient(solutions, ours), gradient(nn.functional, theirs), **ROUGH)
+
+
+def test_a_node_is_named_and_freed_and_its_output_may_change_in_place(device, launches):
+    def gradients(model):
+        y = lower(model, x).mul_(2)
+        found = torch.autograd.grad(y, [x, *model.parameters()], dy)
+        with pytest.raises(RuntimeError, match="a second time"):
+            y.backward(dy)
+        return found
+
+    models, x, dy = pair(device), sample(device), cotangent(device)
+    torch.testing.assert_close(*map(gradients, models), **ROUGH)
+    assert lower(models[0], x).grad_fn.name() == "kernelgauge::routed_backward"
+    assert lower(models[0].requires_grad_(False), x.detach()).grad_fn is None
+
+
+@pytest.mark.skipif(not hasattr(torch.autograd.graph, "node_creation_hook"), reason="this torch has no such hook")
+def test_a_hook_hears_of_a_new_node(launches):
+    model, x, nodes = pair("cpu")[0], sample("cpu"), []
+    lower(model, x)
+    with torch.autograd.graph.node_creation_hook(nodes.append):
+        y = lower(model, x)
+    assert nodes.count(y.grad_fn) == 1
+
+
 def test_autograds_checks_and_a_hooks_error_come_through(launches):
     def refuse(tensor):
         raise KeyError("full")
