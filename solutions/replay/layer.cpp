@@ -20,7 +20,6 @@ namespace {
 
 constexpr int kInputs = 3;
 
-// The engine gives each gradient its input's type.
 Tensors gradients_of(const Handle& layer, const Tensors& cotangents, at::Tensor x, at::Tensor kept, int64_t wanted) {
   Tensors gradients;
   if (cotangents[0].defined()) {
@@ -29,13 +28,13 @@ Tensors gradients_of(const Handle& layer, const Tensors& cotangents, at::Tensor 
     gradients = played ? std::move(*played) : layer->derive({operands.begin(), operands.end()}, wanted);
   }
   gradients.resize(kInputs);
+  // The engine gives each gradient its input's type.
   if (cotangents.size() > 1 && cotangents[1].defined())
     gradients[1] = gradients[1].defined() ? gradients[1].add(cotangents[1]) : cotangents[1];
   return gradients;
 }
 
-// torch::autograd::Function would cost the host a tenth more for both passes, and so lose to PyTorch's own small
-// layers.
+// torch::autograd::Function would cost the host several microseconds more, and so lose to PyTorch's small layers.
 struct Backward : Node {
   Handle layer;
   SavedVariable x, kept;

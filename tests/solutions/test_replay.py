@@ -101,11 +101,15 @@ def test_a_second_derivative_reaches_the_weights_through_their_cast(device, laun
     assert launches
 
 
+def compiled_backward(y, dy):
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: y.backward(dy), backend="aot_eager")()
+
+
 def test_compiled_autograd_plays_each_layers_own_tapes(launches):
     def gradients(model):
         y = lower(model, x := given.detach().requires_grad_())
-        with torch._dynamo.config.patch(compiled_autograd=True):
-            torch.compile(lambda: y.backward(dy), backend="aot_eager")()
+        compiled_backward(y, dy)
         return x.grad, model.weight.grad, model.bias.grad
 
     given, dy = sample("cpu"), cotangent("cpu")
@@ -122,8 +126,7 @@ def test_compiled_autograd_takes_a_pool_with_indices_and_frozen_weights(launches
         x = given.detach().requires_grad_()
         y, indices = library.max_pool2d(lower(layer.requires_grad_(False), x).float(), 2, return_indices=True)
         assert not indices.requires_grad
-        with torch._dynamo.config.patch(compiled_autograd=True):
-            torch.compile(lambda: y.backward(torch.ones_like(y)), backend="aot_eager")()
+        compiled_backward(y, torch.ones_like(y))
         return x.grad
 
     given, (ours, theirs) = sample("cpu"), pair("cpu", bias=False)
