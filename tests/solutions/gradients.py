@@ -51,7 +51,7 @@ def check_step(model, x, device, dtype=torch.float32, layout="first", autocast=F
 
     expected = steps(copy.deepcopy(model).to("cpu", torch.float64), lambda each: each.cpu().double())
     eager = control = steps(copy.deepcopy(model), autocast=lower)
-    if dtype == torch.float32 and torch.backends.cudnn.allow_tf32 and device == "cpu":
+    if dtype == torch.float32 and torch.backends.cudnn.allow_tf32:
         control = steps(copy.deepcopy(model).half(), torch.Tensor.half)
     state = copy.deepcopy(model.state_dict())
     found = steps(solutions.fuse(model), autocast=lower)
