@@ -37,10 +37,18 @@ def _update(model: Any, x: torch.Tensor, dy: torch.Tensor | None, optimizer: tor
     x.grad = None
 
 
+def inputs_of(name: str, model: Any, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """A block's output gets a gradient that lies as the output does."""
+    if name not in BLOCKS:
+        return x, None
+    with torch.no_grad():
+        return x.bfloat16().requires_grad_(), torch.randn_like(_result(model, x.bfloat16(), x))
+
+
 def measure(name: str, channels_last: bool, steps: int, report: bool) -> dict[str, Any]:
     """Returns a record, in which each list has the compiler's figure and then ours."""
     model, x = NETWORKS[name].prepared(channels_last)
-    x, dy = (x.bfloat16().requires_grad_(), torch.randn_like(x, dtype=torch.bfloat16)) if name in BLOCKS else (x, None)
+    x, dy = inputs_of(name, model, x)
     torch.compiler.reset()
     ours = solutions.fuse(copy.deepcopy(model))
     models: list[Any] = [torch.compile(model), ours]

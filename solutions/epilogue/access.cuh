@@ -26,6 +26,24 @@ __device__ __forceinline__ Packed<Element, kCount> load_unchanging(const Element
 #endif
 }
 
+// Behind a branch, the compiler would put off the loads and the arithmetic that lead to the store.
+template <class Element, int kCount>
+__device__ __forceinline__ void store_if(bool wanted, const Packed<Element, kCount>& vector, Element* to) {
+#ifndef KG_EMULATED
+  const uint32_t* w = vector.word;
+  if constexpr (kCount * sizeof(Element) == 16) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p st.global.v4.b32 [%0], {%2,%3,%4,%5}; }" ::"l"(to),
+                 "r"(int(wanted)), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+    return;
+  } else if constexpr (kCount * sizeof(Element) == 8) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p st.global.v2.b32 [%0], {%2,%3}; }" ::"l"(to),
+                 "r"(int(wanted)), "r"(w[0]), "r"(w[1]));
+    return;
+  }
+#endif
+  if (wanted) vector.store(to);
+}
+
 // With kVectors the tensor is aligned, and has a vector of up to 16 bytes wherever the target has one, along each axis
 // that it varies along.
 template <class Element, Pitch kSample, Pitch kChannel, Pitch kPosition, bool kVectors>
@@ -48,7 +66,15 @@ struct Access {
   static __device__ __forceinline__ float load(const Strided& tensor, const Tile& t, int i, int j) {
     constexpr int kCells = vector(kPosition, Tile::kCellVector), kChannels = vector(kChannel, Tile::kChannelVector);
     const Element* first = address(tensor, t, i - i % kCells, j - j % kChannels);
-    return element_of<Element>(load_unchanging<Element, kCells * kChannels>(first).word, i % kCells + j % kChannels);
+    const int own = i % kCells + j % kChannels;
+    if constexpr (sizeof(Element) > 1) {
+      return element_of<Element>(load_unchanging<Element, kCells * kChannels>(first).word, own);
+    } else if constexpr (kCells * kChannels > 1) {
+      const auto bytes = load_unchanging<uint16_t, kCells * kChannels / 2>(reinterpret_cast<const uint16_t*>(first));
+      return (bytes.word[own / 4] & 0xffu << own % 4 * 8) != 0;
+    } else {
+      return *first;
+    }
   }
 
   template <class Tile>
@@ -62,9 +88,19 @@ struct Access {
 #endif
   }
 
+  // A value waits in `held` until its vector is whole.
   template <class Tile>
-  static __device__ __forceinline__ void store(const Strided& tensor, const Tile& t, int i, int j, float value) {
+  static __device__ __forceinline__ void store(const Strided& tensor, const Tile& t, int i, int j, float value,
+                                               float (&held)[Tile::kCells][Tile::kChannels]) {
+    constexpr int kCells = vector(kPosition, Tile::kCellVector), kChannels = vector(kChannel, Tile::kChannelVector);
+    held[i][j] = value;
+    if ((i + 1) % kCells || (j + 1) % kChannels) return;
+    i -= kCells - 1, j -= kChannels - 1;
+    float values[kCells * kChannels];
+#pragma unroll
+    for (int e = 0; e < kCells * kChannels; ++e) values[e] = held[i + e % kCells][j + e / kCells];
     const bool owned = kChannel != kNone || Tile::Sharers::is_first();
-    if (owned && t.cells[i].real && t.channel(j).real) *address(tensor, t, i, j) = narrow<Element>(value);
+    store_if(owned && t.cells[i].real && t.channel(j).real, Packed<Element, kCells * kChannels>::round(values),
+             address(tensor, t, i, j));
   }
 };

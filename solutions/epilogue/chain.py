@@ -38,7 +38,13 @@ class Strided(NamedTuple):
         """Says whether it is laid out as the target is, or holds a row of channels for each sample, or one for all."""
         size = self.layout.size
         rows = size[C] > size[2] == 1 and self.layout.has_strides_of(dense(size, False))
-        return rows or (target is not None and (self.layout, self.nbytes) == (target.layout, target.nbytes))
+        return rows or (target is not None and (self.layout == target.layout or self._is_slice_of(target.layout)))
+
+    def _is_slice_of(self, target: Layout) -> bool:
+        """Says whether it is some channels of a wider tensor in channels last, as a concatenation's gradient gives."""
+        (samples, channels, positions), size = self.layout.stride, self.layout.size
+        wider = channels == 1 and positions % 8 == 0 and (size[0] == 1 or samples % 8 == 0)
+        return size == target.size and target.channels_last and size[C] > 1 and wider
 
 
 class Chain(NamedTuple):

@@ -52,6 +52,9 @@ __device__ __forceinline__ void write_part(const Strided& to, const Tile& t, int
   for (int k = 0; k < kWords; ++k) first[(t.part.of_channels * kWords + k) * to.position] = words[k];
 }
 
+template <class Kind>
+struct Total;
+
 // What the partial results of a tile have in common. Each has kWords words, at adjacent positions of its tensor.
 template <class Tile>
 struct Census {
@@ -66,6 +69,11 @@ struct Census {
     count = join_lanes<OfSum, 4, kLanes>(count);
     if constexpr (Tile::kFragments)
       first_lane = (__ffs(__ballot_sync(~0u, t.cells[0].real)) - 1 & 28) + threadIdx.x % 4;
+  }
+
+  template <class Kind>
+  __device__ __forceinline__ Total<Kind> start(int, int) const {
+    return {};
   }
 
   // Of the lanes that share a channel, each of the first few writes one word. Their channels lie side by side.
@@ -103,7 +111,7 @@ struct Total {
 
 // The count, the mean, and the sum of the squared distances from the mean. A tile measures from one of its own values,
 // so that nothing cancels where the mean is far larger than the spread.
-struct OfMoments;
+struct OfMoments {};
 
 template <>
 struct Total<OfMoments> {

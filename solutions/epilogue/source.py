@@ -10,11 +10,14 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+import torch
+
 from solutions.epilogue.chain import ACROSS, WORDS, Chain, Strided
 from solutions.epilogue.operations import OPERATIONS
 from solutions.runtime.plan import C_TYPES
 
-HEADERS = "access", "reductions"
+HEADERS = "access", "running"
+ELEMENTS = C_TYPES | {torch.bool: "bool"}
 WITHOUT_PRODUCT = "add", "sub", "maximum", "minimum", "as_bfloat16", "as_float16"
 CELLS, CHANNELS = (
     f"#pragma unroll\nfor (int {i} = 0; {i} < Tile::k{n}; ++{i}) {{" for i, n in (("i", "Cells"), ("j", "Channels"))
@@ -49,7 +52,7 @@ class _Writer:
     def access(self, tensor: Strided) -> str:
         axes = zip(tensor.layout.size, tensor.layout.stride, strict=True)
         pitches = ["kNone" if size == 1 else "kUnit" if stride == 1 else "kAny" for size, stride in axes]
-        return f"Access<{C_TYPES[tensor.dtype]}, {', '.join(pitches)}, {int(tensor.has_vectors_of(self.target))}>"
+        return f"Access<{ELEMENTS[tensor.dtype]}, {', '.join(pitches)}, {int(tensor.has_vectors_of(self.target))}>"
 
     def site(self, index: int) -> str:
         return f"t, {'i' if self.by_cell[index] else 0}, {'j' if self.by_channel[index] else 0}"
@@ -95,7 +98,8 @@ class _Writer:
     def stores(self, by_channel: bool) -> Iterator[str]:
         for place, (index, tensor) in enumerate(self.chain.outputs, self.first + len(self.chain.operands)):
             if self.by_channel[index] == by_channel:
-                yield f"{self.access(tensor)}::store(tensors[{place}], {self.site(index)}, {self.name(index)});"
+                given = f"tensors[{place}], {self.site(index)}, {self.name(index)}, held{place}"
+                yield f"{self.access(tensor)}::store({given});"
 
     def sweep(self, held: int, results: Sequence[int], inner: Sequence[str], around: Sequence[str] = ("", "")) -> str:
         """Works out `results` from the step that the tile holds, and then runs the `inner` lines on each value."""
@@ -140,11 +144,13 @@ class _Writer:
 
         first_total = self.first + len(chain.operands) + len(chain.outputs)
         totals = [each for each in enumerate(chain.totals, first_total) if self.by_channel[each[1][0]]]
-        starts = [f"Total<{_kind(kind)}> total{place};" for place, (_, kind) in totals]
+        starts = [f"auto total{p} = census.template start<{_kind(k)}>({p - first_total}, j);" for p, (_, k) in totals]
         inner = [*self.stores(True), *(f"total{place}.add(census, i, v{index});" for place, (index, _) in totals)]
         inner += [f"t.at(i, j) = v{chain.kept};"] * (chain.kept is not None)
         ends = [f"total{place}.write(census, tensors[{place}], j);" for place, _ in totals]
-        yield "const Census<Tile> census(t);" * bool(totals)
+        yield "const CensusOf<Tile> census(t);" * bool(totals)
+        outputs = range(first_total - len(chain.outputs), first_total)
+        yield from (f"float held{place}[Tile::kCells][Tile::kChannels];" for place in outputs)
         yield self.sweep(
             held, [i for i in chain.results if self.by_channel[i]], inner, ["\n".join(starts), "\n".join(ends)]
         )
@@ -165,14 +171,19 @@ def source_of(prologue: Chain, first: Chain, pool: str, second: Chain, target: S
     writers = _Writer(prologue), _Writer(first, starts[0], None if pool else target), _Writer(second, starts[1], target)
     entering, summed, pooled = ("\n".join(filter(None, writer.lines())) for writer in writers)
     ahead = "\n".join(writers[1].prefetches())
+    last = second if pool else first
+    kinds = " ".join(f"visit({_kind(kind)}(), {slot});" for slot, (_, kind) in enumerate(last.totals))
     includes = "".join(f'#include "epilogue/{name}.cuh"\n' for name in HEADERS)
     return f"""#define KG_FUSED
 {includes}namespace {{
 struct Fused {{
-static constexpr bool kExists = true, kStores = {int((second if pool else first).kept is not None)};
+static constexpr bool kExists = true, kStores = {int(last.kept is not None)};
 static constexpr bool kPrologue = {int(not prologue.is_empty)}, kPrefetches = {int(bool(ahead))};
-static constexpr int kTensors = {starts[2]};
+static constexpr int kTensors = {starts[2]}, kTotals = {len(last.totals)};
 using Pool = {_kind(pool or "sum")};
+
+template <class Visit>
+static __device__ __forceinline__ void each_total(Visit visit) {{ {kinds} }}
 
 template <Moment kMoment, class Tile>
 static __device__ __forceinline__ void run(const Tile& t, const Strided* tensors) {{
@@ -182,7 +193,7 @@ if constexpr (kMoment == Moment::kEntering) {{
 {ahead}
 }} else if constexpr (kMoment == Moment::kSummed) {{
 {summed}
-}} else {{
+}} else if constexpr (kMoment == Moment::kPooled) {{
 {pooled}
 }}
 }}

@@ -48,16 +48,17 @@ struct TileShape {
   static constexpr bool kFragments = kAreFragments;
 };
 
-// `at(i, j)` is the value of `cells[i]` in `channel(j)`, which the chain may overwrite.
-template <class Shape, class Channels, class Values>
+// `at(i, j)` is the value of `cells[i]` in `channel(j)`, which the chain may overwrite. Its totals go to a Part, or on
+// into those of running.cuh.
+template <class Shape, class Channels, class Values, class Totals>
 struct SumTile : Shape {
   Cell cells[Shape::kCells];
   Channels channel;
   Values at;
-  Part part;
+  Totals part;
 
   template <class Cells>
-  __device__ __forceinline__ SumTile(Cells cell, Channels channel, Values at, Part part)
+  __device__ __forceinline__ SumTile(Cells cell, Channels channel, Values at, Totals part)
       : channel(channel), at(at), part(part) {
 #pragma unroll
     for (int i = 0; i < Shape::kCells; ++i) cells[i] = cell(i);
@@ -65,8 +66,9 @@ struct SumTile : Shape {
 };
 
 // When a kernel shows a tile to the chains. The prologue sees values of the source as they enter, in its channels.
-// Before a tile's sums exist, the chains can have their large operands brought into L2.
-enum class Moment { kEntering, kAhead, kSummed, kPooled };
+// Before a tile's sums exist, the chains can have their large operands brought into L2. Sums that leave for other
+// threads are only mended, and those threads show them again.
+enum class Moment { kEntering, kAhead, kLeaving, kSummed, kPooled };
 
 // A tensor of samples by channels by positions. ops/fused.py packs these, and Further.
 struct Strided {

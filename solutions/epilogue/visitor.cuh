@@ -103,13 +103,15 @@ struct Visitor {
 #endif
 
   // Runs what the chains do at that moment. See tile.cuh for the rest.
-  template <class Shape, Moment kMoment = Moment::kSummed, class Cells, class Channels, class Values>
-  __device__ __forceinline__ void visit(Cells cell, Channels channel, Values at, Part part = {}) const {
+  template <class Shape, Moment kMoment = Moment::kSummed, class Cells, class Channels, class Values,
+            class Totals = Part>
+  __device__ __forceinline__ void visit(Cells cell, Channels channel, Values at, Totals part = {}) const {
 #ifdef KG_MENDS
-    if constexpr (kMoment == Moment::kSummed) mend<Shape>(cell, channel, at);
+    if constexpr (std::is_same_v<Totals, Part> && (kMoment == Moment::kSummed || kMoment == Moment::kLeaving))
+      mend<Shape>(cell, channel, at);
 #endif
 #ifdef KG_FUSED
-    Fused::template run<kMoment>(SumTile<Shape, Channels, Values>(cell, channel, at, part), further.tensors);
+    Fused::template run<kMoment>(SumTile<Shape, Channels, Values, Totals>(cell, channel, at, part), further.tensors);
 #endif
   }
 

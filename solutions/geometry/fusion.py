@@ -26,6 +26,10 @@ class Fusion(NamedTuple):
     source: str = ""  # The device code that epilogue/visitor.cuh calls.
     stores: bool = True  # Whether the kernel stores its target.
     other_bytes: int = 0  # Those that the device code itself reads and writes.
+    streams: int = 0  # Its tensors that vary by position.
+    widest_item: int = 0  # The bytes of an element of the widest of those.
+    strays: bool = False  # Whether any of those lies otherwise than the target.
+    instructions: int = 0  # Those that it takes for each sum.
     sample_operands: int = 0  # Those of its operands that vary by sample and channel alone.
     across_channels: int = 0  # The reductions for which a tile must hold every channel.
     channel_totals: int = 0  # The words that each tile leaves for each cell, as partial results across its channels.

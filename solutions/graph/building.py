@@ -21,6 +21,7 @@ from solutions.graph.nodes.editing import VIEWS, kind_of
 from solutions.graph.nodes.values import fake_of, is_number
 from solutions.graph.report import Report, parameters_of
 from solutions.graph.splice import hoisting
+from solutions.graph.splice.hoisting import Boxed
 from solutions.graph.splice.ranges import Range, open_factors
 from solutions.graph.splice.replaying import replayer
 from solutions.graph.tracing import Traced
@@ -33,8 +34,6 @@ CUDA_GRAPHS = "triton.cudagraphs"  # Inductor's option.
 LEAST_REPLAYED = 8  # Convolutions in a call. Fewer do not repay the build of the C++ that plays tapes.
 NORM_READS = 8  # A norm's second pass reads five tensors or more, and should still be one kernel with what follows it.
 MOST_ROUNDS = 2  # Of timing. A winner can change what the next layer may take in, and so bring on another contest.
-
-Boxed = Callable[[list[Any]], Any]  # It takes a list of its inputs, which it may clear.
 
 
 class Call(NamedTuple):
@@ -101,11 +100,13 @@ class Passes:
         if misleads := not traced.backward and strided.misleads_inductor(forward.graph):
             report.remark(f"runs the rest uncompiled ({strided.MISREAD})")
         replayed = self._replayer(forward) if options.pop(CUDA_GRAPHS, False) else lambda run: run
-        inputs_of = hoisting.hoist_joins(forward.graph)
+        if traced.backward and call.compiles:
+            strided.hold_results(forward.graph)
+        hoisted = hoisting.hoist(forward.graph)
         # Inductor would put each convolution that is left into channels last, between copies that were not timed.
         options = {"layout_optimization": not self.range.blocks} | options
         self._runs = [_compiled(each, options if call.compiles and not misleads else None, plans) for each in modules]
-        self._forward = replayed(lambda *values: self._runs[0](inputs_of(values)))
+        self._forward = replayed(hoisted(self._runs[0]))
 
     def _rewrite(self, modules: Sequence[fx.GraphModule]) -> list[Plan]:
         """Our kernels are then built while PyTorch compiles the rest."""

@@ -4,18 +4,20 @@ import contextlib
 import operator
 import os
 import sys
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from torch import fx
 
-from solutions.geometry import Size, factors_in, filled, machine_of
-from solutions.graph.candidates import folding
+from solutions.geometry import Size, example_of, factors_in, filled, machine_of
+from solutions.graph.candidates import elementwise, folding
 from solutions.graph.candidates.bias import with_late_bias
-from solutions.graph.candidates.blocks import check, is_convolution, is_in_memory
+from solutions.graph.candidates.blocks import Candidate, check, is_convolution, is_in_memory
 from solutions.graph.candidates.regions import IDENTITIES
 from solutions.graph.canonical.decompositions import simplify
 from solutions.graph.capture import meetings
 from solutions.graph.choice import alternatives, ranking, timing
+from solutions.graph.choice.elementwise import choose as choose_pass
 from solutions.graph.nodes import pools
 from solutions.graph.nodes.editing import (
     VIEWS,
@@ -38,7 +40,7 @@ from solutions.ops.fused import FUSED
 from solutions.ops.max_pooling import POOLING
 from solutions.ops.operator import layer_of
 from solutions.ops.repertoire import Repertoire
-from solutions.runtime import Plan, planner
+from solutions.runtime import Plan, planner, selection, torch_private
 from solutions.runtime.contest import Contest
 from solutions.runtime.plan import C_TYPES
 
@@ -60,18 +62,22 @@ class Rewritten(NamedTuple):
 
 
 def _label(node: Any) -> str:
-    x = value_of(node.args[0])
+    return _label_of(node.args[0])
+
+
+def _label_of(source: fx.Node) -> str:
+    x = value_of(source)
     sizes = (f"{example}{'*' * isinstance(size, Size)}" for size, example in zip(x.shape, x.example, strict=True))
     return f"on {'x'.join(sizes)} {str(x.dtype).removeprefix('torch.')}"
 
 
-def _describe(chosen: ranking.Option, plans: list[Plan]) -> str:
+def _describe(candidate: Candidate, plans: list[Plan]) -> str:
     nodes = dict.fromkeys(
-        node.all_input_nodes[0] if node.target is operator.getitem else node for node in chosen.candidate.nodes
+        node.all_input_nodes[0] if node.target is operator.getitem else node for node in candidate.nodes
     )
     named = [name_of(node) for node in nodes if kind_of(node) not in (*VIEWS, *IDENTITIES, None)]
     text = f"{', '.join(named)} became {' and '.join(dict.fromkeys(plan.name for plan in plans))}"
-    left = {f"{called_as(n)} ({why})": None for n, why in chosen.candidate.left.items() if not _ends_chains(n)}
+    left = {f"{called_as(n)} ({why})": None for n, why in candidate.left.items() if not _ends_chains(n)}
     return text + f"; left out: {', '.join(left)}" * bool(left)
 
 
@@ -124,7 +130,7 @@ def _fuse(node: Any, found: Rewritten, title: Note, purpose: str = "") -> None:
 def _settle(node: fx.Node, options: list[ranking.Option], found: Rewritten, title: Note) -> None:
     if chosen := (verdict := timing.verdict_on(node, options)).option:
         plans = filled(chosen.candidate.block).plans(chosen.choice)
-        text = f"{title.text}: {_describe(chosen, plans)}"
+        text = f"{title.text}: {_describe(chosen.candidate, plans)}"
         found.notes.append(title._replace(text=text, is_ours=True, saved_seconds=verdict.saved_seconds()))
         found.plans.extend(plans)
         found.blocks.append(splicing.splice(node, chosen.candidate, chosen.pick))
@@ -175,6 +181,27 @@ def _pool(node: Any, found: Rewritten, device_type: str) -> None:
         (editor := Editor(node)).replace(result, editor.call(own.forward, x, *own.values(arguments)))
 
 
+def _pass(node: fx.Node, found: Rewritten, stored: Collection[fx.Node]) -> None:
+    candidate = elementwise.candidate(node, stored)
+    choice = choose_pass(candidate, value_of(candidate.region.root).device)
+    found.plans.extend(plans := filled(candidate.block).plans(choice))
+    found.notes.append(Note(None, f"{_label_of(candidate.region.root)}: {_describe(candidate, plans)}"))
+    found.blocks.append(splicing.splice(node, candidate, planner.pick_of(choice)))
+
+
+def _passes(graph: fx.Graph, found: Rewritten, device_type: str) -> None:
+    """What meets its own total must have that total's bits. A gradient's sums are only averaged into it."""
+    gradients = gradients_in(graph)
+    stored = {meetings.values_of(total) for total in meetings.met_totals(graph) if total not in gradients}
+    for node in list(graph.nodes):
+        if not torch_private.is_erased(node) and (values := elementwise.sink_values(node, stored)):
+            own = value_of(values)
+            if own.device.type == device_type and example_of(own.numel()) >= selection.LEAST_ELEMENTS:
+                with contextlib.suppress(Refused):
+                    _pass(node, found, stored)
+                tidy(graph)
+
+
 def _nested(graph: fx.Graph) -> list[Note]:
     """Notes the convolutions in the graphs that an operator such as `torch.cond` runs."""
     modules = graph.owning_module.modules() if graph.owning_module else ()
@@ -196,6 +223,8 @@ def rewrite(graph: fx.Graph, device_type: str) -> Rewritten:
             _backward(node, found)
     rewrite_each(graph, pools.KINDS, lambda node: _pool(node, found, device_type))
     tidy(graph)
+    if found.verdicts:
+        _passes(graph, found, device_type)
     found.notes.extend(_nested(graph))
     return found
 

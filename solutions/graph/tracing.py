@@ -1,20 +1,28 @@
 """Traces one of Dynamo's graphs to ATen operators: one graph for inference, and two for a call that needs gradients."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
 from solutions.geometry import Refused
-from solutions.graph.canonical import decompositions
+from solutions.graph.canonical import decompositions, instances, layouts
 from solutions.graph.capture import captured, joint, meetings, strided
 from solutions.graph.choice import saving
+from solutions.graph.nodes.editing import aten
 from solutions.runtime import torch_private
 
 
 class Untraceable(Exception):
     """Its cause is what PyTorch's tracer has raised."""
+
+
+def _arrange(graph: fx.Graph, free: Collection[fx.Node]) -> None:
+    if graph.find_nodes(op="call_function", target=aten.convolution.default):
+        instances.keep_samples_apart(graph)
+        layouts.prefer_channels_last(graph, free)
 
 
 class Traced:
@@ -43,6 +51,8 @@ class Traced:
                 raise
             raise Untraceable(f"{type(error).__name__}: {error}".splitlines()[0]) from error
         if not self.backward:
+            with torch.no_grad(), torch_private.without_autocast():
+                _arrange(self.forward.graph, ())
             self.meets = meetings.meets_own_total(self.forward.graph)
 
     def _take(self, module: fx.GraphModule, backward: bool) -> Callable[[list[Any]], Any]:
@@ -57,6 +67,7 @@ class Traced:
         if self._replays or strided.names_strided(self._module.graph):
             raise Refused("the call needs gradients" + " and CUDA graphs" * self._replays)
         self.meets = meetings.meets_own_total(module.graph)
-        halves = joint.partition(module, inputs, functools.partial(saving.savings, device_type=self._kind), **facts)
+        savings = functools.partial(saving.savings, device_type=self._kind)
+        halves = joint.partition(module, inputs, _arrange, savings, **facts)
         self._partitions = False
         return halves

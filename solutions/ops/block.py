@@ -11,8 +11,9 @@ from solutions.epilogue.chain import TOTAL_WORDS, Chain, Strided
 from solutions.epilogue.source import source_of
 from solutions.geometry import Arguments, Fusion, Layer, Layout, PrologueCost, Summing, Window, dense, machine_of
 from solutions.ops import binding
+from solutions.ops.families import FAMILIES
 from solutions.ops.operator import layer_of
-from solutions.runtime import Plan, planner
+from solutions.runtime import Family, Plan, planner
 
 
 def as_rows(layout: Layout) -> Layout:
@@ -50,6 +51,10 @@ class Block(NamedTuple):
     summing: Summing = Summing()
 
     @property
+    def families(self) -> tuple[Family, ...]:
+        return FAMILIES
+
+    @property
     def last(self) -> Chain:
         return self.second if self.pool else self.first
 
@@ -69,10 +74,16 @@ class Block(NamedTuple):
         across = sum(chain.is_across(i) for chain in (self.first, self.second) for i in range(len(chain.steps)))
         over_space = [kind for step, kind in self.last.totals if not self.last.is_across(step)]
         in_parts = sum(TOTAL_WORDS[kind] for step, kind in self.last.totals if self.last.is_across(step))
+        further = [*read, *(each for _, each in self.last.outputs)]
+        large = [each for each in further if each.layout.size[2] > 1]
         fusion = Fusion(
             source_of(self.prologue, self.first, kind, self.second, target),
             stores=self.last.kept is not None,
-            other_bytes=sum(tensor.nbytes for tensor in (*read, *(each for _, each in self.last.outputs))),
+            other_bytes=sum(tensor.nbytes for tensor in further),
+            streams=len(large),
+            widest_item=max((each.dtype.itemsize for each in large), default=0),
+            strays=not all(each.has_vectors_of(target) for each in large),
+            instructions=self.first.instructions,
             sample_operands=sum(each.layout.size[0] > each.layout.size[2] == 1 for each in read),
             across_channels=0 if in_parts else across,
             channel_totals=in_parts,

@@ -7,7 +7,6 @@ import torch
 
 from solutions.geometry import INT32_LIMIT, Layer, factors_in, filled
 from solutions.ops.block import Block
-from solutions.ops.families import FAMILIES
 from solutions.runtime import Plan, planner
 from solutions.runtime.planner import Choice, Pick
 
@@ -39,7 +38,7 @@ class Repertoire:
 
     def _made(self, block: Block, layer: Layer) -> Iterable[Choice]:
         picks = dict.fromkeys(self.picks[anchor] for anchor in self._anchors(block))
-        return filter(None, (planner.made(layer, pick, FAMILIES) for pick in picks))
+        return filter(None, (planner.made(layer, pick, block.families) for pick in picks))
 
     def choice(self, block: Block, device: torch.device, may_build: bool = False) -> Choice | None:
         """Takes the block with its sizes. Unless it `may_build`, it prefers a kernel that has been built."""
@@ -50,9 +49,9 @@ class Repertoire:
             if may_build or not self.factors or all(hash(plan.source()) in self._sources for plan in choice.plans()):
                 return choice
             nearest = nearest or choice
-        if nearest or not (found := planner.estimates(layer, FAMILIES)):
+        if nearest or not (found := planner.estimates(layer, block.families)):
             return nearest
-        return planner.made(layer, found[0].pick, FAMILIES)
+        return planner.made(layer, found[0].pick, block.families)
 
     def plans(self, sizes: Sizes, device: torch.device, may_build: bool = False) -> list[Plan] | None:
         """Lists what a call of these sizes launches, or returns None if no kernel takes it."""
@@ -66,7 +65,7 @@ class Repertoire:
         """Finds a pick for each anchor. Returns the plans that serve the samples, and so the sizes among them."""
         for sizes in anchors if self.factors else ():
             layer = (block := filled(self.block, sizes)).layer(device)
-            if found := planner.estimates(layer, FAMILIES):
+            if found := planner.estimates(layer, block.families):
                 known = min(self._made(block, layer), key=lambda choice: choice.clocks, default=None)
                 self.add(
                     block,

@@ -27,7 +27,8 @@ class Cost(NamedTuple):
 def sample(layout: Layout, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Makes a tensor to time a call on. It has a generator of its own, and no value that a root would make NaN of."""
     room = 1 + sum((size - 1) * stride for size, stride in zip(layout.size, layout.stride, strict=True))
-    values = torch.rand(room, generator=torch.Generator(device), dtype=dtype, device=device)
+    drawn = dtype if dtype.is_floating_point else None
+    values = torch.rand(room, generator=torch.Generator(device), dtype=drawn, device=device).to(dtype)
     return values.as_strided(layout.size, layout.stride)
 
 

@@ -23,6 +23,7 @@ without_autocast = torch._C._DisableAutocast
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 FakeTensor = torch._subclasses.FakeTensor
 ReadsValue = torch._subclasses.fake_tensor.DataDependentOutputException
+add_to_each, copy_to_each = torch._foreach_add_, torch._foreach_copy_
 sleep = torch.cuda._sleep
 
 AFTER_AUTOGRAD = torch._C._after_autograd_keyset
@@ -213,6 +214,13 @@ def max_pools_that_save_bytes() -> dict[Any, Any]:
 
     pools = torch.ops.aten.max_pool2d_with_indices.default, torch.ops.aten.max_pool3d_with_indices.default
     return {each: decompositions[each] for each in pools}
+
+
+def stride_order_operator() -> Any:
+    """Returns the operator that has Inductor lay a tensor out in the order of some strides."""
+    from torch._inductor.inductor_prims import force_stride_order
+
+    return force_stride_order
 
 
 def is_higher_order(target: Any) -> bool:

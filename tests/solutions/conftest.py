@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from harness.build.journal import JOURNAL
+from solutions.graph.choice import elementwise
+from solutions.kernels.dense.staged import trays
 from solutions.ops import binding, fused, replaying
 from solutions.ops.families import FAMILIES
 from solutions.replay import recording
@@ -88,6 +90,15 @@ def fusing(monkeypatch):
     monkeypatch.setattr(JOURNAL, "supervised", True)
     with torch.no_grad():
         yield force
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Small tensors get trays, and our kernel for the passes between layers."""
+    monkeypatch.setattr(selection, "LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(elementwise, "LEAST_SHARE", 0)
+    monkeypatch.setattr(trays, "LEAST_VALUES", 0)
+    monkeypatch.setattr(planner, "_best_offer", functools.cache(planner._best_offer.__wrapped__))
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ def assert_as_close(found, eager, expected, dtype):
 
 
 def check_step(model, x, device, dtype=torch.float32, layout="first", autocast=False):
-    """Returns the report. A CPU has no TF32, so float16, which has as many bits, stands for it in eager PyTorch."""
+    """Returns the report. PyTorch uses no TF32 on a CPU or on small layers, so float16 stands for it there."""
     model, lower = model.to(dtype).to(device, torch.float32 if autocast else dtype), dtype if autocast else None
     inputs = [arrange(each.to(device, dtype), layout) for each in (x, -x, x.flip(-1))]
 

@@ -26,6 +26,7 @@ from solutions.kernels.depthwise import norm
 from solutions.kernels.pointwise import product
 from solutions.kernels.pool.maximum import MAX_GENERAL, MAX_STENCIL
 from solutions.ops import summed_taps
+from solutions.ops.elementwise import Elementwise
 from solutions.ops.families import FAMILIES
 from solutions.ops.fused import Block, as_rows
 from solutions.ops.operator import layer_of
@@ -76,6 +77,10 @@ def plans(machine, dtype):
     found += [planner.choose(maximum, [family]).offer.plan() for family in (MAX_STENCIL, MAX_GENERAL)]
     found += [cast.plan(torch.float32, torch.bfloat16, machine, cast.Counts(1))]
     found += [totals.plans("moments", dense((2, 24, 3000), True), machine)[0][0]]
+    rows = Strided(dense((2, 24, 300), dtype == "float32"), getattr(torch, dtype))
+    chain = Chain((Step("value"), Step("operand")), (rows,), None, ((1, rows),), ((1, "moments"),))
+    block = Elementwise(Arguments("elementwise"), rows.dtype, *[rows.layout] * 4, chain)
+    found += [planner.choose(replace(block.layer(torch.device("cpu")), machine=machine), block.families).offer.plan()]
     tables = summed_taps.tables_of([FoldedAxis([range(2), range(1, 3)])])
     found += [summed_taps.plan(dense((8, 4, 3), False), getattr(torch, dtype), machine, tables)]
     return {plan.file: plan for plan in reversed(found) if plan}

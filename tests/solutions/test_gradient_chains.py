@@ -80,6 +80,8 @@ def test_random_chains(fusing, device, seed, request):
     torch.manual_seed(seed)
     if seed % 2:
         request.getfixturevalue("recomputing")
+    if seed % 5 < 3:
+        request.getfixturevalue("as_if_large")
     x = torch.randn(
         draw.randint(2, 3),
         draw.choice((8, 16)),

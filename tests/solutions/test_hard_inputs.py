@@ -134,7 +134,7 @@ def test_a_norm_on_its_way_into_the_next_convolution(device, seed, fusing, monke
     norm = nn.InstanceNorm2d(first.out_channels, affine=True)
     norm.weight.data.uniform_(0.5, 1.5)
     report = compare(nn.Sequential(first, norm, second), (2, 8, 10, 14), device, DTYPES[(seed + 1) % 3])
-    assert "sub, mul, mul, add, convolution became" in report
+    assert "sub, mul, add, convolution became" in report
 
 
 @seeds(2, 9)

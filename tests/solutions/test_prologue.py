@@ -70,7 +70,7 @@ def test_a_norms_second_pass_is_left_to_the_next_convolution_beside_a_skip_conne
     monkeypatch.setattr(fused, "register", lambda *given, own=fused.register: blocks.append(given[0]) or own(*given))
     blocks, layers = [], (nn.Conv2d(8, 8, 1), nn.InstanceNorm2d(8, affine=True), nn.Conv2d(8, 8, 3, padding=1))
     report = check(Block(function, *layers), torch.randn(2, 8, 6, 10), device=device)
-    assert before_convolution(report) == "sub, mul, mul, add, leaky_relu, "
+    assert before_convolution(report) == "sub, mul, add, leaky_relu, "
     assert blocks[-1].fusion().prologue.registers == 3
 
 

@@ -18,7 +18,7 @@ from tests.solutions.small_models import assert_alike, image, layers_in_report
 from tests.solutions.test_chains import Block
 from tests.solutions.test_gradient_chains import recomputing  # noqa: F401
 
-SLOPE_AND_SUMS = "(input's gradient) on 2x8x6x8 float32: convolution, mul, mul, mul, sum, sum became"
+SLOPE_AND_SUMS = "(input's gradient) on 2x8x6x8 float32: convolution, mul, mul, sum, sum became"
 
 
 @pytest.fixture(autouse=True)
@@ -111,7 +111,7 @@ def test_a_strided_layer_takes_any_length(device):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpoints_save_no_more_than_their_inputs(device, reentrant):
     def function(first, second, x):
-        return checkpoint(lambda x: second[0](first[0](x).relu()), x, use_reentrant=reentrant)
+        return checkpoint(lambda x: second[0](first[0](x).tanh()), x, use_reentrant=reentrant)
 
     model = pair(function)
     for each in model.layers:

@@ -26,6 +26,7 @@ from solutions.graph.nodes.editing import (
 )
 from solutions.graph.nodes.grid import Grid
 from solutions.graph.nodes.passes import BACKWARD
+from solutions.graph.nodes.rounding import is_new_layout
 from solutions.graph.nodes.slices import sliced
 from solutions.ops.block import Block
 from solutions.ops.convolution import DENSE, DEPTHWISE, TRANSPOSED
@@ -67,7 +68,7 @@ def is_in_memory(node: Any) -> bool:
     """Says whether the value is stored whatever follows. PyTorch's compiler extends any other for free."""
     node = base_of(node)
     node = node.args[0] if node.target is operator.getitem else node
-    return node.op == "placeholder" or is_convolution(node) or node.target in _STORING
+    return node.op == "placeholder" or is_convolution(node) or is_new_layout(node) or node.target in _STORING
 
 
 def convolution_arguments(node: Any) -> Arguments:

@@ -72,7 +72,7 @@ class Region:
         rounded: Collection[fx.Node] = (),
     ) -> None:
         """The root holds the kernel's values times `scale`, a number or a node. It rounds the `rounded` nodes."""
-        self.scale, self.rounded = scale, rounded
+        self.probe, self.scale, self.rounded = probe, scale, rounded
         self.root, self.grid, self.dtype, self.editor, self.steps = root, grid, dtype, Editor(root), lowering.Steps()
         self.held: dict[fx.Node, Held] = {}
         self.operands: dict[tuple[fx.Node, Strided], int] = {}
@@ -104,7 +104,7 @@ class Region:
                 later.add(node)
         if not (rounded := roundings({node: held.dtype for node, held in self.held.items()}, self.left, self.totals)):
             return self
-        settled = Region(self.root, self.grid, self.held[self.root].probe, self.dtype, self.scale, rounded)
+        settled = Region(self.root, self.grid, self.probe, self.dtype, self.scale, rounded)
         for node in joined:
             settled._join(node, abilities, waits=False)
         settled.left = self.left
@@ -182,7 +182,7 @@ class Region:
         if value_of(node).dtype.is_complex or (value_of(node).dtype == torch.float64 and value_of(node).dim()):
             raise Refused("it compares in a wider type than a chain works in")
         dtype = value_of(node).dtype
-        dtype = dtype if dtype in FLOATS else self.dtype if dtype == torch.bool else torch.float32
+        dtype = dtype if dtype in (*FLOATS, torch.bool) else torch.float32
         operand = self.grid.gathered(self.editor, self.editor.converted(node, dtype, value_of(self.root).device), probe)
         return self.steps.add(Step("operand", number=self.operands.setdefault(operand, len(self.operands))))
 
@@ -254,7 +254,7 @@ class Region:
     def chain(self) -> tuple[Chain, list[fx.Node], Layout]:
         """Returns the chain, its operands, and the layout of the value that it keeps."""
         kept, outputs = None, []
-        target = dense(self.grid.size, self.grid.is_channels_last(self.root, self.held[self.root].probe))
+        target = dense(self.grid.size, self.grid.is_channels_last(self.root, self.probe))
         for (step, dtype), (node, *_) in self.results.items():
             probe = self.held[node].probe
             size, last = self.grid.extents(self.grid.atoms(probe)), self.grid.is_channels_last(node, probe)

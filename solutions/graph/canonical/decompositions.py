@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from solutions.graph.canonical import normalization
 from solutions.graph.canonical.gradients import convolution_backward
 from solutions.graph.canonical.norms import decompose_running_norms
 from solutions.graph.capture.strided import anchor_strided_views
@@ -48,10 +49,17 @@ def _rrelu(
     return NotImplemented if training else (aten.leaky_relu(x, (lower + upper) / 2), noise)
 
 
+def _silu_backward(dy: Any, x: Any) -> Any:
+    """A chain's sigmoid takes half the instructions of a quotient."""
+    sigmoid = (x := x.to(torch.promote_types(x.dtype, torch.float32))).sigmoid()
+    return (dy * (sigmoid * (1 + x * (1 - sigmoid)))).to(dy.dtype)
+
+
 @functools.cache
 def table() -> dict[Any, Any]:
     found = torch_private.decompositions([getattr(aten, name) for name in COMPOSITES.split()])
     assert not any(each.overloadpacket in LOWERINGS for each in found)
+    found |= normalization.decompositions(found) | {aten.silu_backward.default: _silu_backward}
     return found | {aten.rrelu_with_noise_functional.default: _rrelu, BACKWARD: convolution_backward}
 
 
@@ -97,6 +105,14 @@ def _free_constant(node: Any) -> None:
     editor.replace(node, editor.call(aten.full.default, list(result.shape), number, **kind))
 
 
+def _typed_draw(node: Any) -> None:
+    """On a GPU, Inductor gives truth values for this operator, whatever its type. What reads them expects that type."""
+    editor = Editor(node)
+    drawn = editor.call(node.target, *node.args, **node.kwargs)
+    editor.replace(node, editor.call(aten._to_copy.default, drawn, dtype=value_of(node).dtype))
+    node.graph.erase_node(node)
+
+
 def _free_size(node: Any) -> None:
     """A node that asks a tensor for its size would otherwise count as a user of its values."""
     node.replace_all_uses_with(Editor(node).size(fake_of(node)))
@@ -112,4 +128,5 @@ def simplify(graph: fx.Graph) -> None:
     rewrite_each(graph, BROADCASTING, _drop_expansions)
     rewrite_each(graph, [aten.copy], _plain_copy)
     rewrite_each(graph, FILLED, _free_constant)
+    rewrite_each(graph, [aten.bernoulli], _typed_draw)
     tidy_all(graph)

@@ -8,16 +8,18 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from solutions.graph.capture import meetings
-from solutions.graph.nodes.editing import Refused, aten, kind_of, value_of
+from solutions.graph.nodes.editing import CHECKPOINT, POLICY, Refused, aten, kind_of, layout_of, value_of
+from solutions.graph.nodes.lowering import LOWERINGS
 from solutions.graph.nodes.passes import gradients_in
-from solutions.graph.nodes.rounding import HALVES
+from solutions.graph.nodes.rounding import HALVES, is_new_layout
 from solutions.graph.nodes.slices import owner_of
+from solutions.graph.nodes.values import is_number
 from solutions.runtime import torch_private
 
-# Under these keys, a node tells PyTorch's partitioner whether it may be worked out again, and in which checkpoint.
-POLICY, CHECKPOINT = "recompute", "ac_graph_id"
+SMALL = 16  # An operand is, if the result is this many times as large.
 # It takes the joint graph and its forward part, and says of some nodes, by name, whether they are to be saved.
 Savings = Callable[[fx.Graph, fx.Graph], Mapping[str, bool]]
+Arrange = Callable[[fx.Graph, Collection[fx.Node]], None]  # It may give all tensors other strides, and those results.
 
 
 def _require_plain(graph: fx.Graph) -> None:
@@ -61,6 +63,17 @@ def _save_statistics_unrounded(graph: fx.Graph, gradients: set[fx.Node], forward
             node.replace_all_uses_with(narrow.args[0])
 
 
+def _save_what_costs_nothing(graph: fx.Graph, forward: Collection[str]) -> None:
+    """A convolution stores its output in one layout. A norm's scale is small, and would take a launch to make again."""
+    for node in filter(is_new_layout, graph.nodes):
+        node.meta.setdefault(POLICY, CheckpointPolicy.MUST_SAVE)
+    for node in (node for node in graph.nodes if kind_of(node) in LOWERINGS and node.name in forward):
+        for each in map(owner_of, node.all_input_nodes):
+            made = kind_of(each) and not is_number(each) and each.all_input_nodes
+            if made and value_of(each).nbytes * SMALL <= value_of(node).nbytes:
+                each.meta.setdefault(POLICY, CheckpointPolicy.MUST_SAVE)
+
+
 def _forward_part(joint: fx.Graph, outputs: int) -> fx.Graph:
     """Copies what leads to the first `outputs` results, which are the forward pass's. The nodes keep their names."""
     graph = fx.Graph(joint.owning_module)
@@ -77,15 +90,27 @@ def _require_fusable(graph: fx.Graph) -> None:
     _require_plain(graph)
 
 
-def partition(joint: fx.GraphModule, inputs: Any, savings: Savings, **facts: Any) -> tuple[fx.GraphModule, ...]:
+def _free_gradients(graph: fx.Graph, outputs: int) -> list[fx.Node]:
+    """Lists the gradients of the inputs that lie in channels last. Autograd takes a gradient in any layout."""
+    results: Any = graph.output_node().args[0]
+    pairs = zip(graph.find_nodes(op="placeholder"), results[outputs:], strict=False)
+    return [each for given, each in pairs if each and value_of(given).dim() > 3 and layout_of(given).channels_last]
+
+
+def partition(
+    joint: fx.GraphModule, inputs: Any, arrange: Arrange, savings: Savings, **facts: Any
+) -> tuple[fx.GraphModule, ...]:
     """The model's own checkpoints go before `savings`, and PyTorch's partitioner decides the rest."""
     _require_fusable(joint.graph)
-    joint.graph = torch_private.without_repeats(joint.graph)
-    forward = _forward_part(joint.graph, facts["num_fwd_outputs"])
-    gradients = gradients_in(joint.graph)
-    _save_statistics_unrounded(joint.graph, gradients, {node.name for node in forward.nodes})
+    outputs = facts["num_fwd_outputs"]
+    names = {node.name for node in _forward_part(joint.graph, outputs).nodes}
+    _save_statistics_unrounded(joint.graph, gradients_in(joint.graph), names)
     with torch.no_grad(), torch_private.without_autocast(), torch_private.without_dispatch_modes():
+        arrange(joint.graph, _free_gradients(joint.graph, outputs))
+        joint.graph = torch_private.without_repeats(joint.graph)
+        forward, gradients = _forward_part(joint.graph, outputs), gradients_in(joint.graph)
         saved = savings(joint.graph, forward)
+    _save_what_costs_nothing(joint.graph, {node.name for node in forward.nodes})
     _save_what_meets_its_total(joint.graph, gradients)
     _save_what_reads_a_written_input(joint.graph, gradients)
     for node in joint.graph.nodes:

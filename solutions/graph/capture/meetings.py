@@ -8,13 +8,12 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import fx
 
 from solutions.graph.nodes import pools
-from solutions.graph.nodes.editing import VIEWS, aten, kind_of, value_of
+from solutions.graph.nodes.editing import VIEWS, aten, kind_of
 from solutions.graph.nodes.lowering import LOWERINGS
-from solutions.graph.nodes.rounding import IDENTITIES, MOMENTS
+from solutions.graph.nodes.rounding import IDENTITIES, MOMENTS, origin_of
 from solutions.graph.nodes.slices import SPLITS
 
 AS_EAGER = {"emulate_precision_casts": True}  # Inductor's option, which also turns the contractions off.
@@ -80,10 +79,4 @@ def is_average(total: fx.Node) -> bool:
 
 def values_of(total: Any) -> fx.Node:
     """Returns the first node that has exactly the values which a total is taken of."""
-    node = total.args[0]
-    while kind_of(node) in (*VIEWS, *IDENTITIES) and value_of(node).dtype in (
-        value_of(node.args[0]).dtype,
-        torch.float32,
-    ):
-        node = node.args[0]
-    return node
+    return origin_of(total.args[0])

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from solutions.graph.nodes.editing import Editor, aten, kind_of, value_of
+from solutions.graph.nodes.editing import Editor, aten, kind_of, layout_of, value_of
 from solutions.graph.nodes.slices import STRIDED, is_exposed, owner_of
 from solutions.graph.nodes.values import fake_of
+from solutions.runtime import torch_private
 
 MISREAD = "PyTorch's compiler could lose the offset of its as_strided"
 
@@ -48,6 +49,15 @@ def _may_lie_elsewhere(tensor: fx.Node) -> bool:
             return True
         found += [each for each in owner.all_input_nodes if _is_alike(each, owner) and each not in found]
     return False
+
+
+def hold_results(graph: fx.Graph) -> None:
+    """Inductor traces a graph again by its own rules, but a backward pass counts on the strides of what was saved."""
+    for node in (output := graph.output_node()).all_input_nodes:
+        made = getattr(node.target, "namespace", "") == "aten" and owner_of(node) is node
+        if made and value_of(node).dim() > 2 and any(map(layout_of(node).is_dense, (False, True))):
+            held = Editor(output).call(torch_private.stride_order_operator(), node, list(value_of(node).strides))
+            output.replace_input_with(node, held)
 
 
 def misleads_inductor(graph: fx.Graph) -> bool:

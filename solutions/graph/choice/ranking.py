@@ -109,6 +109,14 @@ def bare_clocks(node: Any, nbytes: float = 0, launches: int = 0) -> float:
     return _least_clocks(layer) + launches * _pass_clocks(layer, nbytes / max(launches, 1))
 
 
+def _only_totals(block: Block) -> bool:
+    """Says whether a pass would store nothing for the chain, since what waits for its totals can work it out again."""
+    chain, kinds = block.first, {kind for _, kind in block.first.totals}
+    tensors = sum(min(each.layout.size[1:]) > 1 for each in chain.operands)
+    is_plain = all(step.operation.startswith(("value", "as_")) for step in chain.steps)
+    return bool(kinds) and not (block.pool or chain.outputs) and (is_plain or (kinds == {"sum"} and tensors < 2))
+
+
 def _passes(block: Block, whole: Candidate, layer: Layer) -> tuple[int, ...]:
     """Counts the bytes of the passes before and after the block, which `whole` would spare."""
     found = []
@@ -116,7 +124,8 @@ def _passes(block: Block, whole: Candidate, layer: Layer) -> tuple[int, ...]:
         found.append(2 * layer.source.elements * layer.itemsize)
     if _after(block) != _after(whole.block) and not _only_rearranges(whole):
         unread = filled(tuple(set(_after(whole.block).operands) - set(_after(block).operands)))
-        found.append(_stored_bytes(block) + _stored_bytes(whole.block) + sum(tensor.nbytes for tensor in unread))
+        written = 0 if _only_totals(whole.block) else _stored_bytes(whole.block)
+        found.append(_stored_bytes(block) + written + sum(tensor.nbytes for tensor in unread))
     return tuple(found)
 
 

@@ -14,7 +14,6 @@ from solutions.graph.choice import ranking
 from solutions.graph.nodes.editing import Refused, aten, kind_of, value_of
 from solutions.graph.nodes.lowering import LOWERINGS
 from solutions.graph.nodes.passes import BACKWARD, WEIGHTS_ALONE, gradients_in, input_of
-from solutions.graph.nodes.rounding import MOMENTS
 
 
 def _is_stored(node: fx.Node) -> bool:
@@ -27,8 +26,7 @@ def _masks(joint: fx.Graph, forward: fx.Graph) -> Iterator[fx.Node]:
     gradients, made = gradients_in(joint), {node.name for node in forward.nodes}
     for node in joint.find_nodes(op="call_function", target=aten.where.self):
         behind = meetings.sources_of(node.all_input_nodes[0]) - gradients
-        is_made = any(map(blocks.is_convolution, behind)) and not any(kind_of(each) in MOMENTS for each in behind)
-        if is_made or any(map(blocks.is_convolution, meetings.sources_of(node) & gradients)):
+        if any(map(blocks.is_convolution, behind | meetings.sources_of(node) & gradients)):
             own = (each for each in behind if each.name not in made and kind_of(each) in LOWERINGS)
             yield from (each for each in own if value_of(each).dtype == torch.bool)
 

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import fx
 
-from solutions.geometry import Arguments, Size, Window, windows_of
+from solutions.geometry import Arguments, Layout, Size, Window, windows_of
 from solutions.geometry import Refused as Refused
 from solutions.graph.nodes.values import fake_of, is_number
 from solutions.graph.nodes.values import layout_of as layout_of
@@ -22,6 +22,8 @@ RESHAPES = aten.view, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsque
 PERMUTATIONS = aten.permute, aten.transpose, aten.t
 VIEWS = *RESHAPES, *PERMUTATIONS
 CALLS = "source_fn_stack"  # Under this key, a node names the calls of the model's own code that it was traced from.
+# Under these, it tells PyTorch's partitioner whether it may be worked out again, in which checkpoint, and its pass.
+POLICY, CHECKPOINT, HALF = "recompute", "ac_graph_id", "partitioner_tag"
 # The nodes of each graph that have been added or have lost users since it was last put in order.
 _EDITED: WeakKeyDictionary[fx.Graph, list[fx.Node]] = WeakKeyDictionary()
 
@@ -86,12 +88,17 @@ class Editor:
         arguments, keywords = fx.node.map_aggregate((arguments, keywords), self._argument)  # type: ignore[assignment]
         with self.place.graph.inserting_before(self.place):
             note_edited(node := self.place.graph.call_function(operator, arguments, keywords))
-        given, named = fx.map_arg((arguments, keywords), fake_of)
-        if CALLS in self.place.meta and kind_of(self.place) is not aten.convolution:
-            node.meta[CALLS] = self.place.meta[CALLS]
+        inherited = POLICY, CHECKPOINT, HALF, *[CALLS] * (kind_of(self.place) is not aten.convolution)
+        node.meta |= {key: self.place.meta[key] for key in inherited if key in self.place.meta}
+        return self.trace(node)
+
+    def trace(self, node: Any) -> fx.Node:
+        """Gives the node the fake tensor that its inputs now lead to."""
+        given, named = fx.map_arg((node.args, node.kwargs), fake_of)
         values = (each.meta.get("val") for each in self.place.graph.nodes)
         with next(each.fake_mode for each in values if hasattr(each, "fake_mode")):
-            node.meta["val"] = operator(*given, **named)
+            node.meta["val"] = node.target(*given, **named)
+        node.meta.pop("value", None)
         return node
 
     def _argument(self, given: Any) -> Any:
@@ -124,14 +131,17 @@ class Editor:
         fits = (value_of(node).dtype, value_of(node).device) == (dtype, device)
         return node if fits else self.call(aten._to_copy.default, node, dtype=dtype, device=device)
 
+    def laid_out(self, node: fx.Node, layout: Layout) -> fx.Node:
+        if layout_of(node).has_strides_of(layout):
+            return node
+        room = self.call(aten.new_empty_strided.default, node, list(layout.size), list(layout.stride))
+        return self.call(aten.copy.default, room, node)
+
     def replace(self, old: fx.Node, new: fx.Node) -> None:
         """Gives `new` the shape, type and strides of `old`, on which later views count, and then its users."""
         wanted = value_of(old)
         new = self.converted(self.reshaped(new, wanted.shape), wanted.dtype, wanted.device)
-        if not layout_of(new).has_strides_of(layout_of(old)):
-            room = self.call(aten.new_empty_strided.default, new, list(wanted.shape), list(wanted.strides))
-            new = self.call(aten.copy.default, room, new)
-        old.replace_all_uses_with(new)
+        old.replace_all_uses_with(self.laid_out(new, layout_of(old)))
         note_edited(old)
 
 

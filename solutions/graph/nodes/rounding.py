@@ -19,6 +19,19 @@ MOMENTS = aten.var_mean, aten.var
 HALVES = torch.bfloat16, torch.float16
 
 
+def is_new_layout(node: Any) -> bool:
+    """Says whether the node is all that reads a convolution, and has it store its output in channels last."""
+    relays = kind_of(node) is aten.clone and kind_of(node.args[0]) is aten.convolution and len(node.args[0].users) == 1
+    return relays and node.kwargs.get("memory_format") in (torch.channels_last, torch.channels_last_3d)
+
+
+def origin_of(node: Any) -> fx.Node:
+    """Returns the first node that has exactly this one's values, and could be stored."""
+    if kind_of(node) not in (*VIEWS, *IDENTITIES) or is_new_layout(node):
+        return node
+    return origin_of(node.args[0]) if value_of(node).dtype in (value_of(node.args[0]).dtype, torch.float32) else node
+
+
 def _origins(dtypes: Mapping[Any, torch.dtype]) -> dict[fx.Node, fx.Node]:
     """Maps each node to the first one that has its values."""
     found: dict[fx.Node, fx.Node] = {}

@@ -9,6 +9,13 @@
 #include <algorithm>
 #include <type_traits>
 
+// A lambda that is called many times is otherwise inlined too late to keep its arrays in registers.
+#ifdef KG_EMULATED
+#define KG_INLINE
+#else
+#define KG_INLINE __attribute__((always_inline))
+#endif
+
 // Sums are kept in float32, unless the elements are wider. Integers, which must be small, are kept in an int.
 template <class T>
 using Sum =

@@ -36,15 +36,21 @@ using plan::kPoolH, plan::kPoolW;
 using plan::PoolD, plan::PoolH, plan::PoolW, plan::kPoolOverhangs;
 // Its buffer, and the parts into which each window is cut.
 using plan::kPoolVectors, plan::kPoolShares;
+// With KG_TRAYS: the size of a tray, the rows that its crew takes together, and whether that crew works apart.
+using plan::kTrayVectors, plan::kTrayBatch, plan::kApart;
 // The shared memory behind the ring.
 using plan::kSpareBytes;
 
 #include "kernels/dense/staged/filters.cuh"
 #include "kernels/dense/staged/outputs.cuh"
+#ifdef KG_TRAYS
+#include "kernels/dense/staged/trays.cuh"
+#endif
 
 namespace {
 
 using Points = Tile<Rows>;
+constexpr int kCopierRegisters = 56;  // Of a loader that holds only addresses.
 
 static_assert(kWeightVectors + Rows::kSize <= kStageVectors && kRuns <= 64 * kConsumers && kTapGroups <= 32);
 static_assert(Rows::kInterleave == kRunW * W::kCellPitch);
@@ -141,7 +147,8 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring, uint4* spa
   const Place own = place_of(nearest_run(threadIdx.x / 32 * 16 + threadIdx.x % 16));
   const int own_row =
       kWeightVectors + Points::at(0, own.d * D::kCellPitch, own.h * H::kCellPitch, own.w * W::kCellPitch);
-  for (int index = blockIdx.x; index < p.items; index += gridDim.x) {
+  uint32_t parity = 0;
+  for (int index = blockIdx.x; index < p.items; index += gridDim.x, parity ^= 1) {
     const Item item(p, index);
     Sums<kRun> sums;
     if constexpr (Fused::kPrefetches) visit<Moment::kAhead>(p, index, Item(p, forget_value(index)), sums);
@@ -160,6 +167,12 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring, uint4* spa
       ring.release();
       ring.advance();
     });
+#ifdef KG_TRAYS
+    const Tray tray(spare, threadIdx.x / 128);
+    visit<Moment::kLeaving>(p, index, item, sums);
+    tray.fill(p, index, sums, parity);
+    if constexpr (!kApart) tray.finish(p, index, threadIdx.x / 128, parity);
+#else
     run_chains(p, index, item, sums, spare);
     if constexpr (!Fused::kStores) {
       continue;
@@ -172,6 +185,7 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring, uint4* spa
     } else {
       relay(p, item, sums, buffer);
     }
+#endif
   }
 }
 
@@ -179,9 +193,19 @@ __global__ void __launch_bounds__(kThreads, 1) staged_gemm(const Params p) {
   extern __shared__ __align__(1024) uint4 shared[];
   uint4* const spare = shared + kSharedBytes / 16;
   if (kPoolVectors && threadIdx.x == 0) reinterpret_cast<Barrier*>(spare)->reset(128 * kConsumers);
+#ifdef KG_TRAYS
+  if (threadIdx.x < kConsumers) Tray(spare, threadIdx.x).reset();
+#endif
   Ring ring(shared, kPacks + kTeamThreads);
-  if (Ring::warpgroup() >= kConsumers) {
-    keep_registers<kLoaderRegisters>();
+  if (kApart && Ring::warpgroup() == 3) {
+#ifdef KG_TRAYS
+    keep_registers<2 * kLoaderRegisters - kCopierRegisters>();
+#pragma unroll 1
+    for (int turn = 0, index = blockIdx.x; index < p.items; index += turn++ % 2 * gridDim.x)
+      Tray(spare, turn % 2).finish(p, index, turn % 2, turn / 2 % 2);
+#endif
+  } else if (Ring::warpgroup() >= kConsumers) {
+    keep_registers<kApart ? kCopierRegisters : kLoaderRegisters>();
     load(p, ring);
   } else {
     keep_registers<kConsumerRegisters>();

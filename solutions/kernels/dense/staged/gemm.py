@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from solutions.geometry import INT32_LIMIT, Layer, Window, ceil_div, widest_vector
 from solutions.kernels.dense.merging import channel_constants, column_blocks, holds_enough, mergings
 from solutions.kernels.dense.packing import split_sectors
-from solutions.kernels.dense.staged import pools
+from solutions.kernels.dense.staged import pools, trays
 from solutions.kernels.dense.staged.cuts import NO_POOL, Cut, Cuts, Taps, cuts_of, groupings
 from solutions.kernels.dense.staged.ring import (
     LOADER_REGISTERS,
@@ -22,6 +22,7 @@ from solutions.kernels.dense.staged.ring import (
     promising,
 )
 from solutions.kernels.dense.staged.tile import Tile, row_overhead, staged_view
+from solutions.kernels.dense.staged.trays import Crew
 from solutions.runtime import RATES, Constants, Extent, Offer, Plan, Rates, Recipe, constants_of, norm
 
 MOST_PRODUCTS = 240  # In the unrolled body of a stage, which bounds the build's time.
@@ -54,13 +55,14 @@ class Tiling(Offer):
     runs_down: bool
     direct: bool
     packs: bool = True  # Whether a first kernel lays the weights out.
+    crew: Crew = Crew.NO_TRAY
 
     @property
     def recipe(self) -> Recipe:
         own = self.layer.merge, self.run, self.columns, self.chunks, self.consumers, self.runs_down, self.direct
         cuts = (number for cut in self.cuts for number in (*cut.taps, cut.cells))
         spans = (cut.pool.span for cut in self.cuts)
-        return *own, *cuts, self.packs, *self.pool, self.layer.view.batch_as_depth, *spans
+        return *own, *cuts, self.packs, int(self.crew), *self.pool, self.layer.view.batch_as_depth, *spans
 
     @property
     def aligned_weights(self) -> bool:
@@ -82,9 +84,19 @@ class Tiling(Offer):
         return pools.buffer_vectors(self.cuts) if pools.in_block(self.layer) else 0
 
     @property
+    def tray_vectors(self) -> int:
+        return trays.vectors(self.layer, self.run, self.columns) if self.crew else 0
+
+    @property
+    def apart(self) -> bool:
+        return self.crew == Crew.APART
+
+    @property
     def spare_bytes(self) -> int:
-        """Counts the shared memory behind the ring: the warps' relays, or a pool's barrier and its buffer."""
-        return 16 * (self.consumers * self.relay_words + self.pool_vectors + bool(self.pool_vectors))
+        """Counts the shared memory behind the ring: the warps' relays, the trays, or a pool's barrier and buffer."""
+        return 16 * (
+            self.consumers * (self.relay_words + self.tray_vectors) + self.pool_vectors + bool(self.pool_vectors)
+        )
 
     @cached_property
     def tile(self) -> Tile:
@@ -117,7 +129,8 @@ class Tiling(Offer):
         if self.products.narrow:
             held = 4 * len(self.used_points) + self.cuts[2 - self.runs_down].taps.size * self.columns // 4
         registers = self.run * self.columns // 2 + held + RESERVED_REGISTERS
-        return Ring(self.layer.machine, (self.tile,), self.weight_vectors, self.consumers, registers, self.spare_bytes)
+        own = self.consumers, registers, self.spare_bytes, self.apart, trays.CREW_REGISTERS
+        return Ring(self.layer.machine, (self.tile,), self.weight_vectors, *own)
 
     @property
     def target_last(self) -> bool:
@@ -197,8 +210,8 @@ class Tiling(Offer):
 
     @property
     def order(self) -> tuple[Any, ...]:
-        taps = tuple(cut.taps[:2] for cut in self.cuts)
-        return *super().order, self.layer.merge, taps, self.chunks, self.runs_down, self.products.narrow
+        taps, rounds = tuple(cut.taps[:2] for cut in self.cuts), bool(self.crew) and self.layer.itemsize == 2
+        return *super().order, self.layer.merge, taps, self.chunks, self.runs_down, self.products.narrow, rounds
 
     @property
     def has_zeros(self) -> bool:
@@ -207,7 +220,17 @@ class Tiling(Offer):
 
     @property
     def partials(self) -> int:
-        return math.prod(cut.tiles for cut in self.cuts) * 4 * self.consumers
+        return math.prod(cut.tiles for cut in self.cuts) * self.consumers * (1 if self.crew else 4)
+
+    def _fits_trays(self) -> bool:
+        fusion = self.layer.fusion
+        whole_vectors = self.target_last and self.store * self.layer.itemsize == 16
+        roomy = (
+            self.consumers == 2
+            and self.direct
+            and 2 * self.ring.loader_registers >= LOADER_REGISTERS + trays.CREW_REGISTERS
+        )
+        return whole_vectors and bool(fusion.source) and (roomy or not self.apart)
 
     def fits(self) -> bool:
         products = self.products
@@ -219,7 +242,7 @@ class Tiling(Offer):
             or 32 * (self.points * self.chunks + self.weight_vectors) > self.layer.machine.shared_bytes
         ):
             return False
-        if not (self.packs or self.may_skip_packing):
+        if not (self.packs or self.may_skip_packing) or (self.crew and not self._fits_trays()):
             return False
         counts = 2 * self.items, self.passes * self.stages * self.weight_vectors
         roomy = self.ring.loader_registers - self.tile.operand_registers >= LOADER_REGISTERS
@@ -265,14 +288,19 @@ class Tiling(Offer):
 
     def clocks(self, r: Rates) -> float:
         stage = self.ring.stage_clocks(self.products, r)
-        item = self.stages * self.reaching_share * stage + r.item + self._store_clocks(r) * self._streams
-        item += self._cramped_clocks(r)
+        item = self.stages * self.reaching_share * stage + r.item
+        if self.crew:
+            item += self.run * self.columns * self.consumers * self.layer.itemsize * r.tray_filling
+            tray = trays.clocks(self.layer, self.run, self.columns, self.crew, r)
+            item = norm(item, 2 * tray) if self.apart else item + tray * (1 + r.tray_sharing * (self.consumers - 1))
+        else:
+            item += self._store_clocks(r) * self._streams + self._cramped_clocks(r)
         if self.pool_vectors:
             item += pools.block_clocks(self.cuts, self.consumers, self.run, self.columns, r)
         w, layer = self.cuts[2], self.layer
         splitting = split_sectors(layer, layer.stored.size[4]) * (w.tiles > 1)
         splitting *= r.split_sector + r.split_row * 32 / (w.outputs // self.pool[1] * layer.itemsize)
-        fixed = r.block - r.packing * (not self.packs)
+        fixed = r.block - r.packing * (not self.packs) + (2 * tray if self.apart else 0)
         return max(norm(self._turns() * item + stage, self.ring.dram_clocks(layer.nbytes, r)), splitting) + fixed
 
     def plan(self) -> Plan:
@@ -283,6 +311,8 @@ class Tiling(Offer):
             "Rows": self.tile.constants(self.ring.held(self.tile)),
             **channel_constants(layer),
             **constants_of(self, "packs target_last store relay_words run runs_down pool_vectors spare_bytes"),
+            **constants_of(self, "tray_vectors apart"),
+            "kTrayBatch": trays.batch(layer, self.crew),
             **pools.constants(self.cuts, self.consumers),
             **dict(zip(("kPoolH", "kPoolW"), self.pool, strict=True)),
             "kNarrow": self.products.narrow,
@@ -295,7 +325,8 @@ class Tiling(Offer):
         settings = Settings(Extent(*layer.weight.stride), layer.merged_groups, d, h, w, blocks)
         packed_bytes = 16 * self.passes * self.stages * self.weight_vectors if self.packs else 0
         layer = replace(layer, windows=_as_gather(layer))  # Reversing twice gives the layer's own windows back.
-        return Plan.of(layer, "kernels/dense/staged/gemm.cu", constants, settings, packed_bytes, self.has_zeros)
+        plan = Plan.of(layer, "kernels/dense/staged/gemm.cu", constants, settings, packed_bytes, self.has_zeros)
+        return replace(plan, fused=f"#define KG_TRAYS\n{plan.fused}") if self.crew else plan
 
 
 def _as_gather(layer: Layer) -> tuple[Window, ...]:
@@ -315,7 +346,7 @@ def remade(layer: Layer, recipe: Recipe) -> Iterator[Tiling]:
     grouping, pooled = tuple(Taps(*rest[first : first + 3]) for first in (0, 4, 8)), pools.in_block(layer) or NO_POOL
     if grouping in groupings(view.windows, pooled) and (view.source.stride[1] == 1 or not direct):
         cuts = tuple(map(Cut, view.windows, grouping, rest[3:12:4], pooled))
-        own = run, columns, chunks, consumers, bool(down), bool(direct), bool(rest[12])
+        own = run, columns, chunks, consumers, bool(down), bool(direct), bool(rest[12]), Crew(rest[13])
         found = (Tiling(each, cuts, *own) for each in mergings(view) if each.merge == merge)
         yield from (tiling for tiling in found if tiling.recipe == recipe and tiling.fits())
 
@@ -342,13 +373,15 @@ def tilings(layer: Layer) -> Iterator[Tiling]:
     for each in mergings(view):
         slabs = chunk_choices(each.source_channels, layer.itemsize, 4)
         widths, spreading = column_choices(each.target_channels), _spreading_widths(each)
-        kinds = itertools.product(MOST_SUMS, runs, sorted({*widths, *spreading}), may_copy)
-        for consumers, (run, down), columns, direct in kinds:
+        kinds = itertools.product(MOST_SUMS, runs, sorted({*widths, *spreading}), may_copy, trays.crews_for(each))
+        for consumers, (run, down), columns, direct, crew in kinds:
+            if crew == Crew.APART and not (direct and consumers == 2):
+                continue
             too_short = run * columns < 64 and run < min(4, windows[2 - down].out_extent // 8)
             if run * columns // 2 > MOST_SUMS[consumers] or (too_short and columns not in spreading):
                 continue
             shapes = cuts_of(view.windows, (run, 1) if down else (rows, run), 64 * consumers // rows, pooled)
             choices = itertools.product(shapes, slabs[len(slabs) > 1 :])
-            alike = (Tiling(each, cuts, run, columns, chunks, consumers, down, direct) for cuts, chunks in choices)
+            alike = (Tiling(each, cuts, run, columns, n, consumers, down, direct, crew=crew) for cuts, n in choices)
             for tiling in promising(alike, Tiling.rough_clocks, Tiling.fits):
                 yield replace(tiling, packs=False) if tiling.may_skip_packing and _is_brief(tiling) else tiling

@@ -7,9 +7,9 @@ namespace {
 
 // The thread's `i`th cell, of those that are left where each kDown by kRight have become one.
 template <int kDown, int kRight, class Size>
-__device__ __forceinline__ Cell own_cell(const Item& item, int i, const Size& size) {
+__device__ __forceinline__ Cell own_cell(const Item& item, int i, const Size& size, unsigned thread = threadIdx.x) {
   constexpr int kLength = kRun / kRight;
-  const int run = threadIdx.x / 32 * 16 + i / kLength * 8 + threadIdx.x % 32 / 4;
+  const int run = thread / 32 * 16 + i / kLength * 8 + thread % 32 / 4;
   const Place own = place_of(run);
   const Extent at{item.n, 0, item.cell.d + (D::kCells > 1 ? own.d * D::kLattice : 0),
                   (item.cell.h + (own.h + kRunsDown * i % kLength) * H::kLattice) / kDown,
@@ -24,6 +24,12 @@ __device__ __forceinline__ Cell summed_cell(const Params& p, const Item& item, i
     return own_cell<1, 1>(item, i, Extent{0, 0, View::kBatchAsDepth ? p.out.d : whole.d, whole.h, whole.w});
 #endif
   return own_cell<1, 1>(item, i, p.out);
+}
+
+// Numbers an item's tile within its sample.
+__device__ __forceinline__ int tile_of(const Params& p, int index) {
+  const unsigned tiles = p.tiles_d.value * p.tiles_h.value * p.tiles_w.value;
+  return index / (kColumnBlocks * p.groups.value) % tiles;
 }
 
 template <Moment kMoment>
@@ -41,13 +47,12 @@ __device__ __forceinline__ void visit(const Params& p, int index, const Item& it
     const int own = item.column_block * kColumns + channel_of<kTargetLast ? kStore : 1>(sums.column(j));
     return Channel::of(item.group * kTargetChannels + own, kTargetChannels % kColumns == 0 || own < kTargetChannels);
   };
-  const unsigned tiles = p.tiles_d.value * p.tiles_h.value * p.tiles_w.value;
-  const unsigned tile = index / (kColumnBlocks * p.groups.value);
+  const int tile = tile_of(p, index);
   using Shape =
       TileShape<kCells, kColumns / 4, true, !kTargetLast && kPooled == kPools ? kStore : 1, kTargetLast ? kStore : 1>;
   p.visitor.visit<Shape, kMoment>(
       cell, channel, [&](int i, int j) KG_INLINE -> float& { return sums.at(i % kLength, i / kLength, j); },
-      {item.n, int(tile % tiles * 4 * kConsumers + threadIdx.x / 32), item.group * kColumnBlocks + item.column_block});
+      {item.n, int(tile * 4 * kConsumers + threadIdx.x / 32), item.group * kColumnBlocks + item.column_block});
 }
 
 // Runs the chains, and the pool between them. The barrier of a pool across the block comes first in `spare`.

@@ -60,13 +60,6 @@ class Ring {
   }
 };
 
-// A lambda that is called many times is otherwise inlined too late to keep its arrays in registers.
-#ifdef KG_EMULATED
-#define KG_INLINE
-#else
-#define KG_INLINE __attribute__((always_inline))
-#endif
-
 // What passed through the loaders' registers was rounded there.
 __device__ __forceinline__ void round_fragment(uint32_t (&rows)[4]) {
 #pragma unroll

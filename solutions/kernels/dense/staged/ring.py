@@ -67,6 +67,7 @@ class Ring(Generic[Kind]):
     needed_registers: int  # By a consumer.
     other_bytes: int = 0  # Of shared memory.
     senders: int = 0  # Warpgroups that neither multiply nor load.
+    sender_registers: int = 0  # If they need more than a loader.
 
     @property
     def loaders(self) -> int:
@@ -98,7 +99,8 @@ class Ring(Generic[Kind]):
     @cached_property
     def consumer_registers(self) -> int:
         loader = LOADER_REGISTERS if self.asynchronous else 104
-        return max(ceil_div(self.needed_registers, 8), (512 - (4 - self.consumers) * loader) // self.consumers // 8) * 8
+        left = 512 - self.loaders * loader - self.senders * max(loader, self.sender_registers)
+        return max(ceil_div(self.needed_registers, 8), left // self.consumers // 8) * 8
 
     @cached_property
     def loader_registers(self) -> int:

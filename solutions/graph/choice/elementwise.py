@@ -1,0 +1,24 @@
+"""Decides which passes over memory run our kernel. PyTorch's compiler keeps those that it does as well."""
+
+import torch
+
+from solutions.geometry import filled
+from solutions.graph.candidates.blocks import Candidate
+from solutions.graph.nodes.editing import Refused
+from solutions.ops.block import as_rows
+from solutions.runtime import planner
+
+LEAST_SHARE = 0.75  # Of the kernel's loads that must be of use.
+
+
+def choose(candidate: Candidate, device: torch.device) -> planner.Choice:
+    """Ours gains by what it keeps in registers: totals, and operands that vary by channel."""
+    block, chain = filled(candidate.block), candidate.block.first
+    if not (chain.totals or any(each.layout.size[1] > each.layout.size[2] == 1 for each in chain.operands)):
+        raise Refused("it is as quick in PyTorch's compiler")
+    if not (block.target.channels_last or isinstance(as_rows(candidate.block.target).size[2], int)):
+        raise Refused("its rows may not be whole vectors")
+    choice = next(planner.choices(block.layer(device), block.families), None)
+    if not choice or choice.offer.useful_share < LEAST_SHARE:  # type: ignore[attr-defined]
+        raise Refused("its tensors lie in different ways, or in short rows")
+    return choice

@@ -1,0 +1,1 @@
+"""Runs a chain with no convolution, as one pass over memory."""

@@ -1,0 +1,77 @@
+// Runs a chain that reads and writes all its tensors itself, in either layout. It is bound by memory.
+//
+// A block takes some channels and a piece of the positions of one sample. A thread keeps its channels and walks over
+// that piece, so what varies by channel alone stays in its registers, and so do its totals. Adjacent threads take
+// adjacent vectors. The last block comes first, since L2 still holds what the kernel before this one ended with.
+#include "kernels/primitives/pass.cuh"
+
+using plan::kBatch;         // Vectors that a thread loads together.
+using plan::kChannelsLast;  // Whether a vector lies along the channels.
+using plan::kMostThreads;   // Of a block.
+using plan::kVector;        // Its elements.
+
+#include "epilogue/visitor.cuh"
+
+namespace {
+
+constexpr int kChannels = kChannelsLast ? kVector : 1, kInRow = kChannelsLast ? 1 : kVector;
+using Shape = TileShape<kBatch * kInRow, kChannels, false, kInRow, kChannels>;
+using Totals = Running<Fused, kChannels, kMostThreads>;
+
+struct Walk {
+  int64_t across, along;  // The threads of a block that have other channels, and other positions.
+  int64_t piece;          // Positions.
+};
+
+struct Params {
+  Visitor visitor;
+  int channels, positions, across, along, piece;
+  Divisor closest, channel_blocks, pieces;
+};
+
+__global__ void __launch_bounds__(kMostThreads, 2) elementwise_walk(const Params p) {
+  int n = gridDim.x - 1 - blockIdx.x, outer = threadIdx.x;
+  const int earlier = (kChannelsLast ? p.channel_blocks : p.pieces).peel(n);
+  const int later = (kChannelsLast ? p.pieces : p.channel_blocks).peel(n), inner = p.closest.peel(outer);
+  const int piece = kChannelsLast ? later : earlier, first = (kChannelsLast ? earlier : later) * p.across * kChannels;
+  const Crew crew{p.across,         p.along,        kChannelsLast ? inner : outer, kChannelsLast ? outer : inner,
+                  int(threadIdx.x), int(blockDim.x)};
+  const int c = first + crew.own * kChannels, step = p.along * kInRow, start = piece * p.piece;
+  const int length = c < p.channels ? min(p.positions - start, p.piece) : 0;
+
+  Totals totals;
+#pragma unroll 1
+  for (int done = crew.lane * kInRow; done < length; done += kBatch * step) {
+    const auto cell = [&](int i) KG_INLINE {
+      const int own = done + i / kInRow * step;
+      return Cell{n, start + (own < length ? own : done) + i % kInRow, own < length || i < kInRow};
+    };
+    float unused = 0;
+    p.visitor.visit<Shape>(
+        cell, [&](int j) KG_INLINE { return Channel{c + j, true}; },
+        [&](int, int) KG_INLINE -> float& { return unused; }, &totals);
+  }
+  if constexpr (Fused::kTotals > 0) {
+    __shared__ float room[Totals::kRoomWords];
+    totals.close(p.visitor.further.tensors, {n, piece}, first, min(p.channels - first, p.across * kChannels), crew,
+                 room, [] { __syncthreads(); });
+  }
+}
+
+}  // namespace
+
+KG_LAUNCHER launch(const Call* call, const Walk* s, const Operands* o, cudaStream_t stream) {
+  const Extent size = call->source.size;
+  const int channel_blocks = ceil_div(size.c, s->across * kChannels), pieces = ceil_div(size.w, s->piece);
+  const Params params{Visitor::of(call, o),
+                      int(size.c),
+                      int(size.w),
+                      int(s->across),
+                      int(s->along),
+                      int(s->piece),
+                      Divisor(kChannelsLast ? s->across : s->along),
+                      Divisor(channel_blocks),
+                      Divisor(pieces)};
+  start<elementwise_walk>(size.n * channel_blocks * pieces, s->across * s->along, 0, stream, params);
+  return launch_error();
+}

@@ -1,0 +1,76 @@
+"""Plans walk.cu. Its layer has one row of positions, and no weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from solutions.geometry import INT32_LIMIT, Layer, ceil_div, even_share, round_up, widest_vector
+from solutions.runtime import RATES, Family, Offer, Plan, Rates
+
+THREADS, WARP = 256, 32
+MOST_ACROSS = 64  # Threads with other channels, so that several are left to share the end of a total.
+VECTORS = 4, 32  # The fewest and the most of one tensor that a thread walks over.
+BLOCKS = 8  # For each multiprocessor, where the tensor is large enough.
+FEW_STREAMS, SHORT_CHAIN = 3, 12  # With more tensors or instructions, a thread has fewer vectors under way.
+
+
+class Walk(NamedTuple):
+    across: int
+    along: int
+    piece: int
+
+
+@dataclass(frozen=True)
+class Tiling(Offer):
+    rates = RATES["copy"]
+    last: bool
+    vector: int
+    walk: Walk
+    batch: int
+
+    @property
+    def fuses(self) -> bool:
+        fusion = self.layer.fusion
+        return not (fusion.across_channels or fusion.channel_totals or fusion.prologue or fusion.pool or fusion.strays)
+
+    @property
+    def partials(self) -> int:
+        return ceil_div(self.layer.source.size[-1], self.walk.piece)
+
+    @property
+    def partials_last(self) -> bool:
+        return self.last
+
+    @property
+    def useful_share(self) -> float:
+        """Short rows leave lanes idle, and a lane should load eight bytes or more."""
+        step, positions = self.walk.along * (1 if self.last else self.vector), self.layer.source.size[-1]
+        return min(self.vector * self.layer.itemsize / 8, 1) * positions / round_up(positions, step)
+
+    def clocks(self, r: Rates) -> float:
+        moved = (self.layer.fusion.other_bytes / self.useful_share) / self.layer.machine.multiprocessors
+        return moved / r.bytes_per_clock + r.launch
+
+    def plan(self) -> Plan:
+        constants = {"kChannelsLast": self.last, "kVector": self.vector, "kBatch": self.batch, "kMostThreads": THREADS}
+        return Plan.of(self.layer, "kernels/elementwise/walk.cu", constants, self.walk)
+
+
+def offers(layer: Layer) -> Iterator[Tiling]:
+    source, fusion = layer.source, layer.fusion
+    (samples, channels, *_, positions), last = source.size, not source.is_dense(False)
+    if 2 * max(channels, positions) >= INT32_LIMIT:
+        return
+    vector = widest_vector(fusion.widest_item, channels if last else positions)
+    columns, in_row = (channels // vector, 1) if last else (channels, vector)
+    across = even_share(columns, MOST_ACROSS if last else THREADS // WARP)
+    along = THREADS // across if last else min(THREADS // across // WARP * WARP, 2 * WARP)
+    batch = 4 if fusion.streams <= FEW_STREAMS and fusion.instructions < SHORT_CHAIN else 2
+    wanted = source.elements // (vector * THREADS * BLOCKS * layer.machine.multiprocessors)
+    most = along * in_row * min(max(wanted, VECTORS[0] << bool(fusion.partial_words)), VECTORS[1])
+    walk = Walk(across, along, round_up(even_share(positions, most), along * in_row))
+    if samples * ceil_div(columns, across) * ceil_div(positions, walk.piece) < INT32_LIMIT:
+        yield Tiling(layer, last, vector, walk, batch)
+
+
+ELEMENTWISE = Family("elementwise", offers)

@@ -1,0 +1,119 @@
+"""The passes between layers run our own kernel, and long chains leave the staged kernel through trays."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import solutions
+from solutions.graph.choice import alternatives, ranking
+from solutions.kernels.dense.staged import trays
+from solutions.ops import fused
+from tests.solutions.gradients import check_step
+from tests.solutions.oracle import DTYPES, arrange, seeds
+from tests.solutions.small_models import assert_alike, layers_in_report
+from tests.solutions.test_chains import Block, Function, Operand, check
+
+WALK = "became elementwise/walk.cu"
+pytestmark = pytest.mark.usefixtures("as_if_large", "fusing")
+
+
+@pytest.fixture
+def bare(monkeypatch):
+    """No convolution takes anything in, so that all else is left to the passes."""
+    monkeypatch.setattr(ranking, "candidates", lambda *given, every=ranking.candidates: iter([[*every(*given)][-1]]))
+    monkeypatch.setattr(alternatives, "rerun_seems_quicker", lambda option: False)
+
+
+def passes(report):
+    return [line.partition(": ")[2].partition(" became")[0] for line in report.splitlines() if WALK in line]
+
+
+def residual(layer, norm, last, x):
+    y = F.silu(norm(layer(x)) + x)
+    return last(y * y.mean(list(range(2, y.dim())), keepdim=True)), y.flatten(2).amax(2)
+
+
+@seeds(4, 24)
+def test_a_norm_with_a_residual_and_a_gate(device, seed, bare):
+    draw, axes = random.Random(seed), 1 + seed % 3
+    channels, kind = draw.choice((5, 12, 24, 72, 520)), getattr(nn, f"Conv{axes}d")
+    x = torch.randn(draw.randint(2, 3), channels, *(draw.randint(4, (600, 18, 6)[axes - 1]) for _ in range(axes)))
+    batch, instance = (getattr(nn, f"{name}Norm{axes}d")(channels, affine=True) for name in ("Batch", "Instance"))
+    layout, norms = (
+        "last" if axes > 1 and seed % 2 else "first",
+        (batch, instance, nn.GroupNorm(2 - channels % 2, channels)),
+    )
+    norm = batch if layout == "last" and channels % 8 else draw.choice(norms)  # The others would change that layout.
+    model = Block(residual, kind(channels, channels, 1), norm, kind(channels, 8, 1))
+    found = passes(check(model, x, device=device, dtype=DTYPES[seed // 2 % 3], layout=layout))
+    assert "var_mean" in found[0] and any("mean" in each for each in found[1:]) and found[-1].endswith("mul")
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_a_flat_image_far_from_zero_has_a_norm_of_zero_and_each_peak_is_found(device, layout, bare):
+    def function(layer, norm, x):
+        y = layer(x)
+        z = F.silu(y * norm.running_var[:, None, None] + 1)
+        return norm(y), (z == z.amax((2, 3), keepdim=True)).to(z.dtype)
+
+    model = solutions.fuse(Block(function, nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8)).to(device, torch.bfloat16))
+    flat = arrange(torch.full((2, 8, 30, 32), 1e4, device=device, dtype=torch.bfloat16), layout)
+    assert not model(flat)[0].any() and model(torch.randn_like(flat))[1].amax((2, 3)).all()
+    assert any("amax" in each for each in passes(layers_in_report(model)))
+
+
+def test_a_block_reads_each_tensor_as_seldom_as_its_totals_allow(device, bare):
+    def function(first, norm, second, x):
+        return second((norm(first(x)) + x).relu())
+
+    model = Block(function, nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 1, bias=False))
+    with torch.enable_grad():
+        found = passes(check_step(model, torch.randn(2, 8, 6, 8), device, torch.bfloat16, "last"))
+    assert found[:2] == ["var_mean", "sub, mul, add, add, relu"]
+    assert found[2:] == ["le, where, sum, sub, mul, sum", "le, where, sub, sub, mul, sub, mul"]
+
+
+def test_truth_values_and_a_slice_of_channels_are_read_where_they_lie(device, bare):
+    def function(layer, x, mask):
+        return torch.where(mask, layer(x[:, :8]) * layer.bias[:, None, None], x[:, 8:])
+
+    model, x = Block(function, nn.Conv2d(8, 8, 1)).to(device), arrange(torch.randn(2, 16, 5, 7, device=device), "last")
+    expected = model(x, mask := x[:, :8] > 0)
+    assert_alike(solutions.fuse(model)(x, mask), expected)
+    assert passes(layers_in_report(model)) == ["mul, where"] and "by size: nothing" in solutions.report(model)
+
+
+def test_a_new_size_needs_no_new_graph(device, bare):
+    plain = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8, track_running_stats=False), nn.ReLU()).to(device)
+    model = solutions.fuse(Block(lambda plain, x: plain(x), plain))
+    for size in ((2, 8, 6, 8), (3, 8, 7, 9), (4, 8, 5, 12), (2, 8, 11, 5)):
+        assert_alike(model(x := arrange(torch.randn(size, device=device), "last")), plain(x))
+    assert len(passes(layers_in_report(model))) == 4
+
+
+@seeds(6, 36)
+def test_trays(device, seed, fusing, monkeypatch):
+    if device == "cuda" and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("only Hopper has the staged kernel")
+    draw, axes, crew = random.Random(seed), 2 + (seed % 5 == 4), trays.Crew(1 + seed % 2)
+    usual = trays.crews_for
+    monkeypatch.setattr(trays, "crews_for", lambda layer: (crew,) if any(usual(layer)) else usual(layer))
+    monkeypatch.setattr(ranking, "measuring_saves", lambda option: seed % 4 // 2)
+    fusing("staged", seed=seed)
+    groups, filters = draw.choice((1, 1, 2)), draw.choice((24, 32, 64, 88, 144))
+    layer = getattr(nn, f"Conv{axes}d")(
+        16 * groups, filters * groups, draw.randint(1, 3), draw.choice((1, 1, 2)), groups=groups
+    )
+    x = torch.randn(draw.randint(2, 3), 16 * groups, *(draw.randint(7, (30, 9)[axes - 2]) for _ in range(axes)))
+    shape = layer(x).shape
+    residual = Operand(draw, shape)
+    residual.tensor.data = arrange(torch.randn(shape), "last")
+    ends = Function(lambda y: (y, y.tanh())), Function(lambda y: (y.flatten(2).sum(2), y.flatten(2).amin(2)))
+    last = draw.choice([*ends, getattr(nn, f"BatchNorm{axes}d")(shape[1], 0.1)])
+    model = nn.Sequential(layer, residual, nn.SiLU(), last)
+    check(model, x, device=device, dtype=DTYPES[seed % 3], layout="last")
+    first = next(iter(fused.BLOCKS.values()))
+    assert first.choice(first.block, torch.device(device)).offer.crew == crew

@@ -1,0 +1,64 @@
+"""What lies between two convolutions goes to channels last, and no caller or operator can tell."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import solutions
+from solutions.ops import fused
+from tests.solutions.gradients import check_step
+from tests.solutions.small_models import assert_alike, traits
+from tests.solutions.test_chains import Block
+
+pytestmark = pytest.mark.usefixtures("fusing")
+
+
+@torch.library.custom_op("tests::memory_order", mutates_args=())
+def memory_order(x: torch.Tensor) -> torch.Tensor:
+    """Stands for an extension that counts on a contiguous input."""
+    return x.as_strided((x.numel(),), (1,)).clone()
+
+
+memory_order.register_fake(lambda x: x.new_empty(x.numel()))
+
+
+def around(function):
+    return Block(function, nn.Conv2d(8, 16, 1), nn.Conv2d(16, 8, 1))
+
+
+def sources_in_channels_last():
+    return [each.block.source.channels_last for each in fused.BLOCKS.values()]
+
+
+BETWEEN = {
+    "a result and its views": lambda y: (y, y.view(2, -1), y[:, 3]),
+    "a view that joins channels and space": lambda y: (y.view(2, -1).cumsum(1), y.view(2, 4, -1).amax(2)),
+    "an unknown operator": lambda y: (memory_order(y), y.view(torch.int32).float().sign()),
+}
+
+
+@pytest.mark.parametrize("name", BETWEEN)
+def test_others_get_the_strides_that_they_would_in_eager_pytorch(device, name):
+    def function(first, second, x):
+        y = first(x).exp()
+        return second(F.interpolate(torch.cat([y, y], 2), scale_factor=2)), *BETWEEN[name](y)
+
+    plain, x = around(function).to(device), torch.randn(2, 8, 6, 8, device=device) / 4
+    found, expected = solutions.fuse(copy.deepcopy(plain))(x), plain(x)
+    assert_alike(found, expected)
+    assert [each.stride() for each in found] == [each.stride() for each in expected]
+    assert traits(found) == traits(expected) and sources_in_channels_last() == [False, True]
+
+
+@pytest.mark.parametrize("norm", [nn.InstanceNorm2d(16, affine=True, track_running_stats=True), nn.GroupNorm(4, 16)])
+def test_a_norm_that_asks_for_a_contiguous_input_stays_in_channels_last_in_both_passes(device, norm):
+    model = around(lambda first, second, norm, x: second(F.silu(norm(first(x).contiguous()))))
+    model.layers.append(copy.deepcopy(norm))
+    with torch.enable_grad():
+        check_step(model, torch.randn(2, 8, 6, 8), device)
+    layouts = [layout for each in fused.BLOCKS.values() for layout in (each.block.source, *each.block.given)]
+    wide = [each for each in layouts if each.elements == 2 * 16 * 6 * 8]
+    assert len(wide) >= 4 and all(each.channels_last for each in wide)
