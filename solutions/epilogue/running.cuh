@@ -11,7 +11,7 @@ struct Crew {
   int thread, threads;
 };
 
-// What one channel has gathered. Moments are measured from the first value, as in reductions.cuh.
+// What one channel has gathered. Moments are measured from the first value of the first tile that has a real cell.
 template <class Kind>
 struct Tally {
   float (&words)[3];
@@ -28,7 +28,7 @@ struct Tally {
   __device__ __forceinline__ void add(const Census& census, int i, float value) const {
     const bool real = census.t.cells[i].real;
     if constexpr (std::is_same_v<Kind, OfMoments>) {
-      words[0] = census.is_first[i] ? value : words[0];
+      if (i == 0) words[0] = census.is_first ? value : words[0];
       const float distance = real ? __fsub_rn(value, words[0]) : 0;
       words[1] += distance, words[2] += distance * distance;
     } else {
@@ -84,7 +84,7 @@ struct Running {
     for (int j = 0; j < kChannels; ++j) {
       if constexpr (std::is_same_v<Kind, OfMoments>) {
         const float shift = own[j][1] * share;
-        room[j * kPitch] = own[j][0] + shift;
+        room[j * kPitch] = count > 0 ? own[j][0] + shift : 0;
         room[(kChannels + j) * kPitch] = fast::max(own[j][2] - own[j][1] * shift, 0);
         room[2 * kChannels * kPitch] = count;
       } else {
@@ -121,14 +121,11 @@ struct Running {
 template <class Tile>
 struct RunningCensus {
   const Tile& t;
-  bool is_first[Tile::kCells];
+  const bool is_first;
 
-  __device__ __forceinline__ explicit RunningCensus(const Tile& t) : t(t) {
+  __device__ __forceinline__ explicit RunningCensus(const Tile& t) : t(t), is_first(t.part->count == 0) {
 #pragma unroll
-    for (int i = 0; i < Tile::kCells; ++i) {
-      is_first[i] = t.cells[i].real && t.part->count == 0;
-      t.part->count += t.cells[i].real;
-    }
+    for (const Cell& cell : t.cells) t.part->count += cell.real;
   }
   template <class Kind>
   __device__ __forceinline__ Tally<Kind> start(int slot, int j) const {
@@ -138,3 +135,9 @@ struct RunningCensus {
 
 template <class Tile>
 using CensusOf = std::conditional_t<std::is_pointer_v<decltype(Tile::part)>, RunningCensus<Tile>, Census<Tile>>;
+
+// A tile with running totals holds values that have been rounded to T already.
+template <class Element, class Tile>
+__device__ __forceinline__ float rounded_sum(const Tile& t, float sum) {
+  return std::is_pointer_v<decltype(t.part)> && std::is_same_v<Element, T> ? sum : rounded<Element>(sum);
+}

@@ -66,6 +66,8 @@ class _Writer:
             return "t.cells[i].real && t.channel(j).real"
         if operation in ACROSS:
             return f"own{index}[i]"
+        if operation in ("as_bfloat16", "as_float16") and inputs == (0,):
+            return OPERATIONS[operation].code.replace("rounded", "rounded_sum").format("t, v0")
         if operation in ("add", "sub") and any(map(self.must_round, inputs)):
             return f"__f{operation}_rn({', '.join(map(self.name, inputs))})"
         return OPERATIONS[operation].code.format(*map(self.name, inputs))

@@ -34,6 +34,7 @@ class Fusion(NamedTuple):
     across_channels: int = 0  # The reductions for which a tile must hold every channel.
     channel_totals: int = 0  # The words that each tile leaves for each cell, as partial results across its channels.
     partial_words: int = 0  # What each channel takes in each partial result of the totals over space.
+    joins_samples: bool = False  # Whether those are over all samples too, so that a partial result may span several.
     prologue: PrologueCost | None = None
     pool: tuple[Window, ...] = ()  # Along d, h and w, over the layer's target.
     pooled: Layout | None = None  # What is then stored in the target's place.

@@ -56,7 +56,10 @@ def _rewritten(modules: Sequence[fx.GraphModule], device: torch.device) -> list[
             module.graph = copy.deepcopy(original)
         found = [rewriting.rewrite(module.graph, device.type) for module in modules]
         contests = [each for own in found for each in own.contests]
-        if not (left and contests and contest.can_time(device)):
+        if not (contests and contest.can_time(device)):
+            break
+        if not left:
+            contest.waive(contests)
             break
         try:
             with torch_private.without_dispatch_modes():

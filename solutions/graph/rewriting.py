@@ -58,7 +58,8 @@ class Rewritten(NamedTuple):
     @property
     def contests(self) -> list[Contest]:
         """Lists those that have yet to be held."""
-        return [each.contest for _, each in self.verdicts if not each.winner and len(each.contest.entrants) > 1]
+        undecided = (each.contest for _, each in self.verdicts if not each.winner and len(each.contest.entrants) > 1)
+        return [each for each in undecided if each.times() is None]
 
 
 def _label(node: Any) -> str:

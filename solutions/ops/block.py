@@ -49,6 +49,7 @@ class Block(NamedTuple):
     prologue: Chain = Chain()
     given: tuple[Layout, ...] = ()  # Those that the operands had when they were traced, on which their strides count.
     summing: Summing = Summing()
+    joins_samples: bool = False  # Whether the totals over space are over all samples too, as a batch norm's are.
 
     @property
     def families(self) -> tuple[Family, ...]:
@@ -88,6 +89,7 @@ class Block(NamedTuple):
             across_channels=0 if in_parts else across,
             channel_totals=in_parts,
             partial_words=sum(TOTAL_WORDS[kind] for kind in over_space),
+            joins_samples=self.joins_samples,
             prologue=None if self.prologue.is_empty else _entry(self.prologue),
             summing=self.summing,
         )
@@ -107,9 +109,11 @@ class Block(NamedTuple):
         bound.convolve(*tensors)
 
     def _total(self, step: int, words: int, last: bool) -> Layout:
-        """Lays a total's words out for each sample and channel, or for each sample and position."""
+        """Lays a total's words out for each channel, for each sample and channel, or for each sample and position."""
         samples, channels, positions = as_rows(self.target).size
-        return dense((samples, positions if self.last.is_across(step) else channels, words), last)
+        if self.last.is_across(step):
+            return dense((samples, positions, words), last)
+        return dense((1 if self.joins_samples else samples, channels, words), last)
 
     def results(self) -> list[tuple[Layout, torch.dtype]]:
         """Describes what the operator returns: the kept value, the other outputs, and the words of each total."""
@@ -121,9 +125,13 @@ class Block(NamedTuple):
         """Returns the layout of each total's partial results, and the launches that join them."""
         offer, found = choice.offer, []
         for step, kind in self.last.totals:
-            parts = offer.channel_partials if self.last.is_across(step) else offer.partials
-            partial = self._total(step, parts * TOTAL_WORDS[kind], offer.partials_last)
-            found.append((partial, totals.plans(kind, partial, offer.layer.machine)))
+            words = TOTAL_WORDS[kind] * (offer.channel_partials if self.last.is_across(step) else offer.partials)
+            samples = offer.partial_samples if self.joins_samples and not self.last.is_across(step) else 1
+            partial = joined = self._total(step, samples * words, offer.partials_last)
+            if samples > 1:  # The kernel tells them apart, and the join does not.
+                (_, channels, _), (_, *strides) = joined.size, joined.stride
+                partial = Layout((samples, channels, words), (words * strides[1], *strides))
+            found.append((partial, totals.plans(kind, joined, offer.layer.machine)))
         return found
 
     def plans(self, choice: planner.Choice) -> list[Plan]:

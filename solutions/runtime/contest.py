@@ -74,6 +74,12 @@ def can_time(device: torch.device) -> bool:
     return counts_times(device) and not (capturing or dry_run.current or is_observed())
 
 
+def waive(contests: Iterable[Contest]) -> None:
+    """Leaves them to the estimates for good, so that a later process chooses as this one has."""
+    for each in contests:
+        store.keep(each._key, {})
+
+
 def hold(contests: Iterable[Contest], progress: bool = True) -> None:
     """Builds all their kernels side by side, and then times each trial alone. cuDNN tunes itself on an idle host."""
     pending = [each for each in contests if each.times() is None]

@@ -80,6 +80,11 @@ class Offer:
         return 0
 
     @property
+    def partial_samples(self) -> int:
+        """Counts the samples that each get so many."""
+        return self.layer.target.size[2 * self.layer.view.batch_as_depth]
+
+    @property
     def partials_last(self) -> bool:
         """Says whether the kernel writes those best with their channels side by side."""
         return True

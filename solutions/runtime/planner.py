@@ -48,8 +48,8 @@ def charged_clocks(layer: Layer, offer: Offer) -> float:
         summed, r = layer.source if layer.wanted.bias == "big" else layer.target, Copy.rates
         clocks += summed.elements * layer.itemsize / r.bytes_per_clock / layer.machine.multiprocessors + 2 * r.launch
     if layer.fusion.partial_words or layer.fusion.channel_totals:
-        (n, c, *_), fusion = layer.target.size, layer.fusion
-        words = fusion.partial_words * offer.partials * n * c
+        (_, c, *_), fusion = layer.target.size, layer.fusion
+        words = fusion.partial_words * offer.partials * offer.partial_samples * c
         words += fusion.channel_totals * offer.channel_partials * layer.stored.elements // c
         moved = 8 * words  # They are written and read.
         clocks += moved / Copy.rates.bytes_per_clock / layer.machine.multiprocessors

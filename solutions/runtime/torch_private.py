@@ -253,11 +253,14 @@ def inductor_options(mode: str | None, options: dict[str, Any] | None) -> dict[s
 
 
 def compile_with_inductor(module: Any, examples: list[Any], inlined_reads: int = 0, **options: Any) -> Any:
-    """Inductor stores a value with several users if it reads more tensors than some number, which this can raise."""
+    """Inductor stores a value with several users if it reads more tensors than some number, which this can raise.
+
+    It pads no strides here. In torch 2.11 it can take a view of a padded buffer, and then lay that out in another way.
+    """
     from torch._inductor import compile
 
     reads = max(inlined_reads, torch._inductor.config.realize_reads_threshold)
-    return compile(module, examples, {"realize_reads_threshold": reads} | options)
+    return compile(module, examples, {"realize_reads_threshold": reads, "comprehensive_padding": False} | options)
 
 
 def taking_a_list(module: Any) -> Any:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import solutions
+from solutions.graph.canonical import layouts
 from solutions.graph.choice import alternatives, ranking
 from solutions.kernels.dense.staged import trays
 from solutions.ops import fused
@@ -37,7 +38,7 @@ def residual(layer, norm, last, x):
 
 
 @seeds(4, 24)
-def test_a_norm_with_a_residual_and_a_gate(device, seed, bare):
+def test_a_norm_with_a_residual_and_a_gate(device, seed, bare, monkeypatch):
     draw, axes = random.Random(seed), 1 + seed % 3
     channels, kind = draw.choice((5, 12, 24, 72, 520)), getattr(nn, f"Conv{axes}d")
     x = torch.randn(draw.randint(2, 3), channels, *(draw.randint(4, (600, 18, 6)[axes - 1]) for _ in range(axes)))
@@ -48,6 +49,7 @@ def test_a_norm_with_a_residual_and_a_gate(device, seed, bare):
     )
     norm = batch if layout == "last" and channels % 8 else draw.choice(norms)  # The others would change that layout.
     model = Block(residual, kind(channels, channels, 1), norm, kind(channels, 8, 1))
+    monkeypatch.setattr(layouts, "LEAST_CHANNELS", 1 << 20 if layout == "first" else 16)
     found = passes(check(model, x, device=device, dtype=DTYPES[seed // 2 % 3], layout=layout))
     assert "var_mean" in found[0] and any("mean" in each for each in found[1:]) and found[-1].endswith("mul")
 
@@ -111,9 +113,17 @@ def test_trays(device, seed, fusing, monkeypatch):
     shape = layer(x).shape
     residual = Operand(draw, shape)
     residual.tensor.data = arrange(torch.randn(shape), "last")
-    ends = Function(lambda y: (y, y.tanh())), Function(lambda y: (y.flatten(2).sum(2), y.flatten(2).amin(2)))
-    last = draw.choice([*ends, getattr(nn, f"BatchNorm{axes}d")(shape[1], 0.1)])
-    model = nn.Sequential(layer, residual, nn.SiLU(), last)
+    by_sample = Function(lambda y: (y, y.tanh(), y.flatten(2).sum(2), y.flatten(2).amin(2)))
+    last = by_sample if seed % 6 in (1, 2) else getattr(nn, f"BatchNorm{axes}d")(shape[1], 0.1)
+    model = nn.Sequential(layer, *draw.choice([[], [residual, nn.SiLU()]]), last)
     check(model, x, device=device, dtype=DTYPES[seed % 3], layout="last")
     first = next(iter(fused.BLOCKS.values()))
     assert first.choice(first.block, torch.device(device)).offer.crew == crew
+
+
+def test_a_relu_behind_a_norm_takes_its_mask_from_what_the_norm_has_saved(device):
+    model = nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 1, bias=False))
+    with torch.enable_grad():
+        check_step(model, torch.randn(2, 8, 6, 8), device, torch.bfloat16, "last")
+    (fusion,) = (each.block.fusion() for each in fused.BLOCKS.values() if len(each.block.first.totals) == 2)
+    assert fusion.streams == 1 and fusion.joins_samples

@@ -198,3 +198,18 @@ def test_a_backward_pass_frees_what_was_saved_as_it_goes(device, monkeypatch):
 def test_a_step_that_we_do_not_take_goes_to_inductor_whole(device, function, mode, why, inductor):
     with torch.enable_grad():
         assert why in compare(function, device, wrap=lambda model: solutions.fuse(model, mode)) and len(inductor) == 1
+
+
+def test_a_product_of_two_layouts_is_summed_as_it_was_stored(device, monkeypatch):
+    """Inductor of torch 2.11 would pad the product for the view, and then store it unpadded in channels last."""
+
+    def function(net, x, first, last):
+        product = (first * last.sin() * last.cos() * last.exp() * last.tanh()).sigmoid()
+        return net.block(x), product.view(2, 24, 49).sum(2), product.view(2, 4, 6, 49).amax(3)
+
+    def inputs(x, call):
+        first = torch.linspace(-1, 1, 2352, device=device).view(2, 24, 7, 7)
+        return x, first, first.flip(1).contiguous(memory_format=torch.channels_last)
+
+    monkeypatch.setattr(torch._inductor.config, "disable_padding_cpu", False)
+    assert FUSED in compare(function, device, inputs)

@@ -155,6 +155,7 @@ def _candidate(crop: Crop, abilities: Collection[str], spared: Collection[fx.Nod
             block = block._replace(output=dense(grid.size, False), target=target)
             block = block._replace(first=first, pool=found.pool, second=second)
             operands, nodes = operands + more, list(dict.fromkeys([*nodes, *region.held, *region.totals]))
+    block = block._replace(joins_samples=region.joins_samples)
     return Candidate(block, (*crop.nodes[0].args[:3], operands), region, nodes, region.left)
 
 

@@ -202,4 +202,5 @@ def candidate(first: fx.Node, stored: Collection[fx.Node]) -> Candidate:
     target = dense(region.grid.size, layout_of(root).channels_last)
     given = tuple(map(layout_of, operands))
     block = Elementwise(Arguments("elementwise"), dtype, given[0], given[0], target, target, chain, given=given)
+    block = block._replace(joins_samples=region.joins_samples)
     return Candidate(block, (operands[0], operands[0], None, operands), region, nodes, {})

@@ -12,7 +12,7 @@ from solutions.epilogue.chain import WORDS, Chain, Step, Strided
 from solutions.geometry import Layout, Probe, dense
 from solutions.graph.nodes import lowering
 from solutions.graph.nodes.editing import PERMUTATIONS, VIEWS, Editor, Refused, arguments_of, aten, kind_of, value_of
-from solutions.graph.nodes.grid import CHANNEL, POSITION, Atom, Grid, probe_of
+from solutions.graph.nodes.grid import CHANNEL, POSITION, SAMPLE, Atom, Grid, probe_of
 from solutions.graph.nodes.passes import RECOMPUTED
 from solutions.graph.nodes.pools import REDUCTIONS, reduced_dims
 from solutions.graph.nodes.rounding import IDENTITIES, MOMENTS, roundings
@@ -246,6 +246,13 @@ class Region:
                 found.setdefault((value.index, dtype if dtype in FLOATS else self.dtype), []).append(node)
         # The first is the one that the kernel can store itself, if any is.
         return dict(sorted(found.items(), key=lambda item: not self._can_keep(item[1][0], item[0][1])))
+
+    @property
+    def joins_samples(self) -> bool:
+        """Says whether there are totals over space, and each of them is over all samples too."""
+        own = [(reduced_dims(node), total) for node, total in self.totals.items() if total.axis == POSITION]
+        samples = [atom.dim in dims for dims, total in own for atom in total.atoms if atom.axis == SAMPLE]
+        return bool(samples) and all(samples)
 
     def _can_keep(self, node: fx.Node, dtype: torch.dtype) -> bool:
         by_channel = Chain(self.steps.frozen(), tuple(each for _, each in self.operands)).variation()

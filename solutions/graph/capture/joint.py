@@ -63,10 +63,12 @@ def _save_statistics_unrounded(graph: fx.Graph, gradients: set[fx.Node], forward
             node.replace_all_uses_with(narrow.args[0])
 
 
-def _save_what_costs_nothing(graph: fx.Graph, forward: Collection[str]) -> None:
-    """A convolution stores its output in one layout. A norm's scale is small, and would take a launch to make again."""
-    for node in filter(is_new_layout, graph.nodes):
-        node.meta.setdefault(POLICY, CheckpointPolicy.MUST_SAVE)
+def _save_what_costs_nothing(graph: fx.Graph, part: fx.Graph) -> None:
+    """Saves a convolution's output in the layout that it is stored in, a ReLU that is returned, and a norm's scale."""
+    forward, returned = ({node.name for node in each} for each in (part.nodes, part.output_node().all_input_nodes))
+    for node in graph.nodes:
+        if is_new_layout(node) or (kind_of(node) is aten.relu and node.name in returned):
+            node.meta.setdefault(POLICY, CheckpointPolicy.MUST_SAVE)
     for node in (node for node in graph.nodes if kind_of(node) in LOWERINGS and node.name in forward):
         for each in map(owner_of, node.all_input_nodes):
             made = kind_of(each) and not is_number(each) and each.all_input_nodes
@@ -110,7 +112,7 @@ def partition(
         joint.graph = torch_private.without_repeats(joint.graph)
         forward, gradients = _forward_part(joint.graph, outputs), gradients_in(joint.graph)
         saved = savings(joint.graph, forward)
-    _save_what_costs_nothing(joint.graph, {node.name for node in forward.nodes})
+    _save_what_costs_nothing(joint.graph, forward)
     _save_what_meets_its_total(joint.graph, gradients)
     _save_what_reads_a_written_input(joint.graph, gradients)
     for node in joint.graph.nodes:

@@ -126,6 +126,7 @@ def _passes(block: Block, whole: Candidate, layer: Layer) -> tuple[int, ...]:
         unread = filled(tuple(set(_after(whole.block).operands) - set(_after(block).operands)))
         written = 0 if _only_totals(whole.block) else _stored_bytes(whole.block)
         found.append(_stored_bytes(block) + written + sum(tensor.nbytes for tensor in unread))
+        found += [0] * (len(whole.block.last.totals) - len(block.last.totals))  # Each total has a launch that joins it.
     return tuple(found)
 
 

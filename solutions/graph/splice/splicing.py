@@ -11,7 +11,7 @@ from solutions.geometry import Size, factors_in
 from solutions.graph.candidates.blocks import Candidate
 from solutions.graph.candidates.regions import Total, correction_of, owners_of, reciprocal_count
 from solutions.graph.nodes.editing import Editor, arguments_of, aten, base_of, kind_of, tidy
-from solutions.graph.nodes.grid import scattered
+from solutions.graph.nodes.grid import POSITION, SAMPLE, scattered
 from solutions.graph.nodes.pools import reduced_dims
 from solutions.ops import fused
 from solutions.ops.repertoire import Repertoire
@@ -27,9 +27,10 @@ def _variance(editor: Editor, squares: fx.Node, count: Any, arguments: dict[str,
     return editor.call(aten.div.Tensor, squares, editor.call(torch.sym_max, freedom, 0))
 
 
-def _finish(editor: Editor, node: Any, total: Total, words: fx.Node) -> None:
-    """The kernel has reduced along one axis. What else the node reduces is small, and is done here."""
-    dims, atoms = reduced_dims(node), [atom for atom in total.atoms if atom.axis != total.axis]
+def _finish(editor: Editor, node: Any, total: Total, words: fx.Node, joins_samples: bool) -> None:
+    """The kernel has reduced along one axis, and perhaps over the samples. What is left is small, and is done here."""
+    done = total.axis, *[SAMPLE] * (joins_samples and total.axis == POSITION)
+    dims, atoms = reduced_dims(node), [atom for atom in total.atoms if atom.axis not in done]
     rest = [index for index, atom in enumerate(atoms) if atom.dim in dims]
     count = math.prod(atom.size for atom in total.atoms if atom.dim in dims)
 
@@ -64,7 +65,7 @@ def splice(root: fx.Node, candidate: Candidate, pick: Pick) -> Repertoire:
     groups, totals = list(region.results.values()), list(dict.fromkeys(total[:2] for total in region.totals.values()))
     results = [editor.call(operator.getitem, call, index) for index in range(len(groups) + len(totals))]
     for node, total in region.totals.items():
-        _finish(editor, node, total, results[len(groups) + totals.index(total[:2])])
+        _finish(editor, node, total, results[len(groups) + totals.index(total[:2])], candidate.block.joins_samples)
     bases = {node: base_of(node) for node in region.held}
     for nodes, result in zip(groups, results, strict=False):
         for node in nodes:

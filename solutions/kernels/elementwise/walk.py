@@ -9,9 +9,18 @@ from solutions.runtime import RATES, Family, Offer, Plan, Rates
 
 THREADS, WARP = 256, 32
 MOST_ACROSS = 64  # Threads with other channels, so that several are left to share the end of a total.
-VECTORS = 4, 32  # The fewest and the most of one tensor that a thread walks over.
-BLOCKS = 8  # For each multiprocessor, where the tensor is large enough.
-FEW_STREAMS, SHORT_CHAIN = 3, 12  # With more tensors or instructions, a thread has fewer vectors under way.
+BATCH = 4  # Vectors of each tensor that a thread loads together.
+
+
+class Share(NamedTuple):
+    """Short walks keep the blocks' accesses close together. Long ones spread the cost of closing a total."""
+
+    blocks: int  # For each multiprocessor, where the tensor is large enough.
+    fewest: int  # Vectors of one tensor that a thread walks over.
+    most: int
+
+
+PLAIN, TOTALLING, READING = Share(16, 4, 16), Share(8, 8, 16), Share(4, 8, 64)
 
 
 class Walk(NamedTuple):
@@ -26,7 +35,6 @@ class Tiling(Offer):
     last: bool
     vector: int
     walk: Walk
-    batch: int
 
     @property
     def fuses(self) -> bool:
@@ -52,7 +60,7 @@ class Tiling(Offer):
         return moved / r.bytes_per_clock + r.launch
 
     def plan(self) -> Plan:
-        constants = {"kChannelsLast": self.last, "kVector": self.vector, "kBatch": self.batch, "kMostThreads": THREADS}
+        constants = {"kChannelsLast": self.last, "kVector": self.vector, "kBatch": BATCH, "kMostThreads": THREADS}
         return Plan.of(self.layer, "kernels/elementwise/walk.cu", constants, self.walk)
 
 
@@ -65,12 +73,12 @@ def offers(layer: Layer) -> Iterator[Tiling]:
     columns, in_row = (channels // vector, 1) if last else (channels, vector)
     across = even_share(columns, MOST_ACROSS if last else THREADS // WARP)
     along = THREADS // across if last else min(THREADS // across // WARP * WARP, 2 * WARP)
-    batch = 4 if fusion.streams <= FEW_STREAMS and fusion.instructions < SHORT_CHAIN else 2
-    wanted = source.elements // (vector * THREADS * BLOCKS * layer.machine.multiprocessors)
-    most = along * in_row * min(max(wanted, VECTORS[0] << bool(fusion.partial_words)), VECTORS[1])
-    walk = Walk(across, along, round_up(even_share(positions, most), along * in_row))
+    share = PLAIN if not fusion.partial_words else TOTALLING if fusion.streams > 2 else READING
+    wanted = source.elements // (vector * THREADS * share.blocks * layer.machine.multiprocessors)
+    most = along * in_row * min(round_up(max(wanted, share.fewest), BATCH), share.most)
+    walk = Walk(across, along, round_up(even_share(positions, most), along * in_row * BATCH))
     if samples * ceil_div(columns, across) * ceil_div(positions, walk.piece) < INT32_LIMIT:
-        yield Tiling(layer, last, vector, walk, batch)
+        yield Tiling(layer, last, vector, walk)
 
 
 ELEMENTWISE = Family("elementwise", offers)

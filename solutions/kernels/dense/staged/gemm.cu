@@ -38,6 +38,8 @@ using plan::PoolD, plan::PoolH, plan::PoolW, plan::kPoolOverhangs;
 using plan::kPoolVectors, plan::kPoolShares;
 // With KG_TRAYS: the size of a tray, the rows that its crew takes together, and whether that crew works apart.
 using plan::kTrayVectors, plan::kTrayBatch, plan::kApart;
+// Whether its totals then run on through all the items of the block.
+using plan::kPersists;
 // The shared memory behind the ring.
 using plan::kSpareBytes;
 
@@ -171,7 +173,7 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring, uint4* spa
     const Tray tray(spare, threadIdx.x / 128);
     visit<Moment::kLeaving>(p, index, item, sums);
     tray.fill(p, index, sums, parity);
-    if constexpr (!kApart) tray.finish(p, index, threadIdx.x / 128, parity);
+    if (TrayTotals totals; !kApart) tray.finish(p, index, threadIdx.x / 128, parity, totals);
 #else
     run_chains(p, index, item, sums, spare);
     if constexpr (!Fused::kStores) {
@@ -200,9 +202,10 @@ __global__ void __launch_bounds__(kThreads, 1) staged_gemm(const Params p) {
   if (kApart && Ring::warpgroup() == 3) {
 #ifdef KG_TRAYS
     keep_registers<2 * kLoaderRegisters - kCopierRegisters>();
+    TrayTotals totals;
 #pragma unroll 1
     for (int turn = 0, index = blockIdx.x; index < p.items; index += turn++ % 2 * gridDim.x)
-      Tray(spare, turn % 2).finish(p, index, turn % 2, turn / 2 % 2);
+      Tray(spare, turn % 2).finish(p, index, turn % 2, turn / 2 % 2, totals);
 #endif
   } else if (Ring::warpgroup() >= kConsumers) {
     keep_registers<kApart ? kCopierRegisters : kLoaderRegisters>();

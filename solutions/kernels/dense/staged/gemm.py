@@ -32,6 +32,7 @@ MOST_TAP_GROUPS = 32
 OPERAND_VALUES = 24  # That a consumer must have room for, to hide the latency of a chain's loads.
 BRIEF = 30_000  # Clocks. In a quicker layer, the launch that packs the weights is a tenth of the time or more.
 MOST_UNPACKED_COLUMNS = 64  # With more, the loaders take longer over the weights than that launch does.
+MOST_PERSISTENT = 16  # Passes. The blocks are a multiple of them, so more would leave multiprocessors idle.
 LONG_ITEM = 40_000  # Clocks. Items this long and of unequal lengths get a block each, and the GPU balances them.
 
 
@@ -220,7 +221,34 @@ class Tiling(Offer):
 
     @property
     def partials(self) -> int:
+        if self.persists:
+            return self.blocks // self.passes
         return math.prod(cut.tiles for cut in self.cuts) * self.consumers * (1 if self.crew else 4)
+
+    @property
+    def partial_samples(self) -> int:
+        """Where tiles span samples, all count as one."""
+        return self.layer.target.size[0]
+
+    @cached_property
+    def persists(self) -> bool:
+        """Says whether a crew's totals run on through all its items, which then have the same channels."""
+        layer, rows = self.layer, 2 * trays.own_rows(self.layer, self.run, self.columns)
+        if not (
+            self.apart
+            and layer.source.size[0] == 1
+            and self.passes <= min(layer.machine.multiprocessors, MOST_PERSISTENT)
+        ):
+            return False
+        return rows * self.items <= trays.LONGEST_TOTAL * layer.machine.multiprocessors
+
+    @property
+    def blocks(self) -> int:
+        sms = self.layer.machine.multiprocessors
+        if self.persists:
+            return min(self.items, sms - sms % self.passes)
+        uneven = self.reaching_share < 1 and self.stages * self.ring.stage_clocks(self.products, self.rates) > LONG_ITEM
+        return self.items if uneven else min(self.items, sms)
 
     def _fits_trays(self) -> bool:
         fusion = self.layer.fusion
@@ -257,7 +285,7 @@ class Tiling(Offer):
 
     def _turns(self) -> float:
         """Counts the items of the busiest multiprocessor."""
-        sms = self.layer.machine.multiprocessors
+        sms = self.blocks if self.persists else self.layer.machine.multiprocessors
         return self.items / sms + 0.5 if self.reaching_share < 1 and self.items > sms else ceil_div(self.items, sms)
 
     def _store_clocks(self, r: Rates) -> float:
@@ -286,13 +314,21 @@ class Tiling(Offer):
             ragged = not aligned or self.store * itemsize < gap or runs * gap < 32
         return stores * (r.output + sectors * (r.sector_written + r.ragged_written * ragged))
 
+    def _with_trays(self, item: float, r: Rates) -> tuple[float, float]:
+        """Adds the trays to an item's clocks. Also returns those that a crew goes on for after the last products."""
+        sums = self.run * self.columns * self.consumers * self.layer.itemsize
+        tray = trays.clocks(self.layer, self.run, self.columns, r) + r.tray_totals * (not self.persists)
+        if self.apart:
+            return norm(item + sums * r.tray_filling, 2 * tray), 2 * tray
+        moving = 64 * sums * (self.layer.fusion.stores + self.layer.fusion.streams) / r.tray_bytes
+        return item + sums * r.tray_filling + norm(tray * (1 + r.tray_sharing * (self.consumers - 1)), moving), 0
+
     def clocks(self, r: Rates) -> float:
         stage = self.ring.stage_clocks(self.products, r)
         item = self.stages * self.reaching_share * stage + r.item
+        tail = 0.0
         if self.crew:
-            item += self.run * self.columns * self.consumers * self.layer.itemsize * r.tray_filling
-            tray = trays.clocks(self.layer, self.run, self.columns, self.crew, r)
-            item = norm(item, 2 * tray) if self.apart else item + tray * (1 + r.tray_sharing * (self.consumers - 1))
+            item, tail = self._with_trays(item, r)
         else:
             item += self._store_clocks(r) * self._streams + self._cramped_clocks(r)
         if self.pool_vectors:
@@ -300,7 +336,7 @@ class Tiling(Offer):
         w, layer = self.cuts[2], self.layer
         splitting = split_sectors(layer, layer.stored.size[4]) * (w.tiles > 1)
         splitting *= r.split_sector + r.split_row * 32 / (w.outputs // self.pool[1] * layer.itemsize)
-        fixed = r.block - r.packing * (not self.packs) + (2 * tray if self.apart else 0)
+        fixed = r.block - r.packing * (not self.packs) + tail
         return max(norm(self._turns() * item + stage, self.ring.dram_clocks(layer.nbytes, r)), splitting) + fixed
 
     def plan(self) -> Plan:
@@ -311,18 +347,16 @@ class Tiling(Offer):
             "Rows": self.tile.constants(self.ring.held(self.tile)),
             **channel_constants(layer),
             **constants_of(self, "packs target_last store relay_words run runs_down pool_vectors spare_bytes"),
-            **constants_of(self, "tray_vectors apart"),
-            "kTrayBatch": trays.batch(layer, self.crew),
+            **constants_of(self, "tray_vectors apart persists"),
+            "kTrayBatch": trays.BATCH,
             **pools.constants(self.cuts, self.consumers),
             **dict(zip(("kPoolH", "kPoolW"), self.pool, strict=True)),
             "kNarrow": self.products.narrow,
             "kUsedPoints": len(self.used_points),
             "used_point": self.used_points,
         }
-        uneven = self.reaching_share < 1 and self.stages * self.ring.stage_clocks(self.products, self.rates) > LONG_ITEM
-        blocks = self.items if uneven else min(self.items, layer.machine.multiprocessors)
         d, h, w = (cut.tiles for cut in self.cuts)
-        settings = Settings(Extent(*layer.weight.stride), layer.merged_groups, d, h, w, blocks)
+        settings = Settings(Extent(*layer.weight.stride), layer.merged_groups, d, h, w, self.blocks)
         packed_bytes = 16 * self.passes * self.stages * self.weight_vectors if self.packs else 0
         layer = replace(layer, windows=_as_gather(layer))  # Reversing twice gives the layer's own windows back.
         plan = Plan.of(layer, "kernels/dense/staged/gemm.cu", constants, settings, packed_bytes, self.has_zeros)

@@ -42,8 +42,8 @@ def _as_planes(side: Layout) -> Layout:
 def staged_view(layer: Layer) -> Layer | None:
     """Returns the layer as the kernels see it, if they can. Images become one volume, so a tile can span several."""
     views, batch = [layer], layer.source.size[0]
-    # A partial result of a total must lie in one sample.
-    if layer.windows[0].is_identity and layer.windows[0].extent == 1 and not layer.fusion.partial_words:
+    by_sample = layer.fusion.partial_words and not layer.fusion.joins_samples
+    if layer.windows[0].is_identity and layer.windows[0].extent == 1 and not by_sample:
         windows = Window(extent=batch, out_extent=batch), *layer.windows[1:]
         source, target = _as_planes(layer.source), _as_planes(layer.target)
         fusion = layer.fusion._replace(pooled=layer.fusion.pooled and _as_planes(layer.fusion.pooled))

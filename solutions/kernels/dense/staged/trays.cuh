@@ -1,4 +1,4 @@
-// The way out for sums whose chain has totals, tensors of its own, or many steps. The target is in channels last.
+// The way out for sums whose chain has totals over space. The target is in channels last.
 //
 // A consumer rounds its sums into a tray in shared memory, which frees their registers. A crew of 128 threads then
 // walks over the tray as elementwise/walk.cu does over a tensor. That crew is the consumer itself, or with kApart a
@@ -17,7 +17,7 @@ static_assert(kTargetLast && kStore == kChunk && !kPools);
 class Tray {
   static constexpr int kHead = 3 + kTrayRows / 2;
   static_assert(kTrayVectors >= kHead + kTrayRows * kAcross);
-  static_assert(!Fused::kTotals || 4 * (kTrayVectors - kHead) >= TrayTotals::kRoomWords);
+  static_assert(4 * (kTrayVectors - kHead) >= TrayTotals::kRoomWords);
   uint4* start;
 
   __device__ Barrier& barrier(int index) const { return reinterpret_cast<Barrier*>(start)[index]; }
@@ -63,7 +63,8 @@ class Tray {
     filled().arrive();
   }
 
-  __device__ __forceinline__ void finish(const Params& p, int index, int consumer, uint32_t parity) const {
+  __device__ __forceinline__ void finish(const Params& p, int index, int consumer, uint32_t parity,
+                                         TrayTotals& totals) const {
     const Item item(p, index);
     const int thread = (kApart ? threadIdx.x : forget_value(threadIdx.x)) % 128u,
               channels = min(kTargetChannels - item.column_block * kColumns, kColumns);
@@ -72,19 +73,26 @@ class Tray {
     const int pitch = p.groups.value * kTargetChannels;
     const int64_t sample_pitch = View::kBatchAsDepth ? p.out.stride_d : p.out.stride_n;
     const bool works = crew.lane < kAlong && crew.own * kChunk < channels;
-    TrayTotals totals;
     filled().await(parity);
 #pragma unroll 1
     for (int done = works ? crew.lane : kTrayRows; done < kTrayRows; done += kTrayBatch * kAlong) {
       Cell cells[kTrayBatch];
       float values[kTrayBatch][kChunk];
+      int rows[kTrayBatch];
 #pragma unroll
       for (int i = 0; i < kTrayBatch; ++i) {
         const bool exists = kTrayRows % (kTrayBatch * kAlong) == 0 || done + i * kAlong < kTrayRows;
-        const int row = exists ? done + i * kAlong : done;
-        const int2 own = place(row);
+        const int2 own = place(rows[i] = exists ? done + i * kAlong : done);
         cells[i] = {View::kBatchAsDepth ? own.x : item.n, max(own.y, 0), exists && own.y >= 0};
-        const auto packed = Packed<T, kChunk>::load(vector(row, crew.own));
+      }
+      // Moments are measured from the first cell, so that one stands for a real one if any is.
+#pragma unroll
+      for (int i = 1; i < kTrayBatch; ++i)
+        if (!cells[0].real && cells[i].real)
+          rows[0] = rows[i], cells[0].n = cells[i].n, cells[0].position = cells[i].position;
+#pragma unroll
+      for (int i = 0; i < kTrayBatch; ++i) {
+        const auto packed = Packed<T, kChunk>::load(vector(rows[i], crew.own));
 #pragma unroll
         for (int j = 0; j < kChunk; ++j) values[i][j] = element_of<T>(packed.word, j);
       }
@@ -96,10 +104,15 @@ class Tray {
         store_if(cells[i].real, Packed<T, kChunk>::round(values[i]),
                  p.target + (cells[i].n * sample_pitch + c) + int64_t(cells[i].position) * pitch);
     }
-    uint32_t meetings = 0;  // Each total has two.
-    totals.close(p.visitor.further.tensors, {item.n, tile_of(p, index) * kConsumers + consumer}, first, channels, crew,
-                 reinterpret_cast<float*>(start + kHead),
-                 [&] { barrier(2).arrive(), barrier(2).await(meetings++ % 2); });
+    if (!kPersists || (consumer == 1 && index + gridDim.x >= p.items)) {
+      const int part =
+          kPersists ? blockIdx.x / (kColumnBlocks * p.groups.value) : tile_of(p, index) * kConsumers + consumer;
+      uint32_t meetings = 0;  // Each total has two.
+      totals.close(p.visitor.further.tensors, {item.n, part}, first, channels, crew,
+                   reinterpret_cast<float*>(start + kHead),
+                   [&] { barrier(2).arrive(), barrier(2).await(meetings++ % 2); });
+      totals = {};
+    }
     emptied().arrive();
   }
 };

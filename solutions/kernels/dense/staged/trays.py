@@ -5,10 +5,10 @@ from enum import IntEnum
 from solutions.geometry import Layer, ceil_div
 from solutions.runtime import Rates
 
-CREW = 128
+CREW, BATCH = 128, 4  # Its threads, and the rows that each takes together.
 CREW_REGISTERS = 104  # For each thread of a crew that works apart.
-LEAST_STEPS = 8  # Instructions. A shorter chain with no tensors and no totals is as quick on the sums themselves.
 LEAST_VALUES = 1 << 14  # For each multiprocessor. With fewer, the time goes to latency, to which a tray would add.
+LONGEST_TOTAL = 4096  # Values that one thread adds in float32.
 TOTALS_VECTORS = 17 * (CREW + 4) // 4  # In which a crew's totals meet.
 
 
@@ -21,37 +21,30 @@ class Crew(IntEnum):
 
 
 def crews_for(layer: Layer) -> tuple[Crew, ...]:
+    """A tray pays where the chain has totals. One crew alone cannot hide the latency of a chain's loads."""
     fusion, target = layer.fusion, layer.target
     whole_vectors = target.is_dense(True) and layer.target_channels * layer.itemsize % 16 == 0
     able = whole_vectors and not (fusion.pool or fusion.across_channels or fusion.channel_totals or fusion.strays)
-    heavy = fusion.partial_words or fusion.streams or fusion.instructions >= LEAST_STEPS
     large = target.elements >= LEAST_VALUES * layer.machine.multiprocessors
-    wide = layer.target_channels * layer.itemsize > 32
-    return (Crew.CONSUMER, Crew.APART) if able and heavy and large and wide else (Crew.NO_TRAY,)
+    if not (able and large and fusion.partial_words and layer.target_channels * layer.itemsize > 32):
+        return (Crew.NO_TRAY,)
+    return (Crew.CONSUMER,) if fusion.streams else (Crew.CONSUMER, Crew.APART)
 
 
 def vectors(layer: Layer, run: int, columns: int) -> int:
     rows = 64 * run
-    return (
-        3
-        + rows // 2
-        + max(rows * columns * layer.itemsize // 16, (TOTALS_VECTORS + 1) * bool(layer.fusion.partial_words))
+    return 3 + rows // 2 + max(rows * columns * layer.itemsize // 16, TOTALS_VECTORS)
+
+
+def own_rows(layer: Layer, run: int, columns: int) -> int:
+    """Counts the rows of a tray that one thread takes."""
+    return ceil_div(64 * run, CREW // (columns * layer.itemsize // 16))
+
+
+def clocks(layer: Layer, run: int, columns: int, r: Rates) -> float:
+    """Estimates the walk over one tray."""
+    fusion, rows = layer.fusion, own_rows(layer, run, columns)
+    each = r.tray_value + fusion.instructions + r.tray_stream * fusion.streams + r.tray_word * fusion.partial_words
+    return rows * 16 // layer.itemsize * each * r.tray_issue + ceil_div(rows, BATCH) * r.tray_wait * bool(
+        fusion.streams
     )
-
-
-def batch(layer: Layer, crew: Crew) -> int:
-    """Counts the rows that a thread takes together."""
-    fusion = layer.fusion
-    tight = crew == Crew.APART and (fusion.streams > 1 or fusion.instructions >= LEAST_STEPS) and layer.itemsize == 2
-    return 2 if tight else 4
-
-
-def clocks(layer: Layer, run: int, columns: int, crew: Crew, r: Rates) -> float:
-    """Estimates the work on one tray."""
-    fusion, chunk = layer.fusion, 16 // layer.itemsize
-    rows = ceil_div(64 * run, CREW // (columns // chunk))
-    instructions = (
-        r.tray_value + fusion.instructions + r.tray_stream * fusion.streams + r.tray_word * fusion.partial_words
-    )
-    waits = ceil_div(rows, batch(layer, crew)) * r.tray_wait * bool(fusion.streams)
-    return rows * chunk * instructions * r.tray_issue + waits + r.tray_totals * bool(fusion.partial_words)

@@ -1,0 +1,26 @@
+"""Has the gradient of a ReLU behind a norm find its mask in the norm's input, which it reads anyway."""
+
+from typing import Any
+
+from torch import fx
+
+from solutions.graph.capture import meetings
+from solutions.graph.nodes.editing import aten, kind_of, value_of
+from solutions.graph.nodes.rounding import MOMENTS, origin_of
+from solutions.graph.nodes.values import Value
+
+
+def _follows_a_norm_alone(relu: Any) -> bool:
+    sources, count = meetings.sources_of(relu), value_of(relu).numel()
+    ends = [each for each in sources if kind_of(each) not in meetings.STEPS]
+    full = [each for each in ends if isinstance(value := value_of(each), Value) and value.numel() == count]
+    return len(full) == 1 and any(kind_of(each) in MOMENTS for each in ends)
+
+
+def mask_by_inputs(joint: fx.Graph) -> None:
+    """PyTorch compares the result with zero, and the input compares alike."""
+    for node in joint.find_nodes(op="call_function", target=aten.le.Scalar):
+        relu: Any = origin_of(node.args[0])
+        same = kind_of(relu) is aten.relu and value_of(relu.args[0]).shape == value_of(node).shape
+        if same and node.args[1] == 0 and _follows_a_norm_alone(relu):
+            node.update_arg(0, relu.args[0])
