@@ -4,7 +4,7 @@ With --fuse, each problem runs as it is under `solutions.fuse`. Without it, our 
 that has one, and of level 2 only the first convolution runs. Results are appended to a file, and a second run does what
 is missing or was wrong. With --jobs, as many problems are checked side by side as fit in the GPU's memory.
 
-python -m benchmarks.kernelbench CLONE RESULTS.jsonl [--level 2] [--fuse] [--no-baselines] [--jobs N] [--match REGEX]
+python -m benchmarks.kernelbench CLONE RESULTS.jsonl [--level N] [--fuse] [--no-baselines] [--jobs N] [--match REGEX]
 """
 
 import argparse
@@ -157,15 +157,20 @@ def _gains(which: str, records: Sequence[Record]) -> list[str]:
     return [f"The {len(gains)} {which} are {figures}, and the slowest is at {min(gains):.3f}x."]
 
 
+def _convolves_or_pools(file: Path) -> bool:
+    """The problems of level 3 are named after their networks."""
+    return b"nn.Conv" in file.read_bytes() if file.parent.name == "level3" else bool(NAMES.search(file.name))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("clone", type=Path)
-    parser.add_argument("--level", type=int, choices=(1, 2), default=1)
+    parser.add_argument("--level", type=int, choices=(1, 2, 3), default=1)
     parser.add_argument("--fuse", action="store_true", help="run each whole problem under solutions.fuse")
     parser.add_argument("--no-baselines", action="store_true", help="time against the floor alone, which is quicker")
     sweep.add_arguments(parser)
     arguments = parser.parse_args(argv)
-    files = (file for file in arguments.clone.glob(f"**/level{arguments.level}/*.py") if NAMES.search(file.name))
+    files = filter(_convolves_or_pools, arguments.clone.glob(f"**/level{arguments.level}/*.py"))
     if not (problems := sweep.matching(files, arguments)):
         parser.error(f"{arguments.clone} has no folder level{arguments.level} with such problems")
     baselines = () if arguments.no_baselines else ("cudnn", "compile")

@@ -24,7 +24,7 @@ SIZES_TITLES = (
     "Network|First size s|Second size s|Third size s|Later sizes, median s|Slowest s|Sizes over 0.5 s"
     "|Time over that of a model made for the size"
 )
-RESTART_TITLES = "Network|Compiled s|Fused s"
+RESTART_TITLES = "Network|Compiled s|Fused s|Compiled s, restarted|Fused s, restarted"
 
 
 def _prepared(name: str) -> tuple[Any, torch.Tensor]:
@@ -59,7 +59,7 @@ def first_call_seconds(name: str, fused: bool) -> float:
 
 
 def on_restart(name: str) -> list[str]:
-    """Each side runs in two new processes, of which the first fills the caches."""
+    """Each side runs in two new processes, of which the first fills the caches if they are empty."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         seconds = list(pool.map(first_call_seconds, [name] * 4, (False, True) * 2))
-    return [name, *(f"{each:.1f}" for each in seconds[2:])]
+    return [name, *(f"{each:.1f}" for each in seconds)]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ class Trial(NamedTuple):
     key: str
     prepare: Callable[[], Callable[[], object]]  # It makes the call's tensors, which live as long as the call does.
     builds: bool = False  # Whether it launches kernels of ours.
+    must_repeat: bool = False  # Whether it counts as endless if two calls give different bits.
 
 
 class Contest(NamedTuple):
@@ -74,6 +76,13 @@ def can_time(device: torch.device) -> bool:
     return counts_times(device) and not (capturing or dry_run.current or is_observed())
 
 
+def _cost(trial: Trial, device: torch.device) -> Cost:
+    found = clock.cost(call := trial.prepare(), device)
+    pairs = zip(*(torch_private.leaves(call()) for _ in range(2 * trial.must_repeat)), strict=True)
+    repeats = all(a is None or torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in pairs)
+    return found if repeats else found._replace(device=math.inf)
+
+
 def waive(contests: Iterable[Contest]) -> None:
     """Leaves them to the estimates for good, so that a later process chooses as this one has."""
     for each in contests:
@@ -95,7 +104,7 @@ def hold(contests: Iterable[Contest], progress: bool = True) -> None:
         build_all(kernels(), progress)
         for (key, device), trial in tqdm(trials.items(), "timing", disable=not (progress and trials)):
             with contextlib.suppress(torch.OutOfMemoryError):
-                costs[key, device] = clock.cost(trial.prepare(), device)
+                costs[key, device] = _cost(trial, device)
     for each in pending:
         found = {name: [costs.get((t.key, each.device)) for t in own] for name, own in each.entrants.items()}
         totals = {name: [*map(sum, zip(*own, strict=True))] for name, own in found.items() if all(own)}  # type: ignore[arg-type]

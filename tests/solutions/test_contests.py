@@ -8,7 +8,7 @@ from torch import nn
 
 import solutions
 from harness.build.journal import JOURNAL
-from solutions.graph import rewriting
+from solutions.graph import building, rewriting
 from solutions.graph.choice import alternatives, timing
 from solutions.ops import fused
 from solutions.runtime import cache, clock, contest, planner, store
@@ -79,6 +79,25 @@ def test_another_process_neither_plans_nor_times_again(times, monkeypatch):
     first, calls = run(), times.calls
     monkeypatch.delattr(planner, "choices")
     assert run() == first and times.calls == calls > 0
+
+
+def test_what_one_process_had_no_round_left_to_time_the_next_does_not_time_either(times, monkeypatch):
+    times[""] = 0.25
+    with monkeypatch.context() as patch:
+        patch.setattr(building, "MOST_ROUNDS", 0)
+        first = run()
+    assert run() == first and FUSED in first and not times.calls
+
+
+def test_a_gradient_that_does_not_repeat_bit_for_bit_is_not_left_to_pytorch(times, monkeypatch):
+    def unsteady(node, tensor_cores, theirs=timing._theirs):
+        return theirs(node, tensor_cores)._replace(prepare=lambda: lambda: torch.rand(2))
+
+    times[""] = 0.25
+    monkeypatch.setattr(timing, "_theirs", unsteady)
+    with torch.enable_grad():
+        step(model := solutions.fuse(Net(lambda net, x: net.conv(x).tanh())), image("cpu"))
+    assert solutions.report(model).startswith("0 of 1 convolutions and 2 of their 2 backward passes run our kernels.")
 
 
 @pytest.mark.parametrize("damage", [b"", b"\xff\x00", b"[1, 2]", b'[{"PyTorch": [0, 0]}, "0"]', b"[" * 100_000])

@@ -1,5 +1,7 @@
 """The passes between layers run our own kernel, and long chains leave the staged kernel through trays."""
 
+import copy
+import functools
 import random
 
 import pytest
@@ -127,3 +129,18 @@ def test_a_relu_behind_a_norm_takes_its_mask_from_what_the_norm_has_saved(device
         check_step(model, torch.randn(2, 8, 6, 8), device, torch.bfloat16, "last")
     (fusion,) = (each.block.fusion() for each in fused.BLOCKS.values() if len(each.block.first.totals) == 2)
     assert fusion.streams == 1 and fusion.joins_samples
+
+
+def test_a_result_of_a_pass_may_be_written_to_before_the_backward_pass(device, bare):
+    plain = Block(lambda layer, x: layer(x) * layer.bias[:, None, None], nn.Conv2d(8, 8, 1)).to(device)
+    model, x = solutions.fuse(copy.deepcopy(plain)), torch.randn(2, 8, 6, 8, device=device)
+    with torch.enable_grad():
+        assert_alike(*(torch.autograd.grad(each(x).tanh_().sum(), [*each.parameters()]) for each in (model, plain)))
+    assert "mul" in passes(layers_in_report(model))
+
+
+def test_a_chain_of_a_thousand_steps_is_left_to_pytorch(device, bare):
+    def function(layer, x):
+        return functools.reduce(lambda y, _: y.neg(), range(1100), layer(x) * layer.bias[:, None, None])
+
+    assert not passes(check(Block(function, nn.Conv2d(8, 8, 1)), torch.randn(2, 8, 6, 8), device=device))

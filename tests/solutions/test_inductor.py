@@ -213,3 +213,19 @@ def test_a_product_of_two_layouts_is_summed_as_it_was_stored(device, monkeypatch
 
     monkeypatch.setattr(torch._inductor.config, "disable_padding_cpu", False)
     assert FUSED in compare(function, device, inputs)
+
+
+def test_the_running_statistics_of_many_norms_are_written_together(device, monkeypatch):
+    def function(conv, shared, *rest):
+        *norms, x = rest
+        x = shared(shared(conv(x)).sin())
+        return sum(norm(x * scale) for scale, norm in enumerate(norms, 1))
+
+    norms = nn.BatchNorm2d(8), nn.BatchNorm2d(8), nn.BatchNorm2d(8, momentum=0.5), nn.BatchNorm2d(8, affine=False)
+    written, copy_to_each = [], compiling.torch_private.copy_to_each
+    monkeypatch.setattr(
+        compiling.torch_private, "copy_to_each", lambda old, new: written.append(len(old)) or copy_to_each(old, new)
+    )
+    with torch.enable_grad():
+        check_step(Block(function, nn.Conv2d(8, 8, 3, padding=1, bias=False), *norms), image("cpu"), device)
+    assert set(written) == {9}  # All means and variances, and the one count that goes up by two.

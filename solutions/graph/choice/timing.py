@@ -1,6 +1,7 @@
 """Has the clock decide between the best few options for a convolution and what PyTorch would run."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from solutions.graph.candidates.blocks import summing_of
 from solutions.graph.choice import ranking
 from solutions.graph.choice.ranking import Option
 from solutions.graph.nodes.editing import aten, layout_of, name_of, value_of
-from solutions.graph.nodes.passes import BACKWARD
+from solutions.graph.nodes.passes import BACKWARD, RECOMPUTED
 from solutions.ops import fused
 from solutions.runtime import clock, selection
 from solutions.runtime.contest import PYTORCH, Contest, Trial
@@ -20,6 +21,7 @@ MOST_RIVALS = 3  # Each is a build.
 # An option is timed if its estimate is within this factor of the best. The rates are fitted to GPUs with `wgmma`.
 CLOSE, CLOSE_UNFITTED = 1.25, 2
 COSTLY_CHAIN = 24  # Instructions for each value. The estimates leave them out, so a block that holds less may win.
+# It may also where a chain has both totals and tensors to read, whose loads few warps then wait for.
 
 
 class Verdict(NamedTuple):
@@ -33,7 +35,8 @@ class Verdict(NamedTuple):
 
     def saved_seconds(self) -> float:
         times = self.seconds()
-        return times[PYTORCH] - times[self.winner] if self.winner in times and PYTORCH in times else 0
+        both = self.winner in times and math.isfinite(times.get(PYTORCH, math.inf))
+        return times[PYTORCH] - times[self.winner] if self.winner and both else 0
 
 
 def _pass(nbytes: int, device: torch.device) -> Trial:
@@ -60,7 +63,7 @@ def _ours(option: Option, device: torch.device) -> Trial:
 
 
 def _theirs(node: Any, tensor_cores: bool) -> Trial:
-    """The compiler adds a bias in its own pass."""
+    """The compiler adds a bias in its own pass. In a backward pass, cuDNN may add in any order."""
     count, own = 3 if node.target is BACKWARD else 2, value_of(node.args[0])
     layouts, settings = filled(tuple(map(layout_of, node.args[:count]))), node.args[count + 1 :]
     operator = node.target
@@ -69,7 +72,9 @@ def _theirs(node: Any, tensor_cores: bool) -> Trial:
         tensors = (clock.sample(each, own.dtype, own.device) for each in layouts)
         return functools.partial(operator, *tensors, None, *settings)
 
-    return Trial(f"{name_of(node)} {own.dtype} {tensor_cores} {layouts} {settings}", prepare)
+    return Trial(
+        f"{name_of(node)} {own.dtype} {tensor_cores} {layouts} {settings}", prepare, must_repeat=RECOMPUTED in node.meta
+    )
 
 
 def _shortlist(options: list[Option]) -> list[Option]:
@@ -79,7 +84,9 @@ def _shortlist(options: list[Option]) -> list[Option]:
     for each in options:
         unlike.setdefault((each.pick, each.passes), each)
     found = [each for each in unlike.values() if each.clocks <= most][:MOST_RIVALS]
-    if best.candidate.block.instructions > COSTLY_CHAIN:
+    if best.candidate.block.instructions > COSTLY_CHAIN or (
+        best.layer.fusion.streams and best.layer.fusion.partial_words
+    ):
         least = min(options, key=lambda each: (each.candidate.block.instructions, each.clocks))
         found += [least] * all(each is not least for each in found)
     return found
