@@ -24,6 +24,7 @@ without_subclasses = torch._C.DisableTorchFunctionSubclass
 FakeTensor = torch._subclasses.FakeTensor
 ReadsValue = torch._subclasses.fake_tensor.DataDependentOutputException
 add_to_each, copy_to_each = torch._foreach_add_, torch._foreach_copy_
+is_view = torch.Tensor._is_view
 sleep = torch.cuda._sleep
 
 AFTER_AUTOGRAD = torch._C._after_autograd_keyset

@@ -27,6 +27,7 @@ from solutions.ops.elementwise import Elementwise
 
 STEPS = {*LOWERINGS, *IDENTITIES, *RESHAPES}
 MOST_READ, MOST_SINKS = 5, 4  # Of the tensors of full size. More would not fit the registers.
+MOST_STEPS = 100  # In a row.
 LEAST_JOINED = 3  # A value of this many tensors is stored, if a later pass needs it too.
 
 
@@ -117,22 +118,26 @@ class _Search:
     def _is_inside(self, node: fx.Node) -> bool:
         return self._is_full(node) and _is_step(node) and (node in self.sinks or not sink_values(node, self.stored))
 
-    def _is_ready(self, node: fx.Node) -> bool:
+    def _is_ready(self, node: fx.Node, depth: int = 0) -> bool:
         """Says whether the node comes before the pass, or is small and could."""
         if node < self.first or constant_of(node) is not None:
             return True
         if node not in self._ready:
             small = not (self._is_full(node) or _reads_memory(node) or any(map(self._is_full, node.all_input_nodes)))
-            self._ready[node] = small and all(map(self._is_ready, node.all_input_nodes))
+            self._ready[node] = (
+                small and depth < MOST_STEPS and all(self._is_ready(each, depth + 1) for each in node.all_input_nodes)
+            )
         return self._ready[node]
 
-    def read_by(self, node: fx.Node) -> frozenset[fx.Node]:
+    def read_by(self, node: fx.Node, depth: int = 0) -> frozenset[fx.Node]:
         """Raises Refused if one of them comes too late, or if they are too many."""
+        if depth > MOST_STEPS:
+            raise Refused("the chain is longer than pays")
         if node not in self._read:
             found: set[fx.Node] = set()
             for each in node.all_input_nodes:
                 if self._is_inside(each):
-                    found |= self.read_by(each)
+                    found |= self.read_by(each, depth + 1)
                 elif not self._is_ready(each):
                     raise Refused("it needs a later result")
                 elif self._is_full(each) and constant_of(each) is None and 0 not in value_of(each).strides:

@@ -15,6 +15,7 @@ from torch import fx
 
 from solutions.graph.nodes.editing import aten, tidy_all
 from solutions.graph.nodes.slices import owner_of
+from solutions.runtime import torch_private
 
 Steps = list[tuple[Any, tuple[Any, ...], dict[str, Any]]]  # Each is a view's operator, with its other arguments.
 
@@ -62,6 +63,7 @@ class Sharing:
                 self.views |= {place: (self.apart[-1], _steps(results[place], owner, results)) for place in places}
         output.args = (tuple(results),)
         self.copied: list[int] | None = None
+        self.viewed: list[int] = []  # Autograd lets no caller write to a result that a rewrite has made a view.
         self.is_settled = False  # Whether the results are known to be right as the graph returns them.
 
     def drop_views(self, graph: fx.Graph) -> None:
@@ -84,12 +86,15 @@ class Sharing:
         """Compiled code shares memory in the same way on every call, so the first one shows what must be copied."""
         if self.copied is None:
             self.copied = self._wrongly_shared(returned, inputs)
-            self.is_settled = not (self.copied or self.views)
+            self.viewed = [i for i in self.apart if returned[i] is not None and torch_private.is_view(returned[i])]
+            self.is_settled = not (self.copied or self.viewed or self.views)
         results = list(returned)
 
         def size(given: Any) -> Any:
             return returned[given.place] if isinstance(given, _Result) else given
 
+        for place in self.viewed:
+            results[place] = results[place].detach()
         for place in self.copied:
             results[place] = results[place].clone()
         for place, (owner, steps) in self.views.items():
