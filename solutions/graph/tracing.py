@@ -21,6 +21,7 @@ class Untraceable(Exception):
 
 def _arrange(graph: fx.Graph, free: Collection[fx.Node]) -> None:
     if graph.find_nodes(op="call_function", target=aten.convolution.default):
+        decompositions.drop_plain_copies(graph)
         instances.keep_samples_apart(graph)
         masks.mask_by_inputs(graph)
         layouts.prefer_channels_last(graph, free)

@@ -55,7 +55,7 @@ def test_others_get_the_strides_that_they_would_in_eager_pytorch(device, name):
 
 @pytest.mark.parametrize("norm", [nn.InstanceNorm2d(16, affine=True, track_running_stats=True), nn.GroupNorm(4, 16)])
 def test_a_norm_that_asks_for_a_contiguous_input_stays_in_channels_last_in_both_passes(device, norm):
-    model = around(lambda first, second, norm, x: second(F.silu(norm(first(x).contiguous()))))
+    model = around(lambda first, second, norm, x: second(F.elu_(norm(first(x).contiguous()))))
     model.layers.append(copy.deepcopy(norm))
     with torch.enable_grad():
         check_step(model, torch.randn(2, 8, 6, 8), device)

@@ -49,6 +49,9 @@ def _is_total(node: fx.Node) -> bool:
 def _is_step(node: Any) -> bool:
     if kind_of(node) not in STEPS or node.target is aten.view.dtype:
         return False
+    turns = kind_of(node) is aten.clone and value_of(node).dim() > 2 and not _is_step(node.args[0])
+    if turns and layout_of(node).channels_last != layout_of(node.args[0]).channels_last:
+        return False  # PyTorch's compiler turns that tensor over, and the passes then read one layout.
     sides = value_of(node), *([value_of(node.args[0])] if kind_of(node) not in LOWERINGS else [])
     return all(each.dtype in (*FLOATS, torch.bool) and each.device == sides[0].device for each in sides)
 

@@ -11,7 +11,17 @@ from solutions.graph.canonical import normalization
 from solutions.graph.canonical.gradients import convolution_backward
 from solutions.graph.canonical.norms import decompose_running_norms
 from solutions.graph.capture.strided import anchor_strided_views
-from solutions.graph.nodes.editing import Editor, Refused, aten, kind_of, rewrite_each, tidy_all, understood, value_of
+from solutions.graph.nodes.editing import (
+    Editor,
+    Refused,
+    aten,
+    kind_of,
+    rewrite_each,
+    tidy,
+    tidy_all,
+    understood,
+    value_of,
+)
 from solutions.graph.nodes.lowering import LOWERINGS
 from solutions.graph.nodes.passes import BACKWARD
 from solutions.graph.nodes.pools import simplify_pools
@@ -95,6 +105,11 @@ def _plain_copy(node: Any) -> None:
         editor.replace(node, editor.call(aten.clone.default, source))
 
 
+def drop_plain_copies(graph: fx.Graph) -> None:
+    rewrite_each(graph, [aten.copy], _plain_copy)
+    tidy(graph)
+
+
 def _free_constant(node: Any) -> None:
     """A tensor that takes only its shape or type from another would otherwise count as a user of that one's values."""
     result, given = value_of(node), understood(node, "size fill_value dtype layout device pin_memory memory_format")
@@ -126,7 +141,7 @@ def simplify(graph: fx.Graph) -> None:
     rewrite_each(graph, EXTREMES, _plain_extreme)
     simplify_pools(graph)
     rewrite_each(graph, BROADCASTING, _drop_expansions)
-    rewrite_each(graph, [aten.copy], _plain_copy)
+    drop_plain_copies(graph)
     rewrite_each(graph, FILLED, _free_constant)
     rewrite_each(graph, [aten.bernoulli], _typed_draw)
     tidy_all(graph)

@@ -19,8 +19,14 @@ def _follows_a_norm_alone(relu: Any) -> bool:
 
 def mask_by_inputs(joint: fx.Graph) -> None:
     """PyTorch compares the result with zero, and the input compares alike."""
-    for node in joint.find_nodes(op="call_function", target=aten.le.Scalar):
-        relu: Any = origin_of(node.args[0])
-        same = kind_of(relu) is aten.relu and value_of(relu.args[0]).shape == value_of(node).shape
-        if same and node.args[1] == 0 and _follows_a_norm_alone(relu):
+    for node in (node for node in joint.nodes if node.target in (aten.le.Scalar, aten.gt.Scalar) and node.args[1] == 0):
+        relu: Any = node.args[0]
+        while kind_of(relu) in (aten.detach, aten.alias) or (
+            kind_of(relu) is aten._to_copy and origin_of(relu) is not relu
+        ):
+            relu = relu.args[0]
+        keeps_sign = kind_of(relu) in (aten.relu, aten.leaky_relu) and all(
+            isinstance(slope, int | float) and slope >= 0 for slope in relu.args[1:]
+        )
+        if keeps_sign and _follows_a_norm_alone(relu):
             node.update_arg(0, relu.args[0])
