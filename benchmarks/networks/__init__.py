@@ -80,7 +80,8 @@ def main() -> None:
     if arguments.sizes:
         return _print_table(serving.SIZES_TITLES, 1, map(serving.on_sizes, arguments.networks or serving.VARIED))
     if arguments.restart:
-        return _print_table(serving.RESTART_TITLES, 1, map(serving.on_restart, arguments.networks or ["resnet50"]))
+        starts = (row for name in arguments.networks or ["resnet50"] for row in serving.on_restart(name))
+        return _print_table(serving.RESTART_TITLES, 2, starts)
     if arguments.train:
         return _print_table(fused_training.TITLES, 2, _trained(arguments))
     if arguments.fuse:

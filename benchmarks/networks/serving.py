@@ -4,6 +4,7 @@ import copy
 import multiprocessing
 import random
 import statistics
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
@@ -24,7 +25,7 @@ SIZES_TITLES = (
     "Network|First size s|Second size s|Third size s|Later sizes, median s|Slowest s|Sizes over 0.5 s"
     "|Time over that of a model made for the size"
 )
-RESTART_TITLES = "Network|Compiled s|Fused s|Compiled s, restarted|Fused s, restarted"
+RESTART_TITLES = "Network|Process|Compiled s|Fused s"
 
 
 def _prepared(name: str) -> tuple[Any, torch.Tensor]:
@@ -58,8 +59,8 @@ def first_call_seconds(name: str, fused: bool) -> float:
     return taken(lambda: (solutions.fuse if fused else torch.compile)(model)(x)).ms / 1e3  # type: ignore[operator]
 
 
-def on_restart(name: str) -> list[str]:
+def on_restart(name: str) -> Iterator[list[str]]:
     """Each side runs in two new processes, of which the first fills the caches if they are empty."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        seconds = list(pool.map(first_call_seconds, [name] * 4, (False, True) * 2))
-    return [name, *(f"{each:.1f}" for each in seconds)]
+        for process in ("first", "second"):
+            yield [name, process, *(f"{each:.1f}" for each in pool.map(first_call_seconds, [name] * 2, (False, True)))]

@@ -31,7 +31,7 @@ from solutions.runtime import Plan, contest, torch_private
 from solutions.runtime.kernel import Kernel, build_all
 
 CUDA_GRAPHS = "triton.cudagraphs"  # Inductor's option.
-LEAST_REPLAYED = 8  # Convolutions in a call. Fewer do not repay the build of the C++ that plays tapes.
+LEAST_REPLAYED = 8  # Convolutions in a call. Fewer repay the build of the C++ that plays tapes only in training.
 NORM_READS = 8  # A norm's second pass reads five tensors or more, and should still be one kernel with what follows it.
 MOST_ROUNDS = 2  # Of timing. A winner can change what the next layer may take in, and so bring on another contest.
 
@@ -115,7 +115,7 @@ class Passes:
         """Our kernels are then built while PyTorch compiles the rest."""
         kind, traced = self.call.device.type, [each.graph for each in modules]
         layers = sum(is_convolution(node) for graph in traced for node in graph.nodes)
-        if replays := kind in replaying.DEVICES and layers >= LEAST_REPLAYED:
+        if replays := kind in replaying.DEVICES and (layers >= LEAST_REPLAYED or bool(self._as_traced)):
             native.start()
         found = _rewritten(modules, self.call.device)
         self._sharing.drop_views(modules[0].graph)

@@ -10,8 +10,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import solutions
+from solutions.geometry import last_format
 from solutions.graph.canonical import layouts
-from solutions.graph.choice import alternatives, ranking
+from solutions.graph.choice import alternatives, ranking, timing
 from solutions.kernels.dense.staged import trays
 from solutions.ops import fused
 from tests.solutions.gradients import check_step
@@ -105,7 +106,7 @@ def test_trays(device, seed, fusing, monkeypatch):
     draw, axes, crew = random.Random(seed), 2 + (seed % 5 == 4), trays.Crew(1 + seed % 2)
     usual = trays.crews_for
     monkeypatch.setattr(trays, "crews_for", lambda layer: (crew,) if any(usual(layer)) else usual(layer))
-    monkeypatch.setattr(ranking, "measuring_saves", lambda option: seed % 4 // 2)
+    monkeypatch.setattr(ranking, "measuring_saves", lambda option: seed % 4 // 2 * (DTYPES[seed % 3] == torch.float32))
     fusing("staged", seed=seed)
     groups, filters = draw.choice((1, 1, 2)), draw.choice((24, 32, 64, 88, 144))
     layer = getattr(nn, f"Conv{axes}d")(
@@ -117,10 +118,17 @@ def test_trays(device, seed, fusing, monkeypatch):
     residual.tensor.data = arrange(torch.randn(shape), "last")
     by_sample = Function(lambda y: (y, y.tanh(), y.flatten(2).sum(2), y.flatten(2).amin(2)))
     last = by_sample if seed % 6 in (1, 2) else getattr(nn, f"BatchNorm{axes}d")(shape[1], 0.1)
-    model = nn.Sequential(layer, *draw.choice([[], [residual, nn.SiLU()]]), last)
+    arranged = Function(lambda y: y.contiguous(memory_format=last_format(y)))  # A CPU gives a volume in channels first.
+    model = nn.Sequential(layer, arranged, *draw.choice([[], [residual, nn.SiLU()]]), last)
     check(model, x, device=device, dtype=DTYPES[seed % 3], layout="last")
     first = next(iter(fused.BLOCKS.values()))
     assert first.choice(first.block, torch.device(device)).offer.crew == crew
+
+
+def test_a_layer_of_16_bits_can_still_run_twice_for_its_statistics(device, monkeypatch):
+    monkeypatch.setattr(ranking, "measuring_saves", lambda option: 1)
+    model = nn.Sequential(nn.Conv2d(8, 32, 3), nn.BatchNorm2d(32), nn.ReLU())
+    assert "once more" in check(model, torch.randn(2, 8, 9, 9), device=device, dtype=torch.bfloat16, layout="last")
 
 
 def test_a_relu_behind_a_norm_takes_its_mask_from_what_the_norm_has_saved(device):
@@ -144,3 +152,19 @@ def test_a_chain_of_a_thousand_steps_is_left_to_pytorch(device, bare):
         return functools.reduce(lambda y, _: y.neg(), range(1100), layer(x) * layer.bias[:, None, None])
 
     assert not passes(check(Block(function, nn.Conv2d(8, 8, 1)), torch.randn(2, 8, 6, 8), device=device))
+
+
+def test_a_training_step_is_played_from_tapes(device, launches):
+    model = nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 1, bias=False))
+    with torch.enable_grad():
+        check_step(model, torch.randn(2, 8, 6, 8), device, torch.bfloat16, "last")
+    assert all(each.replays for each in fused.BLOCKS.values()) and launches.count("elementwise/walk.cu") >= 6
+
+
+def test_a_layer_keeps_the_change_of_layout_that_follows_it_even_if_a_pass_could_take_its_totals(monkeypatch):
+    found, verdict_on = [], timing.verdict_on
+    monkeypatch.setattr(timing, "verdict_on", lambda node, options: found.extend(options) or verdict_on(node, options))
+    model = Block(lambda layer, norm, x: norm(layer(x).contiguous()), nn.Conv2d(8, 8, 1), nn.GroupNorm(2, 8))
+    check(model, x := torch.randn(2, 8, 6, 8), device="cpu", dtype=torch.bfloat16, layout="last")
+    moved = {each.candidate.block.target.channels_last: sum(each.passes) for each in found if each.passes}
+    assert moved[False] == 2 * x.numel() and moved[True] > 4 * moved[False]

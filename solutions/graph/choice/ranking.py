@@ -22,6 +22,7 @@ from solutions.runtime import Copy, planner
 from solutions.runtime.plan import C_TYPES
 
 TIE = 0.98  # A block that holds less must seem quicker than this share.
+TURNING = 3  # PyTorch's compiler takes so many times as long to change a layout as to copy.
 VALUES_PER_CLOCK = 100  # That one instruction takes on a multiprocessor, whose peak is 128.
 
 
@@ -126,6 +127,8 @@ def _passes(block: Block, whole: Candidate, layer: Layer) -> tuple[int, ...]:
         unread = filled(tuple(set(_after(whole.block).operands) - set(_after(block).operands)))
         written = 0 if _only_totals(whole.block) else _stored_bytes(whole.block)
         found.append(_stored_bytes(block) + written + sum(tensor.nbytes for tensor in unread))
+        if block.target.channels_last != whole.block.target.channels_last and not whole.block.pool:
+            found.append(TURNING * 2 * _stored_bytes(block))
         found += [0] * (len(whole.block.last.totals) - len(block.last.totals))  # Each total has a launch that joins it.
     return tuple(found)
 

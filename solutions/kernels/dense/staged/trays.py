@@ -28,7 +28,8 @@ def crews_for(layer: Layer) -> tuple[Crew, ...]:
     large = target.elements >= LEAST_VALUES * layer.machine.multiprocessors
     if not (able and large and fusion.partial_words and layer.target_channels * layer.itemsize > 32):
         return (Crew.NO_TRAY,)
-    return (Crew.CONSUMER,) if fusion.streams else (Crew.CONSUMER, Crew.APART)
+    crews = (Crew.CONSUMER,) if fusion.streams else (Crew.CONSUMER, Crew.APART)
+    return (*crews, Crew.NO_TRAY) if fusion.summing.order else crews  # The layer's other run may not round its sums.
 
 
 def vectors(layer: Layer, run: int, columns: int) -> int:
