@@ -1,7 +1,8 @@
 """The kernels that serve one block over a range of sizes, so that a new size needs no search and no build."""
 
+import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
@@ -11,6 +12,7 @@ from solutions.runtime import Plan, planner
 from solutions.runtime.planner import Choice, Pick
 
 REUSED = 1.1  # A tiling that the block has is kept for another size, unless its estimate is this many times the best.
+COMPARED = 3  # Of the picks of the nearest sizes.
 Sizes = Mapping[str, int]  # The value of each factor.
 
 
@@ -22,7 +24,7 @@ def _alignment(block: Block) -> tuple[int, ...]:
 
 
 class Repertoire:
-    """It has a pick for each of a few sizes, and gives any other size the nearest one's."""
+    """It has a pick for each of a few sizes, and gives any other size the best of the nearest ones'."""
 
     def __init__(self, block: Block) -> None:
         self.block, self.factors = block, factors_in(block)
@@ -36,9 +38,16 @@ class Repertoire:
     def _anchors(self, block: Block) -> list[int]:
         return sorted(self.picks, key=lambda elements: abs(math.log(elements / block.output.elements)))
 
+    def _near(self, block: Block) -> list[Pick]:
+        """Lists the picks, those of the nearest sizes first."""
+        return list(dict.fromkeys(self.picks[anchor] for anchor in self._anchors(block)))
+
     def _made(self, block: Block, layer: Layer) -> Iterable[Choice]:
-        picks = dict.fromkeys(self.picks[anchor] for anchor in self._anchors(block))
-        return filter(None, (planner.made(layer, pick, block.families) for pick in picks))
+        """A tiling that fills its waves at one size may need another wave just above it, so the estimates go first."""
+        made = filter(None, (planner.made(layer, pick, block.families) for pick in self._near(block)))
+        compared = 1 if block.output.elements in self.picks else COMPARED
+        yield from sorted(itertools.islice(made, compared), key=lambda choice: choice.clocks)
+        yield from made
 
     def choice(self, block: Block, device: torch.device, may_build: bool = False) -> Choice | None:
         """Takes the block with its sizes. Unless it `may_build`, it prefers a kernel that has been built."""
@@ -61,7 +70,7 @@ class Repertoire:
         self._sources.update(hash(plan.source()) for plan in found)
         return found
 
-    def extend(self, anchors: Iterable[Sizes], samples: Iterable[Sizes], device: torch.device) -> list[Plan]:
+    def extend(self, anchors: Sequence[Sizes], samples: Iterable[Sizes], device: torch.device) -> list[Plan]:
         """Finds a pick for each anchor. Returns the plans that serve the samples, and so the sizes among them."""
         for sizes in anchors if self.factors else ():
             layer = (block := filled(self.block, sizes)).layer(device)
@@ -74,5 +83,6 @@ class Repertoire:
         sides, unlike = Block(*self.block[:6]), {}
         for sizes in samples if self.factors else ():
             own = filled(sides, sizes)
-            unlike[self.picks[self._anchors(own)[0]], _alignment(own)] = sizes
-        return [plan for sizes in unlike.values() for plan in self.plans(sizes, device, may_build=True) or ()]
+            unlike[*self._near(own)[:2], _alignment(own)] = sizes
+        served = [*anchors, *unlike.values()] if self.factors else []
+        return [plan for sizes in served for plan in self.plans(sizes, device, may_build=True) or ()]

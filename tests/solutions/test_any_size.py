@@ -9,8 +9,12 @@ from torch import nn
 from torch.nn import functional as F
 
 import solutions
+from solutions.geometry import Arguments, Machine, dense
 from solutions.graph import building, compiling
 from solutions.graph.splice import ranges
+from solutions.ops import block as blocks
+from solutions.ops.repertoire import Repertoire
+from solutions.runtime import planner
 from solutions.runtime.kernel import Kernel
 from tests.solutions.oracle import DTYPES, arrange, seeds
 from tests.solutions.small_models import FUSED, Net, assert_alike, layers_in_report
@@ -188,3 +192,16 @@ def test_turning_tf32_off_is_obeyed(device, watch, monkeypatch):
     model(x)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.testing.assert_close(model(x), Net.block(model, x), rtol=1e-5, atol=1e-5)
+
+
+def test_a_size_just_past_a_full_wave_takes_the_tiling_of_the_next_larger_one(monkeypatch):
+    def on(samples):
+        x, y, weights = (dense(size, True) for size in ((samples, 512, 14, 14), (samples, 512, 7, 7), (512, 512, 3, 3)))
+        return blocks.Block(Arguments("dense", (), (2, 2), (1, 1), (1, 1)), torch.bfloat16, x, weights, y, y)
+
+    monkeypatch.setattr(blocks, "machine_of", lambda device: Machine((9, 0), 132, 227 << 10))
+    repertoire, cpu = Repertoire(on(8)), torch.device("cpu")
+    for block in (on(8), on(16)):
+        repertoire.add(block, planner.estimates(block.layer(cpu), block.families)[0].pick)
+    smaller, larger = repertoire.picks.values()
+    assert smaller != larger == planner.pick_of(repertoire.choice(on(9), cpu))
