@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import solutions
-from solutions.geometry import Arguments, Machine, dense
+from solutions import geometry
+from solutions.geometry import Arguments, Machine
 from solutions.graph import building, compiling
 from solutions.graph.splice import ranges
 from solutions.ops import block as blocks
@@ -196,7 +197,9 @@ def test_turning_tf32_off_is_obeyed(device, watch, monkeypatch):
 
 def test_a_size_just_past_a_full_wave_takes_the_tiling_of_the_next_larger_one(monkeypatch):
     def on(samples):
-        x, y, weights = (dense(size, True) for size in ((samples, 512, 14, 14), (samples, 512, 7, 7), (512, 512, 3, 3)))
+        x, y, weights = (
+            geometry.dense(size, True) for size in ((samples, 512, 14, 14), (samples, 512, 7, 7), (512, 512, 3, 3))
+        )
         return blocks.Block(Arguments("dense", (), (2, 2), (1, 1), (1, 1)), torch.bfloat16, x, weights, y, y)
 
     monkeypatch.setattr(blocks, "machine_of", lambda device: Machine((9, 0), 132, 227 << 10))

@@ -127,7 +127,7 @@ def _passes(block: Block, whole: Candidate, layer: Layer) -> tuple[int, ...]:
         unread = filled(tuple(set(_after(whole.block).operands) - set(_after(block).operands)))
         written = 0 if _only_totals(whole.block) else _stored_bytes(whole.block)
         found.append(_stored_bytes(block) + written + sum(tensor.nbytes for tensor in unread))
-        if block.target.channels_last != whole.block.target.channels_last and not whole.block.pool:
+        if not written and block.target.channels_last != whole.block.target.channels_last:
             found.append(TURNING * 2 * _stored_bytes(block))
         found += [0] * (len(whole.block.last.totals) - len(block.last.totals))  # Each total has a launch that joins it.
     return tuple(found)
