@@ -136,7 +136,7 @@ def table(rows: Sequence[sweep.Row]) -> str:
             ratios = (number(ratio, "{:.2f}x") for ratio in (r.speedup_tuned, r.floor_share and 1 / r.floor_share))
             cells = [r.status + ", folded" * _is_folded(r), *times, *ratios]
         lines.append(f"| {name} | {' | '.join(cells)} |")
-    return "\n".join(lines + _means(list(records.values())))
+    return "\n".join(lines + _means(list(records.values())) * (len(rows) > 1))
 
 
 def _means(records: Sequence[Record]) -> list[str]:
