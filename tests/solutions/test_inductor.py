@@ -200,7 +200,7 @@ def test_a_step_that_we_do_not_take_goes_to_inductor_whole(device, function, mod
         assert why in compare(function, device, wrap=lambda model: solutions.fuse(model, mode)) and len(inductor) == 1
 
 
-def test_a_product_of_two_layouts_is_summed_as_it_was_stored(device, monkeypatch):
+def test_a_product_of_two_layouts_is_summed_as_it_was_stored(device):
     """Inductor of torch 2.11 would pad the product for the view, and then store it unpadded in channels last."""
 
     def function(net, x, first, last):
@@ -211,8 +211,8 @@ def test_a_product_of_two_layouts_is_summed_as_it_was_stored(device, monkeypatch
         first = torch.linspace(-1, 1, 2352, device=device).view(2, 24, 7, 7)
         return x, first, first.flip(1).contiguous(memory_format=torch.channels_last)
 
-    monkeypatch.setattr(torch._inductor.config, "disable_padding_cpu", False)
-    assert FUSED in compare(function, device, inputs)
+    with torch._inductor.config.patch(disable_padding_cpu=False):
+        assert FUSED in compare(function, device, inputs)
 
 
 def test_the_running_statistics_of_many_norms_are_written_together(device, monkeypatch):
