@@ -31,6 +31,7 @@ from solutions.graph.nodes.editing import (
     tidy,
     value_of,
 )
+from solutions.graph.nodes.padding import input_of, pads_space
 from solutions.graph.nodes.passes import BACKWARD, RECOMPUTED, WEIGHTS_ALONE, gradients_in
 from solutions.graph.nodes.values import fake_of
 from solutions.graph.report import Note, called_as
@@ -83,7 +84,12 @@ def _describe(candidate: Candidate, plans: list[Plan]) -> str:
 
 
 def _ends_chains(node: fx.Node) -> bool:
-    return node.op == "output" or node.target is FUSED or is_convolution(node)
+    return (
+        node.op == "output"
+        or node.target is FUSED
+        or is_convolution(node)
+        or (pads_space(node) and all(map(_ends_chains, node.users)))
+    )
 
 
 def _left(title: Note, reason: object) -> Note:
@@ -91,7 +97,7 @@ def _left(title: Note, reason: object) -> Note:
 
 
 def _convolution(node: Any, found: Rewritten, role: str) -> None:
-    title = Note(node.args[1], label := _label(node), role)
+    title = Note(node.args[1], label := _label_of(input_of(node)), role)
     try:
         check(node)
     except Refused as reason:
@@ -159,7 +165,7 @@ def _backward(node: Any, found: Rewritten) -> None:
 def _mark_recomputed(graph: fx.Graph, gradients: set[fx.Node]) -> None:
     """What meets its own total must have that total's bits, and what a layer is run on again is stored anyway."""
     stored = {meetings.values_of(total) for total in meetings.met_totals(graph)}
-    stored |= {node.args[0] for node in graph.nodes if is_convolution(node)}
+    stored |= {input_of(node) for node in graph.nodes if is_convolution(node)}
     for node in graph.nodes:
         node.meta[RECOMPUTED] = node not in gradients and node not in stored
 

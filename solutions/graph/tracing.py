@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from solutions.geometry import Refused
-from solutions.graph.canonical import decompositions, instances, layouts, masks
+from solutions.graph.canonical import decompositions, instances, layouts, masks, padding
 from solutions.graph.capture import captured, joint, meetings, strided
 from solutions.graph.choice import saving
 from solutions.graph.nodes.editing import aten
@@ -22,6 +22,7 @@ class Untraceable(Exception):
 def _arrange(graph: fx.Graph, free: Collection[fx.Node]) -> None:
     if graph.find_nodes(op="call_function", target=aten.convolution.default):
         decompositions.drop_plain_copies(graph)
+        padding.arrange_paddings(graph)
         instances.keep_samples_apart(graph)
         masks.mask_by_inputs(graph)
         layouts.prefer_channels_last(graph, free)

@@ -25,6 +25,7 @@ from solutions.graph.nodes.editing import (
     value_of,
 )
 from solutions.graph.nodes.grid import Grid
+from solutions.graph.nodes.padding import added_by, input_of, padding_of
 from solutions.graph.nodes.passes import BACKWARD
 from solutions.graph.nodes.rounding import is_new_layout
 from solutions.graph.nodes.slices import sliced
@@ -82,6 +83,15 @@ def convolution_arguments(node: Any) -> Arguments:
     return Arguments("transposed" if transposed else "dense", (), stride, padding, dilation, extra, groups)
 
 
+def layer_arguments(node: fx.Node) -> Arguments:
+    """Returns those of the layer on `input_of(node)`, whose windows stand for a padding before it."""
+    a = convolution_arguments(node)
+    if not padding_of(node):
+        return a
+    ends = zip(*added_by(node), strict=True)
+    return a._replace(padding=tuple(own + more for end in ends for own, more in zip(a.padding, end, strict=True)))
+
+
 def check(node: Any) -> None:
     """Refuses a convolution, or its backward pass, that no later step could take.
 
@@ -111,8 +121,8 @@ def summing_of(node: fx.Node) -> Summing:
 
 
 def bare_block(node: Any) -> Block:
-    layouts = map(layout_of, (*node.args[:2], node, node))
-    return Block(convolution_arguments(node), value_of(node).dtype, *layouts)._replace(summing=summing_of(node))  # type: ignore[arg-type]
+    layouts = map(layout_of, (input_of(node), node.args[1], node, node))
+    return Block(layer_arguments(node), value_of(node).dtype, *layouts)._replace(summing=summing_of(node))  # type: ignore[arg-type]
 
 
 def pool_after(region: Region, several: bool = True) -> pools.Pooled:
@@ -138,7 +148,7 @@ def _candidate(crop: Crop, abilities: Collection[str], spared: Collection[fx.Nod
     region = Region(root, grid, grid.probe(), dtype).grow(abilities, spared)
     first, operands, target = region.chain()
     block = bare_block(crop.nodes[0])._replace(arguments=arguments, output=target, target=target, first=first)
-    nodes = [*nodes, *region.held, *region.totals]
+    nodes = [*filter(None, [padding_of(crop.nodes[0])]), *nodes, *region.held, *region.totals]
     for user in (each for each in region.left if kind_of(each) in pools.KINDS):
         region.left[user] = (
             "no kernel for this layer pools as quickly" if "pool" not in abilities else "others use its input"
@@ -177,10 +187,10 @@ def candidates(node: Any, spared: Collection[fx.Node] = ()) -> Iterator[Candidat
     size = value_of(node).shape
     able = value_of(node).dtype in FLOATS and max(size[0], math.prod(size[2:])) < INT32_LIMIT
     prologue = prologue_of(node, is_in_memory) if able else None  # From any other value, it would save no pass.
-    editor, bare = Editor(node), Crop(convolution_arguments(node), (), [node])
+    editor, bare = Editor(node), Crop(layer_arguments(node), (), [node])
     for abilities in RUNGS if able else RUNGS[-1:]:
         crop = cropped(bare) if "elementwise" in abilities else bare
         found = _candidate(crop, abilities, spared)
         if prologue:
             yield behind(prologue, found, sliced(editor, prologue.source, crop.read))
-        yield _reading(found, sliced(editor, node.args[0], crop.read))
+        yield _reading(found, sliced(editor, input_of(node), crop.read))

@@ -7,6 +7,7 @@ from torch import fx
 
 from solutions.geometry import Arguments
 from solutions.graph.nodes.editing import Refused, aten, fitted, kind_of, value_of
+from solutions.graph.nodes.padding import input_of
 from solutions.graph.nodes.slices import Ranges, is_exposed, kept_by, whole
 
 
@@ -17,7 +18,7 @@ class Crop(NamedTuple):
 
 
 def _crop(nodes: list[Any], a: Arguments) -> Crop | None:
-    kept, (x, weight) = whole(nodes[-1]), nodes[0].args[:2]
+    kept, x, weight = whole(nodes[-1]), input_of(nodes[0]), nodes[0].args[1]
     for node in reversed(nodes[1:]):
         kept = kept_by(node, kept)
     if not all(kept) or kept[:2] != whole(nodes[0])[:2]:

@@ -12,7 +12,8 @@ from solutions.graph.candidates.regions import IDENTITIES, Region, constant_of
 from solutions.graph.nodes import lowering
 from solutions.graph.nodes.editing import VIEWS, Editor, Refused, aten, kind_of, value_of
 from solutions.graph.nodes.grid import POSITION, Grid
-from solutions.graph.nodes.passes import RECOMPUTED, input_of
+from solutions.graph.nodes.padding import input_of, reader_of
+from solutions.graph.nodes.passes import RECOMPUTED
 
 FREE = *VIEWS, *IDENTITIES  # Others may use their results, since PyTorch's compiler need not store them.
 
@@ -30,8 +31,8 @@ def _span(convolution: Any, is_stored: Callable[[fx.Node], bool]) -> list[fx.Nod
     None that is worked out has another user, except a concatenation, which works it out again as it copies, and except
     where it is recomputed anyway.
     """
-    x = value_of(input_of(convolution))
-    node, pending, own, nodes = convolution, {input_of(convolution)}, {convolution}, list[fx.Node]()
+    x, node = value_of(input_of(convolution)), reader_of(convolution)
+    pending, own, nodes = {input_of(convolution)}, {node}, list[fx.Node]()
     while pending:
         if (node := node.prev) not in pending:
             continue

@@ -5,11 +5,12 @@ from typing import Any
 from torch import fx
 
 from solutions.geometry import dense
-from solutions.graph.candidates.blocks import Candidate, behind, convolution_arguments, is_in_memory
+from solutions.graph.candidates.blocks import Candidate, behind, is_in_memory, layer_arguments
 from solutions.graph.candidates.prologue import prologue_of
 from solutions.graph.candidates.regions import Region
 from solutions.graph.nodes.editing import layout_of, value_of
 from solutions.graph.nodes.grid import Grid
+from solutions.graph.nodes.padding import input_of
 from solutions.ops.weight_gradient import WeightGradient
 
 
@@ -19,14 +20,14 @@ def result_of(node: fx.Node) -> fx.Node:
 
 
 def bare_block(node: Any) -> WeightGradient:
-    dy, x, gradient = map(layout_of, (*node.args[:2], result_of(node)))
+    dy, x, gradient = map(layout_of, (node.args[0], input_of(node), result_of(node)))
     target = dense(gradient.size, gradient.is_dense(True) and not gradient.is_dense(False))
-    return WeightGradient(convolution_arguments(node), value_of(node.args[0]).dtype, x, dy, dy, target)
+    return WeightGradient(layer_arguments(node), value_of(node.args[0]).dtype, x, dy, dy, target)
 
 
 def candidates(node: Any) -> list[Candidate]:
     """The first holds the most. A transposed layer's input is the side that no kernel has a prologue for."""
-    (dy, x), block, root = node.args[:2], bare_block(node), result_of(node)
+    dy, x, block, root = node.args[0], input_of(node), bare_block(node), result_of(node)
     grid = Grid(block.target.size)
     region = Region(root, grid, grid.probe(), block.dtype).grow(())
     bare = Candidate(block, (x, dy, None, []), region, [node], {})

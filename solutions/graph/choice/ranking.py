@@ -14,6 +14,7 @@ from solutions.graph.candidates.blocks import Candidate, bare_block, candidates,
 from solutions.graph.candidates.prologue import Prologue, prologue_of
 from solutions.graph.candidates.regions import MOMENTS
 from solutions.graph.nodes.editing import Refused, kind_of, layout_of, value_of
+from solutions.graph.nodes.padding import input_of, padding_of, pads_space
 from solutions.graph.nodes.passes import BACKWARD
 from solutions.graph.nodes.pools import REDUCTIONS
 from solutions.ops.block import Block
@@ -88,7 +89,8 @@ def _is_repeated(node: fx.Node) -> bool:
 def _spared(whole: Candidate) -> list[fx.Node]:
     """Lists what later convolutions can work out again from a value that is stored anyway, which saves an output."""
     stored, found = {node for nodes in whole.region.results.values() for node in nodes}, []
-    for user in filter(is_convolution, whole.left):
+    users = (user for node in whole.left for user in (node.users if pads_space(node) else [node]))
+    for user in filter(is_convolution, users):
         prologue = prologue_of(user, stored.__contains__)
         if prologue and block_clocks(bare_block(user), user, prologue) < bare_clocks(user, input_bytes(user), 1):
             found += prologue.nodes
@@ -96,7 +98,7 @@ def _spared(whole: Candidate) -> list[fx.Node]:
 
 
 def input_bytes(node: fx.Node) -> int:
-    return value_of(node.args[0]).nbytes
+    return value_of(input_of(node)).nbytes
 
 
 def block_clocks(block: Block, node: fx.Node, prologue: Prologue | None = None) -> float:
@@ -134,11 +136,14 @@ def _passes(block: Block, whole: Candidate, layer: Layer) -> tuple[int, ...]:
 
 
 def passes_of_pytorch(node: Any, option: Option) -> tuple[int, ...]:
-    if node.target is BACKWARD:
-        return _passes(weight_gradients.bare_block(node), option.whole, option.layer)
-    found = _passes(bare_block(node), option.whole, option.layer)
-    adds_bias = node.args[2] is not None and len(found) == (not option.whole.block.prologue.is_empty)
-    return *found, *[2 * value_of(node).nbytes] * adds_bias
+    """The pass for a prologue would pad too."""
+    backward, enters = node.target is BACKWARD, not option.whole.block.prologue.is_empty
+    found = _passes((weight_gradients.bare_block if backward else bare_block)(node), option.whole, option.layer)
+    if not backward and node.args[2] is not None and len(found) == enters:
+        found += (2 * value_of(node).nbytes,)
+    if (padding := padding_of(node)) and not enters:
+        found += (input_bytes(node) + value_of(padding).nbytes,)
+    return found
 
 
 def options(node: Any) -> list[Option]:

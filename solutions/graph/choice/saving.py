@@ -13,7 +13,8 @@ from solutions.graph.capture import meetings
 from solutions.graph.choice import ranking
 from solutions.graph.nodes.editing import Refused, aten, kind_of, value_of
 from solutions.graph.nodes.lowering import LOWERINGS
-from solutions.graph.nodes.passes import BACKWARD, WEIGHTS_ALONE, gradients_in, input_of
+from solutions.graph.nodes.padding import input_of, padding_of
+from solutions.graph.nodes.passes import BACKWARD, WEIGHTS_ALONE, gradients_in
 
 
 def _is_stored(node: fx.Node) -> bool:
@@ -51,7 +52,11 @@ def savings(joint: fx.Graph, forward: fx.Graph, device_type: str) -> dict[str, b
     found = {node.name: False for node in _masks(joint, forward)}
     for node in forward.find_nodes(op="call_function", target=aten.convolution.default):
         gradient = value_of(node).device.type == device_type and gradients.get(input_of(node).name)
+        if not gradient:
+            continue
+        if padding := padding_of(node):
+            found |= {padding.name: False, input_of(node).name: True}
         with contextlib.suppress(Refused):
-            if gradient and (prologue := _paying_prologue(node, gradient)):
+            if prologue := _paying_prologue(node, gradient):
                 found |= {each.name: False for each in prologue.nodes} | {prologue.source.name: True}
     return found

@@ -12,6 +12,7 @@ from solutions.graph.candidates.blocks import summing_of
 from solutions.graph.choice import ranking
 from solutions.graph.choice.ranking import Option
 from solutions.graph.nodes.editing import aten, layout_of, name_of, value_of
+from solutions.graph.nodes.padding import padding_of
 from solutions.graph.nodes.passes import BACKWARD, RECOMPUTED
 from solutions.ops import fused
 from solutions.runtime import clock, selection
@@ -109,7 +110,8 @@ def verdict_on(node: Any, options: list[Option]) -> Verdict:
     contest = Contest(device, entrants)
     if winner := len(entrants) > 1 and contest.winner():
         return Verdict(rivals.get(winner), contest, winner, options)
-    return Verdict(None if _is_wide_and_bare(options[0]) else options[0], contest, None, options)
+    leaves = _is_wide_and_bare(options[0]) and not padding_of(node)
+    return Verdict(None if leaves else options[0], contest, None, options)
 
 
 def reason_for(verdict: Verdict) -> str:

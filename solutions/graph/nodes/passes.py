@@ -1,7 +1,5 @@
 """Tells the gradients in a graph of a training step from what the forward pass has worked out."""
 
-from typing import Any
-
 from torch import fx
 
 from solutions.graph.nodes.editing import aten
@@ -10,11 +8,6 @@ BACKWARD = aten.convolution_backward.default
 WEIGHTS_ALONE = [False, True, False]  # Its mask.
 # Under this key, a node of a backward graph says that a chain may work it out again from what was saved.
 RECOMPUTED = "recomputed"
-
-
-def input_of(convolution: Any) -> Any:
-    """Returns the layer's input, of a convolution or of its backward pass."""
-    return convolution.args[convolution.target is BACKWARD]
 
 
 def gradients_in(graph: fx.Graph) -> set[fx.Node]:

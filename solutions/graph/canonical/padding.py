@@ -1,0 +1,50 @@
+"""Brings each padding with zeros next to its convolution, and makes slices of a padding that only takes away."""
+
+from typing import Any
+
+from torch import fx
+
+from solutions.graph.nodes.editing import Editor, aten, kind_of, note_edited, rewrite_each, tidy, value_of
+from solutions.graph.nodes.padding import PAD, added_by, amounts_of, input_of, padding_of, pads_space
+from solutions.graph.nodes.passes import BACKWARD
+
+
+def _join(node: Any) -> None:
+    """Moves a padding past a copy or a cast, as autocast makes, and into a further padding."""
+    editor, inner = Editor(node), node.args[0]
+    if not pads_space(inner) or len(inner.users) > 1:
+        return
+    if kind_of(node) is not aten.constant_pad_nd:
+        source = editor.call(node.target, inner.args[0], *node.args[1:], **node.kwargs)
+        editor.replace(node, editor.call(PAD, source, *inner.args[1:]))
+    elif pads_space(node):
+        pairs = zip(amounts_of(node) or (), amounts_of(inner) or (), strict=True)
+        amounts = [a + b for outer, own in reversed([*pairs]) for a, b in zip(outer, own, strict=True)]
+        editor.replace(node, editor.call(PAD, inner.args[0], amounts))
+
+
+def _as_slices(node: Any) -> None:
+    """A padding's gradient is such a one."""
+    amounts, editor, kept = amounts_of(node), Editor(node), node.args[0]
+    if amounts and max(map(max, amounts)) <= 0 and value_of(node).numel():
+        for dim, (before, after) in enumerate(amounts):
+            kept = editor.call(aten.slice.Tensor, kept, dim, -before, after or None) if before or after else kept
+        editor.replace(node, editor.call(aten.clone.default, kept))
+
+
+def _absorb(node: Any) -> None:
+    """PyTorch's own convolution can stand for a padding that is the same at both ends."""
+    added, backward = added_by(node), node.target is BACKWARD
+    if (padding := padding_of(node)) and all(before == after for before, after in added):
+        own = [*node.args[4 + backward]] * (len(added) // len(node.args[4 + backward]))
+        if all(type(each) is int for each in own):
+            node.update_arg(4 + backward, [each + more for each, (more, _) in zip(own, added, strict=True)])
+            node.update_arg(backward, input_of(node))
+            note_edited(padding)
+
+
+def arrange_paddings(graph: fx.Graph) -> None:
+    rewrite_each(graph, [aten.constant_pad_nd], _as_slices)
+    rewrite_each(graph, [aten.constant_pad_nd, aten._to_copy, aten.clone], _join)
+    rewrite_each(graph, [aten.convolution, aten.convolution_backward], _absorb)
+    tidy(graph)
