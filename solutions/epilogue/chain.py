@@ -41,10 +41,11 @@ class Strided(NamedTuple):
         return rows or (target is not None and (self.layout == target.layout or self._is_slice_of(target.layout)))
 
     def _is_slice_of(self, target: Layout) -> bool:
-        """Says whether it is some channels of a wider tensor in channels last, as a concatenation's gradient gives."""
-        (samples, channels, positions), size = self.layout.stride, self.layout.size
-        wider = channels == 1 and positions % 8 == 0 and (size[0] == 1 or samples % 8 == 0)
-        return size == target.size and target.channels_last and size[C] > 1 and wider
+        """Says whether it is a slice of a larger tensor, such as a concatenation, whose gaps are whole vectors."""
+        last, size = target.channels_last, self.layout.size
+        inner, axes = C if last else 2, zip(size, self.layout.stride, target.stride, strict=True)
+        kept = (n == 1 or own == theirs or (own % 8 == 0 and (last or theirs % 8 == 0)) for n, own, theirs in axes)
+        return size == target.size and size[inner] > 1 and self.layout.stride[inner] == 1 and all(kept)
 
 
 class Chain(NamedTuple):

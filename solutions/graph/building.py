@@ -21,6 +21,7 @@ from solutions.graph.nodes.editing import VIEWS, kind_of
 from solutions.graph.nodes.values import fake_of, is_number
 from solutions.graph.report import Report, parameters_of
 from solutions.graph.splice import hoisting
+from solutions.graph.splice.buffers import make_buffers
 from solutions.graph.splice.hoisting import Boxed
 from solutions.graph.splice.ranges import Range, open_factors
 from solutions.graph.splice.replaying import replayer
@@ -77,9 +78,11 @@ def _is_trivial(node: fx.Node) -> bool:
 
 def _compiled(module: fx.GraphModule, options: dict[str, Any] | None, plans: Sequence[Plan]) -> Boxed:
     """Without `options`, the graph runs as it is. A backward pass must free what was saved as it goes."""
+    needed = make_buffers(module.graph)
     module.recompile()
     if options is None or all(map(_is_trivial, module.graph.nodes)):
         return lambda values: module.forward(*values)
+    options = needed | options
     reads = NORM_READS * any(plan.file == totals.FILE for plan in plans)
     fakes = [fake_of(node) for node in module.graph.find_nodes(op="placeholder")]
     with torch_private.floats_left_open():

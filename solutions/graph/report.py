@@ -1,6 +1,5 @@
 """Says what became of a model's graphs, in the words of the model's own code."""
 
-import operator
 import re
 import weakref
 from collections import Counter
@@ -15,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from solutions.graph.nodes.editing import CALLS, aten, kind_of, name_of, value_of
 from solutions.graph.nodes.slices import owner_of
 from solutions.graph.nodes.values import Value, is_number
+from solutions.ops.concatenation import PART
 
 MOST_NAMED = 6  # Of the functions that are left to PyTorch.
 COPIES = aten.copy, aten._to_copy, aten.clone, aten.new_empty_strided
@@ -50,6 +50,8 @@ class Tally(NamedTuple):
 
 def called_as(node: fx.Node) -> str:
     """Names the function or the layer whose call this node is a part of."""
+    if node.target is PART:
+        return "cat"
     # After a write, the tracer takes a slice again as a part of each call that reads it.
     if not (calls := node.meta.get(CALLS)) or kind_of(node) in (aten.slice, aten.select):
         return "copy" if kind_of(node) in COPIES else name_of(node)
@@ -60,9 +62,7 @@ def _left(graph: fx.Graph) -> Counter[str]:
     """A call that was traced to several operators counts its largest result."""
     largest: dict[tuple[str, str], int] = {}
     for node in graph.nodes:
-        theirs = (
-            getattr(node.target, "namespace", "kernelgauge") != "kernelgauge" and node.target is not operator.getitem
-        )
+        theirs = node.target is PART or getattr(node.target, "namespace", "kernelgauge") != "kernelgauge"
         if theirs and owner_of(node) is node and not is_number(node):
             values = value if isinstance(value := value_of(node), list) else [value]
             call = called_as(node), node.meta.get(CALLS, [[node.name]])[-1][0]

@@ -14,6 +14,7 @@ from solutions.graph.candidates import elementwise, folding
 from solutions.graph.candidates.bias import with_late_bias
 from solutions.graph.candidates.blocks import Candidate, check, is_convolution, is_in_memory
 from solutions.graph.candidates.regions import IDENTITIES
+from solutions.graph.canonical.concatenations import share_buffers
 from solutions.graph.canonical.decompositions import simplify
 from solutions.graph.capture import meetings
 from solutions.graph.choice import alternatives, ranking, timing
@@ -36,6 +37,7 @@ from solutions.graph.nodes.passes import BACKWARD, RECOMPUTED, WEIGHTS_ALONE, gr
 from solutions.graph.nodes.values import fake_of
 from solutions.graph.report import Note, called_as
 from solutions.graph.splice import splicing
+from solutions.ops.concatenation import CONCATENATED, PART
 from solutions.ops.families import FAMILIES
 from solutions.ops.fused import FUSED
 from solutions.ops.max_pooling import POOLING
@@ -78,18 +80,16 @@ def _describe(candidate: Candidate, plans: list[Plan]) -> str:
         node.all_input_nodes[0] if node.target is operator.getitem else node for node in candidate.nodes
     )
     named = [name_of(node) for node in nodes if kind_of(node) not in (*VIEWS, *IDENTITIES, None)]
+    named += ["cat"] * any(stored.part for stored in candidate.region.results)
     text = f"{', '.join(named)} became {' and '.join(dict.fromkeys(plan.name for plan in plans))}"
     left = {f"{called_as(n)} ({why})": None for n, why in candidate.left.items() if not _ends_chains(n)}
     return text + f"; left out: {', '.join(left)}" * bool(left)
 
 
 def _ends_chains(node: fx.Node) -> bool:
-    return (
-        node.op == "output"
-        or node.target is FUSED
-        or is_convolution(node)
-        or (pads_space(node) and all(map(_ends_chains, node.users)))
-    )
+    if pads_space(node):
+        return all(map(_ends_chains, node.users))
+    return node.op == "output" or node.target in (FUSED, CONCATENATED) or is_convolution(node)
 
 
 def _left(title: Note, reason: object) -> Note:
@@ -203,7 +203,8 @@ def _passes(graph: fx.Graph, found: Rewritten, device_type: str) -> None:
     for node in list(graph.nodes):
         if not torch_private.is_erased(node) and (values := elementwise.sink_values(node, stored)):
             own = value_of(values)
-            if own.device.type == device_type and example_of(own.numel()) >= selection.LEAST_ELEMENTS:
+            pays = node.target is PART or example_of(own.numel()) >= selection.LEAST_ELEMENTS
+            if own.device.type == device_type and pays:
                 with contextlib.suppress(Refused):
                     _pass(node, found, stored)
                 tidy(graph)
@@ -223,6 +224,8 @@ def rewrite(graph: fx.Graph, device_type: str) -> Rewritten:
     simplify(graph)
     if gradients := gradients_in(graph):
         _mark_recomputed(graph, gradients)
+    elif any(map(is_convolution, graph.nodes)):
+        share_buffers(graph, device_type)
     for node in [node for node in graph.nodes if is_convolution(node) and value_of(node).device.type == device_type]:
         _convolution(node, found, OF_INPUT if node in gradients else AGAIN if gradients else "")
     for node in graph.find_nodes(op="call_function", target=BACKWARD):

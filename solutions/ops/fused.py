@@ -1,6 +1,7 @@
 """The operator that runs a block."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from solutions.runtime import Operands, cache
 from solutions.runtime.kernel import Kernel, is_observed
 from solutions.runtime.planner import Choice, Pick
 
-Call = Callable[..., list[torch.Tensor]]  # It takes the input, the weights, the bias and each operand.
+Call = Callable[..., list[torch.Tensor]]  # It takes the input, the weights, the bias, each operand, and any results.
 # A compiled graph names its blocks by their digests. It is rewritten again in each process, which fills this table.
 BLOCKS: dict[str, Repertoire] = {}
 
@@ -30,7 +31,7 @@ def register(block: Block, pick: Pick) -> str:
 
 
 def launcher(block: Block, choice: Choice) -> Call:
-    """The operands must be laid out as the block says."""
+    """The operands must be laid out as the block says, and so must the results if it is given them to fill."""
     stores, results = block.last.kept is not None, block.results()
     joins = [(partial, [(Kernel(plan), to) for plan, to in launches]) for partial, launches in block.joins(choice)]
     made = [*results[: len(results) - len(joins)], *((partial, torch.float32) for partial, _ in joins)]
@@ -38,12 +39,16 @@ def launcher(block: Block, choice: Choice) -> Call:
     words = [word for layout in layouts for word in (None, *layout.stride)]
     bound = binding.Pass(choice, [*block.output.as_volume().size[2:], *(words or [0] * 4)])
 
-    def call(x: torch.Tensor, weight: torch.Tensor, bias: Any, *operands: torch.Tensor) -> list[torch.Tensor]:
-        found = [x.new_empty_strided(layout.size, layout.stride, dtype=dtype) for layout, dtype in made]
-        block.run(bound, found[0], x, weight, bias, *operands, *found[stores:])
-        for index, (_, launches) in enumerate(joins, len(found) - len(joins)):
+    count, plain = len(block.operands), len(made) - len(joins)
+
+    def call(x: torch.Tensor, weight: torch.Tensor, bias: Any, *further: torch.Tensor) -> list[torch.Tensor]:
+        found = list((given := further[count:])[:plain])
+        found += [x.new_empty_strided(each.size, each.stride, dtype=dtype) for each, dtype in made[len(found) :]]
+        block.run(bound, found[0], x, weight, bias, *further[:count], *found[stores:])
+        for index, (_, launches) in enumerate(joins, plain):
             for kernel, layout in launches:
-                kernel.launch(Operands(found[index], joined := layout.empty(found[index])))
+                joined = given[index] if given and kernel is launches[-1][0] else layout.empty(found[index])
+                kernel.launch(Operands(found[index], joined))
                 found[index] = joined
         return found
 
@@ -55,9 +60,13 @@ def _values(repertoire: Repertoire, sizes: Sequence[Any]) -> dict[str, Any]:
 
 
 def _bind(tensors: Tensors, key: Sequence[Any]) -> Call:
-    (x, weight, _, *given), repertoire = tensors, BLOCKS[key[0]]
+    (x, weight, _, *further), repertoire = tensors, BLOCKS[key[0]]
     block = filled(repertoire.block, _values(repertoire, key[1:]))
     block = block._replace(source=Layout.of(x), weight=Layout.of(weight))
+    given, results = further[: len(block.given)], further[len(block.given) :]
+    for tensor, (layout, _) in zip(results, block.results(), strict=False):
+        if tensor.data_ptr() % 16 or not Layout.of(tensor).has_strides_of(layout):
+            raise RuntimeError(f"a fused layer must write to a tensor laid out as {layout}, not {Layout.of(tensor)}")
     whole = [each.has_vectors_of(Strided(as_rows(block.target), x.dtype)) for each in block.operands]
     copies = [
         None if Layout.of(tensor).has_strides_of(traced) and not (vectors and tensor.data_ptr() % 16) else traced
@@ -67,8 +76,8 @@ def _bind(tensors: Tensors, key: Sequence[Any]) -> Call:
         raise RuntimeError(f"no kernel takes a fused layer on an input laid out as {block.source}")
     launch = launcher(block, choice)
 
-    def call(x: torch.Tensor, weight: torch.Tensor, bias: Any, *operands: torch.Tensor) -> list[torch.Tensor]:
-        read = [copy.empty(each).copy_(each) if copy else each for each, copy in zip(operands, copies, strict=True)]
+    def call(x: torch.Tensor, weight: torch.Tensor, bias: Any, *further: torch.Tensor) -> list[torch.Tensor]:
+        read = [copy.empty(each).copy_(each) if copy else each for each, copy in zip_longest(further, copies)]
         return launch(x, weight, bias, *read)
 
     return call if any(copies) else launch
@@ -92,6 +101,12 @@ def _run(x: torch.Tensor, weight: torch.Tensor, bias: Any, operands: Tensors, si
     return tapes(tensors, 0) or _call(key, tensors)
 
 
+def _run_into(
+    x: torch.Tensor, weight: torch.Tensor, bias: Any, operands: Tensors, results: Tensors, *rest: Any
+) -> None:
+    _run(x, weight, bias, [*operands, *results], *rest)
+
+
 def _fake(x: torch.Tensor, weight: torch.Tensor, bias: Any, operands: Tensors, sizes: list[int], name: str) -> Any:
     results = filled(tuple(BLOCKS[name].block.results()), _values(BLOCKS[name], sizes))
     return [x.new_empty_strided(each.size, each.stride, dtype=dtype) for each, dtype in results]
@@ -102,4 +117,11 @@ FUSED = library.define(
     "(Tensor input, Tensor weight, Tensor? bias, Tensor[] operands, SymInt[] sizes, str block) -> Tensor[]",
     _run,
     _fake,
+)
+FUSED_INTO = library.define(
+    "fused_into",
+    "(Tensor input, Tensor weight, Tensor? bias, Tensor[] operands, Tensor(a!)[] results, SymInt[] sizes, str block)"
+    " -> ()",
+    _run_into,
+    lambda *values: None,
 )

@@ -61,7 +61,7 @@ def test_any_other_padding_keeps_its_values(device, fusing, layer, pad):
 
 @pytest.mark.parametrize("amounts", [(1, 1, 1, 1), (2, 0, 0, 1)])
 def test_no_pass_of_a_training_step_pads(device, fusing, amounts):
-    fusing("staged", "staged_weights")
+    fusing("staged")
     model = Block(lambda layer, x: layer(F.pad(x.tanh(), amounts)), nn.Conv2d(16, 16, 3))
     report = check_step(model, torch.randn(2, 16, 6, 8), device, torch.bfloat16, "last", autocast=True)
     assert report.count("became") == 3 and "slice" in report and "pad" not in left_of(model)

@@ -17,6 +17,7 @@ from solutions.graph.nodes.editing import VIEWS, Editor, aten, kind_of, value_of
 from solutions.graph.nodes.lowering import LOWERINGS
 from solutions.graph.nodes.pools import KINDS, REDUCTIONS
 from solutions.graph.nodes.slices import SPLITS
+from solutions.ops.concatenation import CONCATENATED
 
 CARRIERS = {
     *LOWERINGS,
@@ -28,6 +29,7 @@ CARRIERS = {
     aten.slice,
     aten.select,
     aten.cat,
+    CONCATENATED.overloadpacket,
     aten.expand,
 }
 AFFINE = aten.add, aten.sub, aten.mul, aten.div

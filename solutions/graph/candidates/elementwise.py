@@ -15,7 +15,15 @@ from torch import fx
 
 from solutions.geometry import Arguments, Probe, dense
 from solutions.graph.candidates.blocks import Candidate, is_convolution
-from solutions.graph.candidates.regions import FLOATS, MOST_INSTRUCTIONS, MOST_OPERANDS, Held, Region, constant_of
+from solutions.graph.candidates.regions import (
+    FLOATS,
+    MOST_INSTRUCTIONS,
+    MOST_OPERANDS,
+    Held,
+    Region,
+    Stored,
+    constant_of,
+)
 from solutions.graph.nodes.editing import RESHAPES, VIEWS, Editor, Refused, aten, kind_of, layout_of, value_of
 from solutions.graph.nodes.grid import Grid
 from solutions.graph.nodes.lowering import LOWERINGS
@@ -23,6 +31,7 @@ from solutions.graph.nodes.passes import BACKWARD
 from solutions.graph.nodes.pools import REDUCTIONS
 from solutions.graph.nodes.rounding import HALVES, IDENTITIES, MOMENTS, origin_of
 from solutions.graph.nodes.values import Value
+from solutions.ops.concatenation import PART
 from solutions.ops.elementwise import Elementwise
 
 STEPS = {*LOWERINGS, *IDENTITIES, *RESHAPES}
@@ -33,7 +42,7 @@ LEAST_JOINED = 3  # A value of this many tensors is stored, if a later pass need
 
 def _reads_memory(node: fx.Node) -> bool:
     """Says whether PyTorch's compiler would have to store the node's inputs."""
-    ours = getattr(node.target, "namespace", "") == "kernelgauge"
+    ours = getattr(node.target, "namespace", "") == "kernelgauge" and node.target is not PART
     heavy = is_convolution(node) or node.target is BACKWARD or kind_of(node) in (aten.mm, aten.addmm, aten.bmm)
     return ours or heavy or node.op == "output"
 
@@ -85,14 +94,14 @@ class _Pass(Region):
     def _can_recompute(self, node: Any, probe: Probe) -> bool:
         return False
 
-    def _can_keep(self, node: fx.Node, dtype: torch.dtype) -> bool:
+    def _can_keep(self, stored: Stored) -> bool:
         return False
 
     @property
-    def results(self) -> dict[tuple[int, torch.dtype], list[fx.Node]]:
-        found: dict[tuple[int, torch.dtype], list[fx.Node]] = {}
+    def results(self) -> dict[Stored, list[fx.Node]]:
+        found: dict[Stored, list[fx.Node]] = {}
         for node in sorted(self.rounded):
-            found.setdefault((self.held[node].value.index, self.held[node].dtype), []).append(node)
+            found.setdefault(self._stored(node), []).append(node)
         return found
 
 

@@ -11,12 +11,23 @@ from torch import fx
 from solutions.epilogue.chain import WORDS, Chain, Step, Strided
 from solutions.geometry import Layout, Probe, dense
 from solutions.graph.nodes import lowering
-from solutions.graph.nodes.editing import PERMUTATIONS, VIEWS, Editor, Refused, arguments_of, aten, kind_of, value_of
+from solutions.graph.nodes.editing import (
+    PERMUTATIONS,
+    VIEWS,
+    Editor,
+    Refused,
+    arguments_of,
+    aten,
+    kind_of,
+    layout_of,
+    value_of,
+)
 from solutions.graph.nodes.grid import CHANNEL, POSITION, SAMPLE, Atom, Grid, probe_of
 from solutions.graph.nodes.passes import RECOMPUTED
 from solutions.graph.nodes.pools import REDUCTIONS, reduced_dims
 from solutions.graph.nodes.rounding import IDENTITIES, MOMENTS, roundings
 from solutions.graph.nodes.values import is_number
+from solutions.ops.concatenation import PART
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16
 MOST_OPERANDS = 12
@@ -30,6 +41,14 @@ class Held(NamedTuple):
     value: lowering.Value
     probe: Probe
     dtype: torch.dtype  # The narrowest type that PyTorch has had these values in.
+
+
+class Stored(NamedTuple):
+    """Tells the results of a chain apart."""
+
+    step: int
+    dtype: torch.dtype
+    part: fx.Node | None  # That of a concatenation, in whose place it is written.
 
 
 class Total(NamedTuple):
@@ -132,6 +151,8 @@ class Region:
             raise Refused("it is quicker outside the kernel")
         held = self._elementwise(node) if kind in lowering.LOWERINGS else self._view(node)
         self.grid.atoms(held.probe)
+        if node.target is PART:
+            self._layout_of_part(node, held.probe)
         long = Chain(self.steps.frozen()).instructions > MOST_INSTRUCTIONS or len(self.operands) > MOST_OPERANDS
         if long and not self.rounded:  # A region that rounds takes the nodes that one without roundings has taken.
             raise Refused("the chain is as long as pays")
@@ -237,15 +258,30 @@ class Region:
             self._hold(owner, Held(results[index], probe, value_of(owner).dtype))
         self.pairs |= {node} - owners.keys()
 
+    def _layout_of_part(self, part: fx.Node, probe: Probe) -> Layout:
+        size = self.grid.extents(self.grid.atoms(self.grid.probe()))
+        if not probe.is_contiguous() or probe.shape[:2] != size[:2] or probe.numel() != math.prod(size):
+            raise Refused("it concatenates the values in another shape")
+        return Layout(size, value_of(part).view(size).strides)
+
+    def _stored(self, node: Any) -> Stored:
+        """What is only a copy or a view of a part is read from that."""
+        (value, _, dtype), part = self.held[node], node
+        while part.target is not PART and kind_of(part) in (*VIEWS, *IDENTITIES) and part.args[0] in self.held:
+            part = part.args[0]
+        own = part.target is PART and (self.held[part].value.index, self.held[part].dtype) == (value.index, dtype)
+        dtype = value_of(part).dtype if own else dtype if dtype in FLOATS else self.dtype
+        return Stored(value.index, dtype, part if own else None)
+
     @property
-    def results(self) -> dict[tuple[int, torch.dtype], list[fx.Node]]:
+    def results(self) -> dict[Stored, list[fx.Node]]:
         """Groups the held nodes that others use by what must be stored for them. Truth values become numbers."""
-        found: dict[tuple[int, torch.dtype], list[fx.Node]] = {}
-        for node, (value, _, dtype) in self.held.items():
+        found: dict[Stored, list[fx.Node]] = {}
+        for node in self.held:
             if any(user in self.left for user in node.users):
-                found.setdefault((value.index, dtype if dtype in FLOATS else self.dtype), []).append(node)
+                found.setdefault(self._stored(node), []).append(node)
         # The first is the one that the kernel can store itself, if any is.
-        return dict(sorted(found.items(), key=lambda item: not self._can_keep(item[1][0], item[0][1])))
+        return dict(sorted(found.items(), key=lambda item: not self._can_keep(item[0])))
 
     @property
     def joins_samples(self) -> bool:
@@ -254,21 +290,25 @@ class Region:
         samples = [atom.dim in dims for dims, total in own for atom in total.atoms if atom.axis == SAMPLE]
         return bool(samples) and all(samples)
 
-    def _can_keep(self, node: fx.Node, dtype: torch.dtype) -> bool:
+    def _can_keep(self, stored: Stored) -> bool:
         by_channel = Chain(self.steps.frozen(), tuple(each for _, each in self.operands)).variation()
-        return dtype == self.dtype and by_channel[self.held[node].value.index][1]
+        is_dense = not stored.part or any(map(layout_of(stored.part).is_dense, (False, True)))
+        return stored.dtype == self.dtype and by_channel[stored.step][1] and is_dense
 
     def chain(self) -> tuple[Chain, list[fx.Node], Layout]:
         """Returns the chain, its operands, and the layout of the value that it keeps."""
         kept, outputs = None, []
         target = dense(self.grid.size, self.grid.is_channels_last(self.root, self.probe))
-        for (step, dtype), (node, *_) in self.results.items():
+        for stored, (node, *_) in self.results.items():
             probe = self.held[node].probe
             size, last = self.grid.extents(self.grid.atoms(probe)), self.grid.is_channels_last(node, probe)
-            if kept is None and self._can_keep(node, dtype):
-                kept, target = step, dense(self.grid.size, last)
+            if kept is None and self._can_keep(stored):
+                kept, target = stored.step, dense(self.grid.size, last)
+            elif stored.part:
+                outputs.append((stored.step, Strided(self._layout_of_part(stored.part, probe), stored.dtype)))
+                target = dense(self.grid.size, last) if kept is None else target
             else:
-                outputs.append((step, Strided(dense(size, last), dtype)))
+                outputs.append((stored.step, Strided(dense(size, last), stored.dtype)))
         totals = tuple(dict.fromkeys((total.step, total.kind) for total in self.totals.values()))
         nodes, tensors = [node for node, _ in self.operands], tuple(tensor for _, tensor in self.operands)
         chain, used = Chain(self.steps.frozen(), tensors, kept, tuple(outputs), totals).pruned()

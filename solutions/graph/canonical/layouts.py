@@ -32,7 +32,7 @@ INDIFFERENT = {*LOWERINGS, *IDENTITIES, *VIEWS, *SPLITS, *MOMENTS, *pools.KINDS,
 INDIFFERENT |= {getattr(aten, name) for name in _OTHERS.split()}
 
 
-def _is_indifferent(node: Any) -> bool:
+def is_indifferent(node: Any) -> bool:
     pools_by_offsets = "_low_memory_max_pool" in str(node.target)  # Those of `max_pools_that_save_bytes`.
     known = kind_of(node) in INDIFFERENT or node.target is operator.getitem or pools_by_offsets
     return known and node.target is not aten.view.dtype
@@ -42,7 +42,7 @@ def _roles(graph: fx.Graph, free: Collection[fx.Node]) -> tuple[set[fx.Node], se
     """Returns the nodes that count on their inputs' strides, and those whose values reach a convolution."""
     fixed, feeding = set[fx.Node](), set(free)
     for node in reversed(graph.nodes):
-        if not _is_indifferent(node) or (owner_of(node) is not node and not fixed.isdisjoint(node.users)):
+        if not is_indifferent(node) or (owner_of(node) is not node and not fixed.isdisjoint(node.users)):
             fixed.add(node)
         elif kind_of(node) in (aten.convolution, aten.convolution_backward):
             feeding.update(node.args[: 1 + (node.target is BACKWARD)])

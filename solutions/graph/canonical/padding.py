@@ -34,13 +34,15 @@ def _as_slices(node: Any) -> None:
 
 def _absorb(node: Any) -> None:
     """PyTorch's own convolution can stand for a padding that is the same at both ends."""
-    added, backward = added_by(node), node.target is BACKWARD
-    if (padding := padding_of(node)) and all(before == after for before, after in added):
-        own = [*node.args[4 + backward]] * (len(added) // len(node.args[4 + backward]))
-        if all(type(each) is int for each in own):
-            node.update_arg(4 + backward, [each + more for each, (more, _) in zip(own, added, strict=True)])
-            node.update_arg(backward, input_of(node))
-            note_edited(padding)
+    if not padding_of(node):
+        return
+    added, place, given = added_by(node), int(node.target is BACKWARD), list(node.args)
+    own = [*given[4 + place]] * (len(added) // len(given[4 + place]))
+    if all(before == after for before, after in added) and all(type(n) is int for n in own):
+        given[place], given[4 + place] = input_of(node), [n + more for n, (more, _) in zip(own, added, strict=True)]
+        if value_of(new := Editor(node).call(node.target, *given)) == value_of(node):
+            node.replace_all_uses_with(new)
+            note_edited(node)
 
 
 def arrange_paddings(graph: fx.Graph) -> None:

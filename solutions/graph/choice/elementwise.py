@@ -12,9 +12,13 @@ LEAST_SHARE = 0.75  # Of the kernel's loads that must be of use.
 
 
 def choose(candidate: Candidate, device: torch.device) -> planner.Choice:
-    """Ours gains by what it keeps in registers: totals, and operands that vary by channel."""
+    """Ours gains by what it keeps in registers: totals, and operands that vary by channel.
+
+    It also writes the part of a concatenation in place, which would otherwise be stored and then copied.
+    """
     block, chain = filled(candidate.block), candidate.block.first
-    if not (chain.totals or any(each.layout.size[1] > each.layout.size[2] == 1 for each in chain.operands)):
+    by_channel = any(each.layout.size[1] > each.layout.size[2] == 1 for each in chain.operands)
+    if not (chain.totals or by_channel or any(stored.part for stored in candidate.region.results)):
         raise Refused("it is as quick in PyTorch's compiler")
     if not (block.target.channels_last or isinstance(as_rows(candidate.block.target).size[2], int)):
         raise Refused("its rows may not be whole vectors")

@@ -28,9 +28,7 @@ def pads_space(node: Any) -> bool:
 def padding_of(convolution: Any) -> Any:
     """Takes a convolution or its backward pass. Returns the padding that its windows take in, or None."""
     backward = convolution.target is BACKWARD
-    if not (
-        list(convolution.args[-1]) == WEIGHTS_ALONE if backward else convolution.target is aten.convolution.default
-    ):
+    if not (convolution.target is aten.convolution.default or (backward and [*convolution.args[-1]] == WEIGHTS_ALONE)):
         return None
     given, transposed = convolution.args[backward], convolution.args[6 + backward]
     return given if pads_space(given) and not transposed else None

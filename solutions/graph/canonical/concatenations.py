@@ -1,0 +1,180 @@
+"""Gives each concatenation a buffer, so that the kernels which make its parts write them straight into their places.
+
+Concatenations that are runs of another's parts, as in a dense block, are slices of that one's buffer. Other readers of
+a part read it there too, unless they count on its strides.
+"""
+
+import itertools
+import operator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from solutions.geometry import Layout, factors_in
+from solutions.graph.canonical.layouts import is_indifferent
+from solutions.graph.capture.meetings import sources_of
+from solutions.graph.nodes import pools
+from solutions.graph.nodes.editing import (
+    RESHAPES,
+    Editor,
+    arguments_of,
+    aten,
+    kind_of,
+    layout_of,
+    note_edited,
+    tidy,
+    value_of,
+)
+from solutions.graph.nodes.lowering import LOWERINGS
+from solutions.graph.nodes.rounding import HALVES, IDENTITIES
+from solutions.graph.nodes.slices import STRIDED, owner_of
+from solutions.ops.concatenation import CONCATENATED, PART
+
+SECTOR = 32  # Bytes. A kernel that wrote a part of one would have it read first.
+STEPS = {*LOWERINGS, *IDENTITIES, *RESHAPES}
+LAYERS = {aten.convolution, *pools.KINDS}
+STORING = {*LAYERS, aten.cat, aten.mm, aten.addmm, aten.bmm}
+
+
+@dataclass
+class Buffer:
+    whole: fx.Node  # The concatenation of all its parts.
+    leaves: list[fx.Node]
+    members: dict[fx.Node, range] = field(default_factory=dict)  # Each concatenation in it, with its run of the leaves.
+
+
+def _dim_of(cat: fx.Node) -> int:
+    return arguments_of(cat)["dim"] % value_of(cat).dim()
+
+
+def _is_plain(node: Any) -> bool:
+    """Says whether the node is a concatenation whose parts would be samples by channels by positions in its result."""
+    if node.target is not aten.cat.default or (own := value_of(node)).dim() < 3 or (dim := _dim_of(node)) > 2:
+        return False
+    parts = [value_of(each) for each in node.args[0]]
+    alike = all((each.dim(), each.dtype, each.device) == (own.dim(), own.dtype, own.device) for each in parts)
+    if not (alike and own.dtype in (*HALVES, torch.float32) and any(map(layout_of(node).is_dense, (False, True)))):
+        return False
+    images = all(each.numel() and each.shape[1] != 1 and any(n != 1 for n in each.shape[2:]) for each in parts)
+    pitch = own.strides[dim] * own.dtype.itemsize
+    return images and not any(factors_in(each.shape[dim]) or each.shape[dim] * pitch % SECTOR for each in parts)
+
+
+def _kind(cat: fx.Node) -> tuple[int, bool]:
+    return _dim_of(cat), layout_of(cat).channels_last
+
+
+def _leaves(cats: list[Any]) -> dict[fx.Node, list[fx.Node]]:
+    """Lists the parts of each, with those of the concatenations among them in their place."""
+    found: dict[fx.Node, list[fx.Node]] = {}
+    for cat in cats:
+        inner = (found[each] if each in found and _kind(each) == _kind(cat) else [each] for each in cat.args[0])
+        found[cat] = list(itertools.chain.from_iterable(inner))
+    return found
+
+
+def _takes_a_slice(user: fx.Node) -> bool:
+    """Says whether the node gives the same values where its input has gaps."""
+    takes = is_indifferent(user) and kind_of(user) not in RESHAPES
+    return takes and (owner_of(user) is user or all(map(_takes_a_slice, user.users)))
+
+
+def _layouts_of(node: fx.Node) -> list[Layout]:
+    values = value if isinstance(value := value_of(node), list) else [value]
+    return [Layout(each.shape, each.strides) for each in values]
+
+
+def _traces_alike(node: fx.Node) -> bool:
+    """Traces a reader again, and says whether it lays its results out as before. A view passes the gaps on."""
+    before = _layouts_of(node)
+    Editor(node).trace(node)
+    if owner_of(node) is not node:
+        return all([*map(_traces_alike, node.users)])
+    return all(map(Layout.has_strides_of, _layouts_of(node), before))
+
+
+def _redirect(old: fx.Node, new: fx.Node, users: Collection[fx.Node]) -> None:
+    """PyTorch may go by the strides of dimensions of one element when it chooses a result's layout."""
+    for user in users:
+        user.replace_input_with(old, new)
+        if _takes_a_slice(user) and not _traces_alike(user):
+            user.replace_input_with(new, old)
+            _traces_alike(user)
+    note_edited(old)
+
+
+def _computed_by_us(graph: fx.Graph) -> tuple[set[fx.Node], set[fx.Node]]:
+    """Returns the nodes that a chain or a pass can store, and those that are in memory at no further cost."""
+    made, stored = set[fx.Node](), set[fx.Node]()
+    for node in graph.nodes:
+        source = node.args[0] if node.target is operator.getitem else node
+        if kind_of(source) in LAYERS:
+            made.add(node)
+        elif kind_of(node) in STEPS and torch.is_tensor(node.meta.get("val")):
+            count = value_of(node).numel()
+            full = [each for each in node.all_input_nodes if value_of(each).numel() == count]
+            made |= {node} if full and stored.issuperset(full) else set()
+        if node in made or node.op == "placeholder" or kind_of(node) in STORING or owner_of(node) in stored:
+            stored.add(node)
+    return made, stored
+
+
+def _buffers(graph: fx.Graph, device_type: str) -> list[Buffer]:
+    """The longest concatenations come first, and take in those that are runs of their parts."""
+    cats = [n for n in graph.find_nodes(op="call_function", target=aten.cat.default) if _is_plain(n)]
+    leaves, found = _leaves([cat for cat in cats if value_of(cat).device.type == device_type]), list[Buffer]()
+    homes: dict[tuple[fx.Node, tuple[int, bool]], tuple[Buffer, int]] = {}
+    for cat in sorted(reversed(leaves), key=lambda cat: -len(leaves[cat])):
+        own, (home, first) = leaves[cat], homes.get((leaves[cat][0], _kind(cat)), (None, 0))
+        if home and home.leaves[first : first + len(own)] == own:
+            if all(user in home.members or _takes_a_slice(user) for user in cat.users):
+                home.members[cat] = range(first, first + len(own))
+        elif len(own) > 1:
+            found.append(Buffer(cat, own, {cat: range(len(own))}))
+            homes = {(leaf, _kind(cat)): (found[-1], place) for place, leaf in reversed([*enumerate(own)])} | homes
+    return found
+
+
+def _parts(buffer: Buffer, written: set[fx.Node]) -> Iterator[fx.Node]:
+    """A part that must be copied is copied when it is first needed."""
+    strides = list(value_of(buffer.whole).strides)
+    for place, leaf in enumerate(buffer.leaves):
+        first = min(cat for cat, run in buffer.members.items() if place in run)
+        own = leaf in written and buffer.leaves.index(leaf) == place
+        users = [user for user in leaf.users if own and user not in buffer.members and _takes_a_slice(user)]
+        part = Editor(leaf.next if own else first).call(PART, leaf, strides)
+        _redirect(leaf, part, users)
+        yield part
+
+
+def _share(buffer: Buffer, number: int, written: set[fx.Node]) -> None:
+    parts, dim, whole = list(_parts(buffer, written)), _dim_of(buffer.whole), value_of(buffer.whole)
+    starts = [0, *itertools.accumulate(value_of(part).shape[dim] for part in parts)]
+    for cat, run in buffer.members.items():
+        where = list(whole.strides), dim, number, starts[run.start], starts[-1]
+        new = Editor(cat).call(CONCATENATED, parts[run.start : run.stop], *where)
+        _redirect(cat, new, [user for user in cat.users if user not in buffer.members])
+
+
+def share_buffers(graph: fx.Graph, device_type: str) -> None:
+    """A concatenation stays with PyTorch if more would be copied than is saved, or stored only to be copied."""
+    # What `as_strided` may come to read must keep its offset.
+    read = (node.all_input_nodes[0] for node in graph.nodes if kind_of(node) in STRIDED)
+    addressed = {each for node in read for each in sources_of(node)}
+    buffers = [each for each in _buffers(graph, device_type) if addressed.isdisjoint([*each.leaves, *each.members])]
+    if not buffers:
+        return
+    (made, stored), placed = _computed_by_us(graph), set[fx.Node]()
+    for number, buffer in enumerate(buffers):
+        last = layout_of(buffer.whole).channels_last
+        written = {leaf for leaf in made.intersection(buffer.leaves) - placed if layout_of(leaf).channels_last == last}
+        written = {leaf for leaf in written if owner_of(leaf) is leaf}
+        copied = value_of(buffer.whole).nbytes - sum(value_of(leaf).nbytes for leaf in written)
+        pays = sum(value_of(cat).nbytes for cat in buffer.members) > 2 * copied
+        if pays and stored.issuperset(buffer.leaves) and placed.isdisjoint(n for n in buffer.leaves if n not in made):
+            _share(buffer, number, written)
+            placed |= {*written, *buffer.members}
+    tidy(graph)

@@ -1,0 +1,134 @@
+"""The kernels that make the parts of a concatenation write them into its result."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from solutions.graph import building, compiling
+from tests.solutions.gradients import check_step
+from tests.solutions.oracle import DTYPES, arrange, seeds
+from tests.solutions.test_chains import Block, check
+from tests.solutions.test_padding import left_of
+
+
+def conv(taken, made=16, axes=2):
+    return getattr(nn, f"Conv{axes}d")(taken, made, 3, padding=1)
+
+
+def dense(first, *rest):
+    *layers, x = rest
+    seen = [first(x).relu()]
+    for layer in layers[:-1]:
+        seen.append(layer(torch.cat(seen, 1)).relu())
+    return seen[0] + layers[-1](torch.cat(seen, 1))
+
+
+def nested(first, *rest):
+    *layers, x = rest
+    x = first(x)
+    for layer in layers:
+        x = torch.cat([x, layer(x.tanh())], 1)
+    return x
+
+
+def dense_block(function=dense, axes=2):
+    return Block(function, *(conv(taken, axes=axes) for taken in (16, 16, 32, 48)))
+
+
+def u_net(first, down, up, last, x):
+    skip = first(x).relu()
+    return last(torch.cat([up(down(F.max_pool2d(skip, 2))), skip], 1))
+
+
+@pytest.mark.parametrize(("function", "axes", "layout"), [(dense, 2, "last"), (nested, 1, "first")])
+def test_a_dense_block_has_one_buffer(device, fusing, function, axes, layout):
+    model, x = dense_block(function, axes), torch.randn(2, 16, *[8 if axes == 2 else 48] * axes)
+    assert check(model, x, device=device, dtype=torch.bfloat16, layout=layout).count("cat became") >= 3
+    assert "cat" not in left_of(model)
+
+
+def test_a_skip_connection_is_read_from_its_place(device, fusing):
+    model = Block(u_net, conv(16), conv(16), nn.ConvTranspose2d(16, 16, 2, 2), conv(32))
+    assert check(model, torch.randn(2, 16, 8, 8), device=device).count("cat became") == 2
+    assert "cat" not in left_of(model)
+
+
+@seeds(4, 48)
+def test_any_family_writes_a_part_along_any_of_the_first_axes(device, seed, fusing):
+    draw, family = random.Random(seed), ("staged", "stencil", "phased", "flat", "gather", "pointwise")[seed % 6]
+    axes, dim = draw.randint(1, 3), draw.choice((0, 1, 1, 2))
+    kind, size = getattr(nn, f"Conv{'Transpose' * (family == 'phased')}{axes}d"), 1 if family == "pointwise" else 3
+    settings = (2, 1, 1) if family == "phased" else (1, size // 2)
+    layer = kind(16, 16, size, *settings, groups=16 if family == "stencil" else 1)
+    x = torch.randn(2, 16, *[draw.randint(2, 5) for _ in range(axes - 1)], 16)
+    model = Block(lambda layer, x: torch.cat([y := layer(x), y.relu(), y, y.tanh()], dim), layer)
+    fusing(family, "elementwise", seed=seed)
+    layout = "first" if family == "flat" else draw.choice(("first", "last"))
+    assert "cat became" in check(model, x, device=device, dtype=DTYPES[seed // 6 % 3], layout=layout)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y, x: (torch.cat([y, y.exp(), x], 1), y, y.movedim(1, -1).flatten(1)),
+        lambda y, x: (torch.cat([y, z := y.exp()], 1), (z * 1).as_strided((5,), (3,)).cos()),
+        lambda y, x: (torch.cat([y, z := y.exp()], 1), torch.cat([z, y, y.neg()], 1), y[:, 1:3, 2:].cos()),
+        lambda y, x: ((inner := torch.cat([y, y.exp()], 1)).flatten(1), torch.cat([inner, y.neg()], 1)),
+        lambda y, x: torch.cat([torch.cat([y, y.exp()], 0), torch.cat([y.neg(), y.abs()], 0)], 1),
+        lambda y, x: torch.cat([F.group_norm(y, 2), y, F.instance_norm(y).relu(), x[:, :8]], 1),
+        lambda y, x: torch.cat([y.mT, y.exp().mT], 1),
+        lambda y, x: torch.cat([y.flatten(2), y.exp().flatten(2)], 2),
+        lambda y, x: torch.cat([y.bfloat16(), y.exp().bfloat16()], 1).float() + torch.cat([y.half(), y], 1),
+        lambda y, x: torch.cat([y[:, :3], y.flip(1), y.exp()], 1),
+    ],
+)
+def test_every_other_reader_gets_its_values_and_strides(device, fusing, as_if_large, function):
+    model, x = Block(lambda layer, x: function(layer(x).tanh(), x), conv(16)), torch.randn(2, 16, 4, 8)
+    x = arrange(x.to(device), "last")
+    expected = torch.utils._pytree.tree_leaves(model.to(device)(x))
+    check(model, x, device=device, layout="last", error=1e-2)
+    assert [each.stride() for each in torch.utils._pytree.tree_leaves(model(x))] == [e.stride() for e in expected]
+
+
+def test_a_training_step_gets_its_gradients(device, fusing):
+    report = check_step(dense_block(), torch.randn(2, 16, 8, 8), device, torch.bfloat16, "last", autocast=True)
+    assert "cat became" in report
+
+
+def test_an_open_size_needs_no_further_graph(device, fusing):
+    plain = dense_block().to(device, torch.bfloat16)
+    model = torch.compile(plain, backend=compiling.backend, dynamic=True)
+    for size in (2, 16, 8, 12), (3, 16, 9, 11):
+        x = arrange(torch.randn(size).to(device, torch.bfloat16), "last")
+        torch.testing.assert_close(model(x), plain(x), rtol=0, atol=3e-2)
+
+
+class Allocations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.buffers = set()
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        if operator is torch.ops.kernelgauge.fused_into.default:
+            self.buffers.add(arguments[4][0].untyped_storage())
+        return operator(*arguments, **keywords or {})
+
+
+def test_inductor_keeps_the_one_buffer_and_tapes_fill_it(device, fusing, launches, monkeypatch):
+    runs, compiled = [], building._compiled
+    monkeypatch.setattr(compiling, "COMPILED", ("cuda", "cpu"))
+    monkeypatch.setattr(building, "LEAST_REPLAYED", 1)
+    monkeypatch.setattr(building, "_compiled", lambda *given: _watched(compiled(*given), runs))
+    check(dense_block(), torch.randn(2, 16, 8, 8), device=device, dtype=torch.bfloat16, layout="last")
+    run, values = runs[-1]
+    with Allocations() as seen:
+        run(values)
+    assert len(seen.buffers) == 1 and launches
+
+
+def _watched(run, runs):
+    return lambda values: runs.append((run, list(values))) or run(values)
