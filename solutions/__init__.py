@@ -1,6 +1,8 @@
 """CUDA operators for the suite's problems. Kernels are built on first use, and emulated for CPU tensors."""
 
 from solutions import aliases
+from solutions.graph.exporting.loading import load
+from solutions.graph.exporting.packaging import export
 from solutions.graph.model import fuse
 from solutions.ops.functions import (
     conv1d,
@@ -77,7 +79,9 @@ __all__ = [
     "conv_transpose3d",
     "depthwise_conv2d",
     "depthwise_conv3d",
+    "export",
     "fuse",
+    "load",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",

@@ -3,12 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from harness.build.errors import BuildError, NotEmulated, ToolchainError
+from harness.build.errors import BuildError, NoCompiler, NotEmulated, ToolchainError
 
 if TYPE_CHECKING:
     from harness.build.loader import load_inline
 
-__all__ = ["BuildError", "NotEmulated", "ToolchainError", "load_inline"]
+__all__ = ["BuildError", "NoCompiler", "NotEmulated", "ToolchainError", "load_inline"]
 
 
 def __getattr__(name: str) -> Any:

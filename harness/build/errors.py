@@ -14,7 +14,11 @@ class NotEmulated(RuntimeError):
 
 
 class ToolchainError(RuntimeError):
-    """This machine lacks a compiler. The message names the remedy."""
+    """This machine cannot build. The message names the remedy."""
+
+
+class NoCompiler(ToolchainError):
+    """It lacks a compiler, as an image for serving does."""
 
 
 class MachineError(ToolchainError):

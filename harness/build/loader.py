@@ -14,7 +14,7 @@ from torch.utils import cpp_extension
 
 from harness.build import blame, compilers, dependencies, diagnostics, emulation, hints, libraries, pruning, toolchain
 from harness.build.cache import FAILED_BUILDS, digest, scratch_beside
-from harness.build.errors import BuildError, NotEmulated, ToolchainError
+from harness.build.errors import BuildError, NoCompiler, NotEmulated, ToolchainError
 from harness.build.journal import JOURNAL, Extension
 from harness.build.sources import Sources, inline_units, read_source
 
@@ -101,7 +101,7 @@ def _load(sources: Sources, emulate: bool | None) -> Any:
         if emulated:
             JOURNAL.notify("emulating")
         while sources.is_python_module and (taken := _modules.get(sources.name)):
-            if (found := libraries.find(sources, _cache_key(sources, emulated))) and found.path == taken:
+            if (found := _cached(sources, emulated)) and found.path == taken:
                 break
             sources.name += "_"  # One process cannot import two modules of one name.
         path, inputs = built(sources, emulated)
@@ -120,10 +120,10 @@ def _load(sources: Sources, emulate: bool | None) -> Any:
 
 def built(sources: Sources, emulated: bool) -> libraries.Library:
     """Returns the library from the cache, or builds it, and tells the journal which files it depends on."""
-    key = _cache_key(sources, emulated)
+    key, builder = _cache_key(sources, emulated), _builder(sources, emulated)
     try:
-        with _failing_once(key):
-            library = libraries.find(sources, key) or _build(sources, key, emulated)
+        with _failing_once(digest(key, builder)):
+            library = libraries.find(sources, key, builder) or _build(sources, key, emulated)
     except (BuildError, NotEmulated):
         with scratch_beside(libraries.index_of(key) / "scan") as scratch:
             JOURNAL.note_inputs(dependencies.before_build(sources, scratch))
@@ -156,24 +156,35 @@ def _cache_key(sources: Sources, emulated: bool) -> str:
         target = emulation.fingerprint()
     elif sources.with_cuda:
         gpu = torch.cuda.is_available() and torch.cuda.get_device_capability()  # `-arch=native` depends on it.
-        target = [toolchain.find_toolkit(torch.version.cuda), compilers.targets(sources), gpu, os.getenv("CC")]
-    versions = [torch.__version__, sys.version_info[:2], toolchain.host_compiler_version()]
+        target = [compilers.targets(sources), gpu]
+    versions = [torch.__version__, sys.version_info[:2]]
     return digest(sources.content(), target, versions, [os.getenv(name) for name in ("CPATH", "CPLUS_INCLUDE_PATH")])
 
 
+def _builder(sources: Sources, emulated: bool) -> str | None:
+    with contextlib.suppress(NoCompiler):
+        return digest(toolchain.compilers(torch.version.cuda, sources.with_cuda and not emulated))
+    return None
+
+
+def _cached(sources: Sources, emulated: bool) -> libraries.Library | None:
+    return libraries.find(sources, _cache_key(sources, emulated), _builder(sources, emulated))
+
+
 def _build(sources: Sources, key: str, emulated: bool) -> libraries.Library:
+    builder = digest(toolchain.compilers(torch.version.cuda, sources.with_cuda and not emulated))
     JOURNAL.notify("building")
     try:
         pruning.prune()
         with scratch_beside(libraries.index_of(key) / sources.name) as scratch:
-            if library := libraries.find(sources, key):
+            if library := libraries.find(sources, key, builder):
                 return library
             began_ns = scratch.stat().st_ctime_ns
             try:
                 inputs = (compilers.for_emulator if emulated else compilers.for_gpu)(sources, scratch)
             except BuildError as error:
                 raise blame.explain(str(error), sources, scratch, emulated) from None
-            return libraries.publish(sources, key, scratch, inputs, began_ns)
+            return libraries.publish(sources, key, builder, scratch, inputs, began_ns)
     finally:
         JOURNAL.notify("built")
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.build.errors import ToolchainError
+from harness.build.errors import NoCompiler
 
 NO_NVCC = (
     "no CUDA compiler (nvcc) was found: install NVIDIA's wheels with `pip install '.[nvcc]'` in a checkout "
@@ -70,7 +70,7 @@ def find_toolkit(cuda_version: str | None = None) -> Toolkit:
             return toolkit
         fallback = fallback or toolkit
     if fallback is None:
-        raise ToolchainError(NO_NVCC)
+        raise NoCompiler(NO_NVCC)
     return fallback
 
 
@@ -83,8 +83,13 @@ def host_compiler() -> str:
 def host_compiler_version() -> str:
     version = _output(*host_compiler().split(), "--version")
     if not version:
-        raise ToolchainError(f"no C++ compiler was found ({host_compiler()!r} does not run): install g++, or set CXX")
+        raise NoCompiler(f"no C++ compiler was found ({host_compiler()!r} does not run): install g++, or set CXX")
     return version.splitlines()[0]
+
+
+def compilers(cuda_version: str | None, with_cuda: bool) -> list[object]:
+    """Names those that a build would run. Raises NoCompiler if one is missing."""
+    return [host_compiler_version(), *([find_toolkit(cuda_version), os.getenv("CC")] if with_cuda else [])]
 
 
 def put_ninja_on_path() -> None:
@@ -93,7 +98,7 @@ def put_ninja_on_path() -> None:
         return
     beside = Path(sys.executable).parent
     if not (beside / "ninja").exists():
-        raise ToolchainError("ninja was not found: install it with `pip install ninja`")
+        raise NoCompiler("ninja was not found: install it with `pip install ninja`")
     os.environ["PATH"] = f"{os.environ.get('PATH', '')}{os.pathsep}{beside}"
 
 

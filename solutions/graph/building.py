@@ -26,10 +26,10 @@ from solutions.graph.splice.hoisting import Boxed
 from solutions.graph.splice.ranges import Range, open_factors
 from solutions.graph.splice.replaying import replayer
 from solutions.graph.tracing import Traced
-from solutions.ops import fused, replaying
+from solutions.ops import fused, replaying, stand_ins
+from solutions.ops.stand_ins import build_available
 from solutions.replay import native
 from solutions.runtime import Plan, contest, torch_private
-from solutions.runtime.kernel import Kernel, build_all
 
 CUDA_GRAPHS = "triton.cudagraphs"  # Inductor's option.
 LEAST_REPLAYED = 8  # Convolutions in a call. Fewer repay the build of the C++ that plays tapes only in training.
@@ -49,7 +49,7 @@ class Call(NamedTuple):
     seen: Mapping[Any, Sequence[int]]  # The values that each symbol has had.
 
 
-def _rewritten(modules: Sequence[fx.GraphModule], device: torch.device) -> list[rewriting.Rewritten]:
+def rewritten(modules: Sequence[fx.GraphModule], device: torch.device) -> list[rewriting.Rewritten]:
     """Rewrites the modules' graphs. Where the estimates had to decide, it has the clock do so and starts again."""
     originals = [module.graph for module in modules]
     for left in reversed(range(MOST_ROUNDS + 1)):
@@ -76,6 +76,10 @@ def _is_trivial(node: fx.Node) -> bool:
     return ours or node.op != "call_function" or free
 
 
+def inlined_reads(plans: Sequence[Plan]) -> int:
+    return NORM_READS * any(plan.file == totals.FILE for plan in plans)
+
+
 def _compiled(module: fx.GraphModule, options: dict[str, Any] | None, plans: Sequence[Plan]) -> Boxed:
     """Without `options`, the graph runs as it is. A backward pass must free what was saved as it goes."""
     needed = make_buffers(module.graph)
@@ -83,10 +87,17 @@ def _compiled(module: fx.GraphModule, options: dict[str, Any] | None, plans: Seq
     if options is None or all(map(_is_trivial, module.graph.nodes)):
         return lambda values: module.forward(*values)
     options = needed | options
-    reads = NORM_READS * any(plan.file == totals.FILE for plan in plans)
     fakes = [fake_of(node) for node in module.graph.find_nodes(op="placeholder")]
-    with torch_private.floats_left_open():
-        return torch_private.compile_with_inductor(torch_private.taking_a_list(module), fakes, reads, **options)
+    try:
+        with torch_private.floats_left_open():
+            return torch_private.compile_with_inductor(
+                torch_private.taking_a_list(module), fakes, inlined_reads(plans), **options
+            )
+    except Exception as error:
+        if not any(map(stand_ins.lacks_compiler, filter(torch.is_tensor, fakes))):
+            raise
+        stand_ins.warn(f"PyTorch's compiler has failed too, with {type(error).__name__}")
+        return _compiled(module, None, plans)
 
 
 class Passes:
@@ -120,7 +131,7 @@ class Passes:
         layers = sum(is_convolution(node) for graph in traced for node in graph.nodes)
         if replays := kind in replaying.DEVICES and (layers >= LEAST_REPLAYED or bool(self._as_traced)):
             native.start()
-        found = _rewritten(modules, self.call.device)
+        found = rewritten(modules, self.call.device)
         self._sharing.drop_views(modules[0].graph)
         self._tokens = effects.drop_tokens(modules[0].graph)
         parameters = parameters_of(traced, torch_private.real_inputs(self.call.graph))
@@ -133,7 +144,7 @@ class Passes:
             raise Refused("it needs gradients, and none of its passes would run our kernels")
         plans = [*(plan for each in found for plan in each.plans), *self.range.extend(self.call.seen)]
         builder = ThreadPoolExecutor(1)
-        self.pending.append(builder.submit(build_all, map(Kernel, plans), progress=kind == "cuda").result)
+        self.pending.append(builder.submit(build_available, plans, kind == "cuda").result)
         builder.shutdown(wait=False)
         if replays:
             self.pending.append(functools.partial(fused.replay, self.range.blocks))

@@ -19,7 +19,7 @@ class Untraceable(Exception):
     """Its cause is what PyTorch's tracer has raised."""
 
 
-def _arrange(graph: fx.Graph, free: Collection[fx.Node]) -> None:
+def arrange(graph: fx.Graph, free: Collection[fx.Node]) -> None:
     if graph.find_nodes(op="call_function", target=aten.convolution.default):
         decompositions.drop_plain_copies(graph)
         padding.arrange_paddings(graph)
@@ -55,7 +55,7 @@ class Traced:
             raise Untraceable(f"{type(error).__name__}: {error}".splitlines()[0]) from error
         if not self.backward:
             with torch.no_grad(), torch_private.without_autocast():
-                _arrange(self.forward.graph, ())
+                arrange(self.forward.graph, ())
             self.meets = meetings.meets_own_total(self.forward.graph)
 
     def _take(self, module: fx.GraphModule, backward: bool) -> Callable[[list[Any]], Any]:
@@ -71,6 +71,6 @@ class Traced:
             raise Refused("the call needs gradients" + " and CUDA graphs" * self._replays)
         self.meets = meetings.meets_own_total(module.graph)
         savings = functools.partial(saving.savings, device_type=self._kind)
-        halves = joint.partition(module, inputs, _arrange, savings, **facts)
+        halves = joint.partition(module, inputs, arrange, savings, **facts)
         self._partitions = False
         return halves

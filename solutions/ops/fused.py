@@ -6,21 +6,27 @@ from typing import Any
 
 import torch
 
+from harness.build import NoCompiler
 from harness.build.cache import digest
 from solutions.epilogue.chain import Strided
 from solutions.geometry import Layout, factors_in, filled
-from solutions.ops import binding, library
+from solutions.ops import binding, library, stand_ins
 from solutions.ops.block import Block, as_rows
+from solutions.ops.interpreting import by_pytorch
 from solutions.ops.operator import Tensors
 from solutions.ops.repertoire import Repertoire
 from solutions.replay import native, recording
 from solutions.runtime import Operands, cache
-from solutions.runtime.kernel import Kernel, is_observed
+from solutions.runtime.kernel import Kernel, build_all, is_observed
 from solutions.runtime.planner import Choice, Pick
 
 Call = Callable[..., list[torch.Tensor]]  # It takes the input, the weights, the bias, each operand, and any results.
 # A compiled graph names its blocks by their digests. It is rewritten again in each process, which fills this table.
 BLOCKS: dict[str, Repertoire] = {}
+
+
+class NoKernel(RuntimeError):
+    """No family takes a block, as one that another release has exported."""
 
 
 def register(block: Block, pick: Pick) -> str:
@@ -59,6 +65,14 @@ def _values(repertoire: Repertoire, sizes: Sequence[Any]) -> dict[str, Any]:
     return {factor.text: size for factor, size in zip(repertoire.factors, sizes, strict=True)}
 
 
+def _require_all_runs(own: Repertoire, sizes: Sequence[int], device: torch.device) -> None:
+    """The runs of one convolution must have the same bits, so PyTorch stands in for all of them or for none."""
+    for other in list(BLOCKS.values()):
+        if (other.block[:4], other.block.summing) == (own.block[:4], own.block.summing):
+            values = {factor.text: factor.example for factor in other.factors} | _values(own, sizes)
+            build_all(map(Kernel, other.plans(values, device) or ()), progress=False)
+
+
 def _bind(tensors: Tensors, key: Sequence[Any]) -> Call:
     (x, weight, _, *further), repertoire = tensors, BLOCKS[key[0]]
     block = filled(repertoire.block, _values(repertoire, key[1:]))
@@ -73,7 +87,9 @@ def _bind(tensors: Tensors, key: Sequence[Any]) -> Call:
         for tensor, traced, vectors in zip(given, block.given, whole, strict=True)
     ]
     if not (choice := repertoire.choice(block, x.device)):
-        raise RuntimeError(f"no kernel takes a fused layer on an input laid out as {block.source}")
+        raise NoKernel(f"no kernel takes a fused layer on an input laid out as {block.source}")
+    if block.summing.order and stand_ins.lacks_compiler(x):
+        _require_all_runs(repertoire, key[1:], x.device)
     launch = launcher(block, choice)
 
     def call(x: torch.Tensor, weight: torch.Tensor, bias: Any, *further: torch.Tensor) -> list[torch.Tensor]:
@@ -95,10 +111,15 @@ def replay(blocks: Iterable[Repertoire]) -> None:
 
 def _run(x: torch.Tensor, weight: torch.Tensor, bias: Any, operands: Tensors, sizes: list[int], name: str) -> Any:
     tensors, key = (x, weight, bias, *operands), (name, *sizes)
-    if not BLOCKS[name].replays or is_observed():
-        return _call(key, tensors)
-    tapes = cache.CALLS.get(key) or cache.keep(key, recording.tapes(lambda given, _: _call(key, given)))
-    return tapes(tensors, 0) or _call(key, tensors)
+    try:
+        if not BLOCKS[name].replays or is_observed():
+            return _call(key, tensors)
+        tapes = cache.CALLS.get(key) or cache.keep(key, recording.tapes(lambda given, _: _call(key, given)))
+        return tapes(tensors, 0) or _call(key, tensors)
+    except (NoCompiler, NoKernel) as missing:
+        stand_ins.allow(missing)
+        BLOCKS[name].replays = False
+        return by_pytorch(filled(BLOCKS[name].block, _values(BLOCKS[name], sizes)), *tensors)
 
 
 def _run_into(

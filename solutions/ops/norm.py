@@ -1,6 +1,7 @@
 """The operator that fuses a depthwise 3-D convolution, a GroupNorm with one group a channel, and GELU."""
 
 from torch import Tensor
+from torch.nn import functional
 
 from solutions.geometry import Arguments, Layout, dense, machine_of
 from solutions.kernels.depthwise import norm
@@ -23,6 +24,11 @@ class NormGelu(Operator):
             shapes = tuple(scale.shape), tuple(offset.shape)
             raise ValueError(f"norm_weight and norm_bias must have {len(weight)} elements, but have shapes {shapes}")
         return describe(arguments, x, weight, None)
+
+    def by_pytorch(self, arguments: Arguments, *tensors: Tensor) -> Tensor:
+        x, weight, scale, offset = tensors
+        y = super().by_pytorch(arguments, x, weight, None)
+        return functional.gelu(functional.group_norm(y, len(weight), scale, offset, arguments.eps))
 
     def bind(self, arguments: Arguments, tensors: Tensors, y: Layout) -> Launch:
         """A filter that fits no stencil runs first, and the norm is fused with one that changes nothing."""

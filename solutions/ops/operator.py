@@ -1,11 +1,13 @@
 """What the operators of all layers share: from arguments to a described layer, and from there to a cached launch."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from harness.build import NoCompiler
 from solutions.geometry import (
     POOLS,
     Arguments,
@@ -19,7 +21,7 @@ from solutions.geometry import (
     dense,
     windows_of,
 )
-from solutions.ops import library, replaying
+from solutions.ops import library, replaying, stand_ins
 from solutions.ops.checks import check_alike, check_tensor
 from solutions.runtime import torch_private
 from solutions.runtime.cache import CALLS, bound, keep
@@ -98,7 +100,7 @@ class Operator:
         arguments = check(tensors[0], *settings)
         result = self.call_checked(arguments, out, *tensors)
         if signature and tensors[0].dim() == len(arguments.stride) + 2:
-            keep((check, signature), replaying.node_for(self.passes, arguments, tensors))
+            keep((check, signature), self._node(arguments, tensors))
         return result
 
     def call_checked(self, arguments: Arguments, out: torch.Tensor | None, x: torch.Tensor, *parameters: Any) -> Any:
@@ -107,7 +109,7 @@ class Operator:
         if out is None:
             try:
                 tensors = x if batched else x[None], *parameters
-                node = replaying.node_for(self.passes, arguments, tensors)
+                node = self._node(arguments, tensors)
                 found = node(*tensors) if node else self.dispatch(arguments, tensors)
             except Exception:
                 self.check_tensors(x, *parameters)  # Only now, so that a good call does not pay for it.
@@ -121,6 +123,19 @@ class Operator:
             raise ValueError("out cannot be used while an argument requires grad: leave it out, or use torch.no_grad()")
         self._into(*((out, x) if batched else (out[None], x[None])), *parameters, *self.values(arguments))
         return out
+
+    def _node(self, arguments: Arguments, tensors: Tensors) -> Callable[..., Any] | None:
+        """Without a compiler, a kernel might be found missing only in the backward pass, so PyTorch takes both."""
+        if torch.compiler.is_compiling() or not stand_ins.lacks_compiler(tensors[0]):
+            return replaying.node_for(self.passes, arguments, tensors)
+        if not (arguments.indices or (torch.is_grad_enabled() and torch_private.any_requires_grad(*tensors))):
+            return None
+        stand_ins.warn("there is no compiler for the kernels of gradients and indices")
+        return functools.partial(self.by_pytorch, arguments)
+
+    def by_pytorch(self, arguments: Arguments, *tensors: Any) -> Any:
+        """Stands in for a kernel that cannot be built."""
+        return stand_ins.layer(arguments, *tensors)
 
     def dispatch(self, arguments: Arguments, tensors: Tensors) -> Any:
         if not library.is_plain_call(tensors):
@@ -142,8 +157,15 @@ class Operator:
         """Does the operator's work on plain tensors, unseen by autograd and by the dispatcher."""
         tensors = values[: self.count]
         layout, launch = bound(self._bind, tensors, values[self.count :])
-        launch(y := values[0].new_empty_strided(layout.size, layout.stride), *tensors)
+        self._fill(y := values[0].new_empty_strided(layout.size, layout.stride), launch, values)
         return y
+
+    def _fill(self, y: torch.Tensor, launch: Launch, values: Sequence[Any]) -> None:
+        try:
+            launch(y, *values[: self.count])
+        except NoCompiler as missing:
+            stand_ins.allow(missing)
+            y.copy_(self.by_pytorch(self.arguments(values[self.count :]), *values[: self.count]))
 
     def _fake(self, *values: Any) -> torch.Tensor:
         return self.describe(self.arguments(values[self.count :]), values[: self.count]).empty(values[0])
@@ -157,7 +179,7 @@ class Operator:
         _check_fit(out, layout.size, values[0])
         memory = out.untyped_storage().data_ptr()
         if Layout.of(out) == layout and all(t is None or t.untyped_storage().data_ptr() != memory for t in tensors):
-            launch(out, *tensors)
+            self._fill(out, launch, values)
         else:
             out.copy_(self.run(*values))
         torch.autograd.graph.increment_version(out)

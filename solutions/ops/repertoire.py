@@ -9,6 +9,7 @@ import torch
 from solutions.geometry import INT32_LIMIT, Layer, factors_in, filled
 from solutions.ops.block import Block
 from solutions.runtime import Plan, planner
+from solutions.runtime.kernel import digest_of
 from solutions.runtime.planner import Choice, Pick
 
 REUSED = 1.1  # A tiling that the block has is kept for another size, unless its estimate is this many times the best.
@@ -16,11 +17,16 @@ COMPARED = 3  # Of the picks of the nearest sizes.
 Sizes = Mapping[str, int]  # The value of each factor.
 
 
+def _digest(plan: Plan) -> str:
+    return digest_of(plan.source())
+
+
 def _alignment(block: Block) -> tuple[int, ...]:
     """Tells sizes apart for which one tiling may need different builds, as for narrower vectors."""
     sides = block.source.size, block.output.size, block.target.size
     widths = (count for size in sides for count in (size[-1], math.prod(size[2:])))
-    return block.output.elements.bit_length(), *(math.gcd(count, 8) for count in widths)
+    single = (count == 1 for size in sides for count in size)
+    return block.output.elements.bit_length(), *(math.gcd(count, 8) for count in widths), *single
 
 
 class Repertoire:
@@ -30,7 +36,7 @@ class Repertoire:
         self.block, self.factors = block, factors_in(block)
         self.picks: dict[int, Pick] = {}  # By the elements of the output that each was made for.
         self.replays = False  # Whether its calls are played from tapes.
-        self._sources: set[int] = set()  # A hash of each that has been given out to be built.
+        self.sources: set[str] = set()  # A digest of each that has been given out to be built.
 
     def add(self, block: Block, pick: Pick) -> None:
         self.picks.setdefault(block.output.elements, pick)
@@ -55,7 +61,7 @@ class Repertoire:
         if layer.fusion.source and max(block.output.size[0], math.prod(block.output.size[2:])) >= INT32_LIMIT:
             return None
         for choice in self._made(block, layer):
-            if may_build or not self.factors or all(hash(plan.source()) in self._sources for plan in choice.plans()):
+            if may_build or not self.factors or self.sources.issuperset(map(_digest, choice.plans())):
                 return choice
             nearest = nearest or choice
         if nearest or not (found := planner.estimates(layer, block.families)):
@@ -67,7 +73,7 @@ class Repertoire:
         if not (choice := self.choice(block := filled(self.block, sizes), device, may_build)):
             return None
         found = block.plans(choice)
-        self._sources.update(hash(plan.source()) for plan in found)
+        self.sources.update(map(_digest, found))
         return found
 
     def extend(self, anchors: Sequence[Sizes], samples: Iterable[Sizes], device: torch.device) -> list[Plan]:

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from harness.build import NoCompiler
 from solutions.geometry import Layout, Machine, dense, machine_of
 from solutions.geometry.averaging import FoldedAxis
-from solutions.ops import library
+from solutions.ops import library, stand_ins
 from solutions.runtime import Operands, Plan
 from solutions.runtime.cache import bound
 from solutions.runtime.kernel import Kernel
@@ -50,8 +51,21 @@ def _empty(weight: torch.Tensor, *tables: Table) -> torch.Tensor:
     return weight.new_empty(_size(weight.shape, tables), dtype=torch.float32)
 
 
+def _by_pytorch(weight: torch.Tensor, tables: Sequence[Table]) -> torch.Tensor:
+    for dim, table in enumerate(tables[5 - weight.dim() :], 2):
+        rows = (table[place : place + len(FIELDS)] for place in range(0, len(table), len(FIELDS)))
+        taps = weight.movedim(dim, 0)
+        weight = torch.stack([taps[first::step][:count].sum(0) * scale for first, count, step, scale in rows], dim)
+    return weight
+
+
 def _run(weight: torch.Tensor, *tables: Table) -> torch.Tensor:
-    bound(_bind, [weight], [*map(tuple, tables)]).launch(Operands(weight, summed := _empty(weight, *tables)))
+    summed = _empty(weight, *tables)
+    try:
+        bound(_bind, [weight], [*map(tuple, tables)]).launch(Operands(weight, summed))
+    except NoCompiler as missing:
+        stand_ins.allow(missing)
+        summed.copy_(_by_pytorch(weight.float(), tables))
     return summed
 
 

@@ -1,6 +1,7 @@
 """Builds the C++ that plays tapes."""
 
 import functools
+import importlib.util
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import Any
 
 from harness.build import BuildError, ToolchainError
 
+NAME = "kernelgauge_replay"
 FILES = [str(Path(__file__).with_name(name)) for name in ("module.cpp", "layer.cpp")]
 # Without the define, torch's headers bring in all of ATen and take three times as long.
 FLAGS = ["-O1", "-DAT_PER_OPERATOR_HEADERS", "-fvisibility=hidden", "-w"]
+_SHIPPED: list[Any] = []  # The module, if an exported model has brought it.
 
 
 def signature(settings: tuple[Any, ...], *operands: Any) -> bytes | None:
@@ -23,7 +26,7 @@ def _load() -> Any:
 
     global signature
     try:
-        built = loader.load("kernelgauge_replay", FILES, extra_cflags=FLAGS)
+        built = _SHIPPED[0] if _SHIPPED else loader.load(NAME, FILES, extra_cflags=FLAGS)
     except (BuildError, ToolchainError) as error:
         warnings.warn(f"calls cost the host more, because their C++ cannot be built: {error}", stacklevel=2)
         return None
@@ -35,6 +38,14 @@ def _load() -> Any:
 def start() -> Future[Any]:
     """Starts the build in the background. It takes as long as ten kernels, but only two cores."""
     return ThreadPoolExecutor(1).submit(_load)
+
+
+def adopt(library: Path) -> None:
+    """Takes the C++ as it was built elsewhere, unless this process has its own."""
+    if not start.cache_info().currsize:
+        spec: Any = importlib.util.spec_from_file_location(NAME, library)
+        _SHIPPED.append(importlib.util.module_from_spec(spec))
+        start()
 
 
 def module() -> Any:

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from harness.build import dry_run, toolchain
+from harness.build import NoCompiler, dry_run, toolchain
+from harness.build.cache import digest, file_digest
 from solutions.geometry import Machine
 from solutions.runtime import torch_private
 from solutions.runtime.plan import ROOT, Plan
@@ -26,6 +27,7 @@ OPERANDS = len(Operands._fields) + 1  # The launcher's third struct starts with 
 
 Observer = Callable[..., None]  # It takes the kernel, and then the arguments of its `launch`.
 _BUILT: set[int] = set()  # A hash of each source that is loaded. Starting a thread takes longer than finding that.
+SHIPPED: dict[tuple[str, Machine], Any] = {}  # The launchers that exported models have brought, by `digest_of`.
 _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
@@ -52,12 +54,21 @@ def kernels_of(call: Callable[[], object]) -> list["Kernel"]:
 
 
 @functools.cache
-def _launcher(stem: str, source: str, machine: Machine) -> Any:
-    if dry_run.current:
-        return dry_run.current.launcher(source, FLAGS, ROOT)
+def _headers() -> str:
+    return digest(*map(file_digest, sorted(ROOT.rglob("*.cuh"))))
+
+
+@functools.lru_cache(maxsize=4096)
+def digest_of(source: str) -> str:
+    """Names a kernel by all the text that it is built from."""
+    return digest(source, _headers(), FLAGS)
+
+
+def library_of(stem: str, source: str, machine: Machine) -> str:
+    """Returns the path of a kernel's library, from the cache or else from a build."""
     from harness.build import load_inline  # torch's builder is slow to import, and asks for a GPU as it is.
 
-    path = load_inline(
+    return load_inline(
         f"{stem}_{hashlib.sha256(source.encode()).hexdigest()[:8]}",
         cpp_sources="",
         cuda_sources=source,
@@ -68,10 +79,31 @@ def _launcher(stem: str, source: str, machine: Machine) -> Any:
         is_python_module=False,
         emulate=machine.emulated,
     )
+
+
+def launcher_in(library: str | Path) -> Any:
     # PyDLL keeps the interpreter's lock: a launch is brief, and the emulator serves one thread at a time.
-    launcher = ctypes.PyDLL(path).launch
+    launcher = ctypes.PyDLL(str(library)).launch
     launcher.restype = ctypes.c_char_p
     return launcher
+
+
+@functools.cache
+def _built(stem: str, source: str, machine: Machine) -> Any:
+    """Returns the launcher, or else what says that there is no compiler, which need not be sought on each call."""
+    if dry_run.current:
+        return dry_run.current.launcher(source, FLAGS, ROOT)
+    try:
+        return launcher_in(library_of(stem, source, machine))
+    except NoCompiler as error:
+        return str(error)
+
+
+def _launcher(stem: str, source: str, machine: Machine) -> Any:
+    found = (SHIPPED and SHIPPED.get((digest_of(source), machine))) or _built(stem, source, machine)
+    if isinstance(found, str):
+        raise NoCompiler(found)
+    return found
 
 
 class Kernel:

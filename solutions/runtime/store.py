@@ -17,14 +17,14 @@ HELD: dict[str, Any] = {}  # What this process has read or written, so that an u
 
 
 @functools.cache
-def _library() -> str:
-    """An entry is valid only for the planners and the kernels that it was made with."""
-    files = sorted(path for path in ROOT.rglob("*") if path.suffix in (".py", ".toml", ".cu", ".cuh"))
+def release() -> str:
+    """Is a digest of the planners and the kernels. An entry is valid only for those that it was made with."""
+    files = sorted(path for path in ROOT.rglob("*") if path.suffix in (".py", ".toml", ".cu", ".cuh", ".h", ".cpp"))
     return digest(*map(file_digest, files))
 
 
 def _path(key: str) -> Path:
-    return cache_root() / "choices" / digest(_library(), key)
+    return cache_root() / "choices" / digest(release(), key)
 
 
 def _load(key: str) -> Any:

@@ -8,8 +8,8 @@ from operator import floordiv, or_
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 ConvNd = torch.nn.modules.conv._ConvNd
 output_padding: Any = torch.nn.modules.conv._ConvTransposeNd._output_padding
@@ -17,7 +17,8 @@ CONV_FORWARD = torch.nn.Conv2d._conv_forward.__name__
 BORDER = "_reversed_padding_repeated_twice"  # What a convolution pads by, in a mode other than zeros.
 REPLICATE = torch.nn.Module._replicate_for_data_parallel.__name__
 disable_dynamo = torch._disable_dynamo
-leaves = tree_leaves
+leaves = pytree.tree_leaves
+flatten, unflatten, spec_from_text = pytree.tree_flatten, pytree.tree_unflatten, pytree.treespec_loads
 without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
 without_autocast = torch._C._DisableAutocast
 without_subclasses = torch._C.DisableTorchFunctionSubclass
@@ -253,15 +254,48 @@ def inductor_options(mode: str | None, options: dict[str, Any] | None) -> dict[s
     return torch._TorchCompileInductorWrapper(mode, options, None).config if mode or options else {}
 
 
-def compile_with_inductor(module: Any, examples: list[Any], inlined_reads: int = 0, **options: Any) -> Any:
+def _inductor_settings(inlined_reads: int) -> dict[str, Any]:
     """Inductor stores a value with several users if it reads more tensors than some number, which this can raise.
 
     It pads no strides here. In torch 2.11 it can take a view of a padded buffer, and then lay that out in another way.
     """
+    from torch._inductor import config
+
+    reads = max(inlined_reads, config.realize_reads_threshold)
+    return {"realize_reads_threshold": reads, "comprehensive_padding": False}
+
+
+def compile_with_inductor(module: Any, examples: list[Any], inlined_reads: int = 0, **options: Any) -> Any:
     from torch._inductor import compile
 
-    reads = max(inlined_reads, torch._inductor.config.realize_reads_threshold)
-    return compile(module, examples, {"realize_reads_threshold": reads, "comprehensive_padding": False} | options)
+    return compile(module, examples, _inductor_settings(inlined_reads) | options)
+
+
+def package_with_inductor(program: Any, path: str, inlined_reads: int, **options: Any) -> None:
+    """Has AOTInductor write a package, in which one library holds the weights and all of Inductor's kernels."""
+    from torch._inductor import aoti_compile_and_package
+
+    whole = {"aot_inductor.embed_kernel_binary": True, "aot_inductor.package_constants_in_so": True}
+    aoti_compile_and_package(
+        program, package_path=path, inductor_configs=_inductor_settings(inlined_reads) | whole | options
+    )
+
+
+def packaged_runner(library: str, device: torch.device) -> Any:
+    """Loads AOTInductor's library. It serves one thread at a time, and then records no events that a capture forbids.
+
+    The public loader needs a disk to write to, and asks a compiler what the CPU can do.
+    """
+    if device.type == "cpu":
+        return torch._C._aoti.AOTIModelContainerRunnerCpu(library, 1)
+    return getattr(torch._C._aoti, "AOTIModelContainerRunnerCuda")(library, 1, str(device), "", True)  # noqa: B009
+
+
+def composite_decompositions() -> dict[Any, Any]:
+    """Returns those that `torch.compile` always applies, and an export only if it is asked to."""
+    from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
+
+    return {each: _get_decomp_for_cia(each) for each in _collect_all_valid_cia_ops()}
 
 
 def taking_a_list(module: Any) -> Any:

@@ -12,8 +12,8 @@ from solutions.geometry import Refused
 from solutions.geometry.sizes import Factor
 from solutions.graph.nodes.values import factors_of
 from solutions.ops.repertoire import Repertoire, Sizes
+from solutions.ops.stand_ins import build_available
 from solutions.runtime import Plan, torch_private
-from solutions.runtime.kernel import Kernel, build_all
 
 REACH = 2
 SAMPLES = 256  # Of the sizes in a range. They meet each alignment that a kernel is built for.
@@ -32,6 +32,7 @@ def open_factors(graphs: Sequence[fx.Graph]) -> list[Factor]:
 class Range:
     def __init__(self, factors: Sequence[Factor], places: Mapping[Any, int], device: torch.device) -> None:
         """`places` says which of the graph's inputs brings each symbol. Raises Refused if none brings one."""
+        self.least = 2  # Of an open factor. As under `torch.compile`, a size of 1 has a graph of its own.
         self.factors, self.device, self.blocks = factors, device, list[Repertoire]()
         symbols = sorted({symbol for factor in factors for symbol in factor.expression.free_symbols}, key=str)
         if not places.keys() >= set(symbols):
@@ -43,12 +44,13 @@ class Range:
     def _sizes(self, point: Point) -> Sizes | None:
         """Returns None where the graph was rewritten on an assumption that fails there."""
         found = {each.text: int(torch_private.worked_out(each.expression, dict(point))) for each in self.factors}
-        holds = all(min(found[each.text], 2) == min(each.example, 2) for each in self.factors)
-        return found if holds else None
+        pairs = ((found[each.text], each.example) for each in self.factors)
+        return found if all(value >= self.least if was > 1 else value == was for value, was in pairs) else None
 
     def _anchors(self) -> Iterator[Point]:
         """They are powers of two, so that processes which meet other sizes first still share plans and builds."""
         powers = {s: range(math.ceil(math.log2(low)), high.bit_length()) for s, (low, high) in self.bounds.items()}
+        powers = {symbol: own or range(own.stop - 1, own.stop) for symbol, own in powers.items()}
         steps = max(map(len, powers.values()))
         for step in range(steps):
             yield {symbol: 1 << own[step * len(own) // steps] for symbol, own in powers.items()}
@@ -69,6 +71,17 @@ class Range:
         for symbol in self.places:
             ends = max(min(seen[symbol]) // REACH, 2), max(*seen[symbol], 1) * REACH, *self.bounds.get(symbol, ())
             self.bounds[symbol] = min(ends), max(ends)
+        return self._plans()
+
+    def cover(self, bounds: Mapping[Any, tuple[int, int]]) -> list[Plan]:
+        """Returns the plans for exactly this range, which one graph must serve. Raises Refused if it cannot."""
+        self.bounds, self.least = {symbol: bounds[symbol] for symbol in self.places}, 1
+        for end in (0, 1):
+            if self._sizes({symbol: own[end] for symbol, own in self.bounds.items()}) is None:
+                raise Refused("a size in the model is 1 for the example and not in all of the range, or comes to 0")
+        return self._plans()
+
+    def _plans(self) -> list[Plan]:
         if not self.bounds:
             return []
         anchors, samples = ([*filter(None, map(self._sizes, each))] for each in (self._anchors(), self._samples()))
@@ -83,7 +96,7 @@ class Range:
             if (own := block.plans(sizes, self.device)) is None:
                 return False
             plans += own
-        build_all(map(Kernel, plans), progress=not inside and self.device.type == "cuda")
+        build_available(plans, progress=not inside and self.device.type == "cuda")
         return True
 
     def serves(self, inputs: Sequence[Any]) -> bool:
