@@ -20,6 +20,7 @@ class Samples:
     host: list[float] = field(default_factory=list)
     baselines: Times = field(default_factory=dict)
     paired: bool = True  # Whether the baselines were timed in the same rounds.
+    confirmed: bool | None = None  # By the judge's clock. If False, `solution` is not from the baselines' rounds.
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,7 @@ class Record:
     kernelbench: KernelBenchVerdict | None = None
     ncu_error: str | None = None
     plans: dict[str, str] | None = None
+    time_confirmed: bool | None = None
 
     @property
     def run(self) -> str:

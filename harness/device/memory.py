@@ -30,12 +30,13 @@ def evaluation_share(device: torch.device) -> float:
     return min(taken / torch.cuda.get_device_properties(device).total_memory, 1.0)
 
 
-def end_turn(device: torch.device) -> bool:
-    """Finishes this process's work. Returns whether it gave its cached memory back."""
+def end_turn(device: torch.device, keep: bool = False) -> bool:
+    """Finishes this process's work. Returns whether it gave its cached memory back, which it does not if `keep`."""
     if device.type != "cuda":
         return False
     torch.cuda.synchronize(device)
-    if torch.cuda.memory_reserved(device) <= IDLE_SHARE * torch.cuda.get_device_properties(device).total_memory:
+    idle_bytes = IDLE_SHARE * torch.cuda.get_device_properties(device).total_memory
+    if keep or torch.cuda.memory_reserved(device) <= idle_bytes:
         return False
     torch.cuda.empty_cache()
     return True

@@ -56,8 +56,10 @@ class HostedModel:
         end_turn(self.trial.device)
         self.runner.ask(Weights(self.trial.number, self.trial.weights.handle, weights))
 
-    def run(self, before: Callable[[], None] | None = None, **flags: Any) -> Called:
-        """Makes one call on the current inputs. `before` runs just ahead of the pass that is timed."""
+    def run(
+        self, before: Callable[[], None] | None = None, after: Callable[[], None] | None = None, **flags: Any
+    ) -> Called:
+        """Makes one call on the current inputs. `before` and `after` run just around the pass that is timed."""
         trial, wanted = self.trial, self.trial.reference.gradients
         assert trial.inputs.buffer and trial.outputs
         names = {link.name: link.theirs.name or "" for link in self.sharing.loaded}
@@ -78,6 +80,9 @@ class HostedModel:
                 self.runner.ask(Forward(call))
             if before:
                 before()
-            return self.runner.ask(Backward(call) if call.gradients else call)
+            reply = self.runner.ask(Backward(call) if call.gradients else call)
+            if after:
+                after()
+            return reply
         finally:
             trial.inputs.restore()

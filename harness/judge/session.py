@@ -10,7 +10,7 @@ import torch
 
 from harness.build.journal import BuildEvent
 from harness.errors import Failure
-from harness.judge import attribution, checks, floor, kernelbench, own_code, races, timing
+from harness.judge import attribution, checks, confirmation, floor, kernelbench, own_code, races, timing
 from harness.judge.checked_solution import CheckedSolution
 from harness.judge.context import JobContext
 from harness.judge.precompiler import Precompiler
@@ -259,8 +259,17 @@ class Session:
             self.context.progress("timing")
             samples = timing.measure(solution, baselines, () if timed else baselines.names, notes, compiles=not late)
             least = floor.of(solution.trial) if self.device.type == "cuda" else None
+        if timed:
+            samples = replace(samples, baselines=timed, paired=False)
+        if name := confirmation.control_of(samples, self.device):
+            baselines[name].settle()
+            with self.context.turns.alone():
+                self.context.progress("confirming the time")
+                samples = confirmation.confirmed(samples, solution, name, baselines[name], notes)
+            if not samples.baselines:
+                baselines.discard(name)
         baselines.drop(solution.trial.number)
-        return replace(samples, baselines=timed, paired=False) if timed else samples, least
+        return samples, least
 
 
 def _enter_output(runner: RunnerClient, record: Record) -> None:

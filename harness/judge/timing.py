@@ -40,6 +40,10 @@ class CacheFlush:
             self._ballast.sum().item()
 
 
+def first_line(failure: Failure) -> str:
+    return failure.message.splitlines()[0][:200]
+
+
 def measure(
     solution: CheckedSolution, baselines: Baselines, names: Sequence[str], notes: list[str], compiles: bool
 ) -> Samples:
@@ -64,7 +68,7 @@ def measure(
             time_ms = models[runner].run(flush, outputs=None, spin=True, compiled=compiled).time_ms
         except Failure as failure:
             late = first and compiled and failure.reason == "timeout"
-            notes.append(too_slow if late else f"the {name} baseline failed: {failure.message.splitlines()[0][:200]}")
+            notes.append(too_slow if late else f"the {name} baseline failed: {first_line(failure)}")
             # After a plain exception, the process can still serve the baseline that shares it.
             if failure.reason != "exception" or runner not in models:
                 baselines.discard(name)
@@ -126,8 +130,9 @@ def enter(samples: Samples, device: torch.device, record: Record) -> None:
     typical = record.baselines_ms = {
         name: statistics.estimate(times, percentile) for name, times in samples.baselines.items()
     }
+    record.time_confirmed, paired = samples.confirmed, samples.paired and samples.confirmed is not False
     intervals = {
-        name: statistics.interval(times, percentile, samples.solution, samples.paired)
+        name: statistics.interval(times, percentile, samples.solution, paired)
         for name, times in samples.baselines.items()
     }
     if "eager" in typical:

@@ -38,6 +38,12 @@ class Caller:
         self._returned = outputs.Returned()
         self.source, self.is_baseline, self.cache_is_cold = Path(), False, True
 
+    def reserve(self, instance: Instance, least_bytes: int = 0) -> None:
+        """Keeps the GPU's driver out of the next call, by filling PyTorch's cache of memory if it is empty."""
+        if self._on_gpu and self.cache_is_cold:
+            allocator.reserve(max(instance.peak_bytes, least_bytes), self.device)
+            self.cache_is_cold = False
+
     def _prepare(self, instance: Instance, call: Call) -> tuple[Callable[..., Any], list[Any]]:
         torch.backends.cudnn.allow_tf32 = call.tf32
         instance.reset(call.updated)
@@ -90,9 +96,7 @@ class Caller:
     ) -> Called:
         buffer = instance.buffer("outputs", call.outputs) if call.outputs else None
         if self._on_gpu:
-            if self.cache_is_cold:
-                allocator.reserve(max(instance.peak_bytes, call.outputs.nbytes if call.outputs else 0), self.device)
-                self.cache_is_cold = False
+            self.reserve(instance, call.outputs.nbytes if call.outputs else 0)
             torch.cuda.reset_peak_memory_stats()
         before = self._requested_bytes("current")
         clock, kernels, counter, began_ns = self._clocks[call.compiled], None, None, [0, 0]
@@ -134,7 +138,7 @@ class Caller:
             time_ms=time_ms,
             host_ms=(returned - called) * 1e3,
             extra_bytes=max(peak - expected, 0) if self._on_gpu else None,
-            changed_weights=[] if self.is_baseline else instance.changed_weights(call.updated),
+            changed_weights=[] if self.is_baseline or call.brief else instance.changed_weights(call.updated),
             kernels=kernels,
             keys=instance.keys if call.gradients else models.keys(result),
             reused=self._returned.repeats(resolved),

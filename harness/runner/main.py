@@ -26,6 +26,7 @@ from harness.runner.requests import (
     Construct,
     Drop,
     Forward,
+    Hold,
     KernelBenchCheck,
     Load,
     Precompile,
@@ -43,6 +44,7 @@ class Runner:
         self.factory: Any = None
         self.reference: dict[str, Any] = {}  # Its names, if the solution was run in its namespace.
         self.instances: dict[int, Instance] = {}
+        self.holds_memory = False
         JOURNAL.notify = self._notify
         loader.install()
         if self.device.type != "cuda":
@@ -66,6 +68,10 @@ class Runner:
                 self.instances[request.model].load(request)
             case Drop():
                 self._drop(request.model)
+            case Hold():
+                self.holds_memory = request.model is not None
+                if request.model is not None:
+                    self.caller.reserve(self.instances[request.model])
             case Precompile():
                 return Precompiled(precompile(request, self.factory, self.baseline, self.device))
             case KernelBenchCheck():
@@ -151,7 +157,7 @@ def main(parent: Parent) -> None:
         reply: Reply | Failed
         try:
             reply = replace(runner.handle(request), builds=_build_report())
-            runner.caller.cache_is_cold |= end_turn(runner.device)
+            runner.caller.cache_is_cold |= end_turn(runner.device, keep=runner.holds_memory)
         except BaseException as error:
             failure = classify(error, runner.caller.source, runner.device)
             reply = Failed(failure.status, failure.reason, failure.message)

@@ -101,6 +101,13 @@ class Drop(Request[Reply]):
 
 
 @dataclass(frozen=True)
+class Hold(Request[Reply]):
+    """Get the memory for a call of this model, and give none back until this is sent with no model."""
+
+    model: int | None
+
+
+@dataclass(frozen=True)
 class ExampleCall:
     recipe: Recipe
     arguments: list[Any]  # With a meta tensor for each tensor.
@@ -139,6 +146,7 @@ class Call(Request[Called]):
     gradients: Gradients | None = None
     compiled: bool = False  # Through torch.compile, in the runner of that baseline.
     spin: bool = False
+    brief: bool = False  # Whether to reply with no look at the weights, since the judge's clock is running.
     poison: bool = False
     profile: bool = False
     resources: bool = False  # Whether the profile also says what each of the solution's kernels takes.
