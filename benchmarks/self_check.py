@@ -3,7 +3,7 @@
 Each is judged with its own Model as ModelNew, which must be accepted, and with zeros, which must be rejected.
 Results are appended to a file, and a second run does what is missing, and then what was wrong.
 
-python -m benchmarks.self_check FOLDER RESULTS.jsonl [--jobs N] [--seconds S] [--match REGEX] [--time]
+python -m benchmarks.self_check FOLDER RESULTS.jsonl [--jobs N] [--seconds S] [--match REGEX] [--time] [--shrink]
 
 With --jobs, that many problems must fit in memory together.
 """
@@ -30,13 +30,14 @@ ENDINGS = {
 }
 
 
-def attempt(problem: Path, timing: bool) -> sweep.Row:
+def attempt(problem: Path, timing: bool, shrink: bool) -> sweep.Row:
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         for name, ending in ENDINGS.items():
             Path(folder, name).write_bytes(problem.read_bytes() + f"\n\n{ending}\n".encode())
         try:
-            same, zeros = evaluate(problem, [Path(folder, name) for name in ENDINGS], timing=timing, baselines="eager")
+            solutions = [Path(folder, name) for name in ENDINGS]
+            same, zeros = evaluate(problem, solutions, timing=timing, baselines="eager", shrink=shrink)
         except UsageError as error:
             return {"right": False, "summary": str(error)}
     right = same.status == "correct" and zeros.status == "incorrect"
@@ -52,10 +53,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--time", action="store_true", help="also time each Model against itself (use one job)")
+    parser.add_argument("--shrink", action="store_true", help="with no GPU, judge at smaller sizes")
     sweep.add_arguments(parser)
     arguments = parser.parse_args()
     problems = sweep.matching(arguments.folder.glob("*.py"), arguments)
-    rows = sweep.run(problems, partial(attempt, timing=arguments.time), arguments)
+    rows = sweep.run(problems, partial(attempt, timing=arguments.time, shrink=arguments.shrink), arguments)
     for row in rows:
         if not row["right"]:
             print("exception:", printable(row["problem"]), printable(row["summary"][:400]))

@@ -52,6 +52,7 @@ class Options:
     kernelbench: bool = False  # Whether to run a solution in the reference's namespace, and add that project's verdict.
     sandbox: bool | None = None  # None: confine the solutions that come as text, and no file that the user names.
     ncu: bool = False  # It implies `profile`.
+    shrink: bool = False  # Whether, with no GPU, a case that is too large to emulate is judged at smaller sizes.
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Options":

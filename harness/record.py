@@ -145,6 +145,7 @@ class Record:
     ncu_error: str | None = None
     plans: dict[str, str] | None = None
     time_confirmed: bool | None = None
+    shrunk: dict[str, int] | None = None
 
     @property
     def run(self) -> str:

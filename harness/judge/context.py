@@ -1,6 +1,7 @@
 """Holds what all solutions to a problem share: the device, the baselines and the turns on the GPU."""
 
 import contextlib
+import functools
 import platform
 import socket
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from harness.build.cache import cache_root
 from harness.build.dry_run import Gpu
 from harness.build.errors import ToolchainError
 from harness.device.turns import Turns
+from harness.judge import shrinking
 from harness.judge.baselines import Baselines
 from harness.judge.precompiler import Precompiler
 from harness.judge.problem import Problem
@@ -40,6 +42,7 @@ class JobContext:
         self.problem, self.options, self.device, self.server, self.progress = problem, options, device, server, progress
         self.baselines = Baselines(server, problem.path, options, device)
         self.precompiler = Precompiler(server, problem, options, device)
+        self.stand_in = functools.cache(lambda run: shrinking.stand_in(problem, run, options))
 
     def open(self, runs: Sequence[Run]) -> None:
         """Takes a turn on the GPU, and lets the baselines start during the first checks, since that takes seconds."""

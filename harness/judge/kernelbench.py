@@ -19,7 +19,7 @@ def verdict(
     record: Record, start: Callable[[], RunnerClient], context: JobContext, solution: Path
 ) -> KernelBenchVerdict | None:
     """Returns None if this machine cannot tell. KernelBench calls a solution compiled if its file can be imported."""
-    if record.reason in OUT_OF_REACH:
+    if record.reason in OUT_OF_REACH or record.shrunk:
         return None
     compiled = is_built(record) or record.checked_calls is not None  # It may build on its first call, as Triton does.
     if not compiled or record.status == "timeout":

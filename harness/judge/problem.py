@@ -1,8 +1,10 @@
 """Loads a problem's reference file, and reads its model, its cases and what it declares."""
 
 import contextlib
+import copy
 import inspect
 import signal
+import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ from torch import nn
 
 from harness.errors import Failure, UsageError, one_line
 from harness.options import Options, Run
-from harness.problem import models
+from harness.problem import models, sizes
 from harness.problem.source import run_module
 
 Mode = contextlib.AbstractContextManager[Any]  # It watches or adjusts the PyTorch calls that are made inside it.
@@ -34,6 +36,7 @@ class Problem:
             if not callable(getattr(self._module, required, None)):
                 raise UsageError(f"the reference {path} does not define {required}")
         self.model = self._module.Model
+        self.sizes: dict[int, int] = {}  # What stands in place of each number of its source that was replaced.
         self.cases = self._names("CASES") or [DEFAULT_CASE]
         self.check_cases = self._names("CHECK_CASES")
         self.allows_tf32: bool | None = getattr(self._module, "ALLOW_TF32", None)
@@ -41,6 +44,19 @@ class Problem:
         self.has_backward = bool(getattr(self._module, "BACKWARD", False))
         self._trains = bool(getattr(self._module, "TRAIN_MODE", False))
         self.dtypes, self.layouts = self._names("DTYPES"), self._names("LAYOUTS") or ["channels_first"]
+
+    def numbers(self) -> set[int]:
+        """Lists the numbers that `resized` can replace."""
+        return sizes.resized(self.path.read_bytes(), {})[1]
+
+    def resized(self, replacements: dict[int, int]) -> "Problem":
+        """Returns the problem whose source has other numbers."""
+        other, module = copy.copy(self), types.ModuleType(self._module.__name__)
+        module.__file__, (tree, _) = str(self.path), sizes.resized(self.path.read_bytes(), replacements)
+        with self.blamed("loading its file with other sizes"):
+            exec(compile(tree, str(self.path), "exec", dont_inherit=True), vars(module))
+        other._module, other.model, other.sizes = module, module.Model, replacements
+        return other
 
     def _names(self, attribute: str) -> list[str]:
         names = getattr(self._module, attribute, ())

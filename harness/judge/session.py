@@ -10,10 +10,11 @@ import torch
 
 from harness.build.journal import BuildEvent
 from harness.errors import Failure
-from harness.judge import attribution, checks, confirmation, floor, kernelbench, own_code, races, timing
+from harness.judge import attribution, checks, confirmation, floor, kernelbench, own_code, races, shrinking, timing
 from harness.judge.checked_solution import CheckedSolution
 from harness.judge.context import JobContext
 from harness.judge.precompiler import Precompiler
+from harness.judge.problem import Problem
 from harness.judge.runner_client import RunnerClient
 from harness.judge.size import Size, most_emulated_seconds, require_emulable, size_of
 from harness.judge.surroundings import surroundings_of
@@ -22,6 +23,7 @@ from harness.options import Run
 from harness.problem.further_inputs import FurtherInputs
 from harness.problem.kernels import GpuCode, gpu_code
 from harness.problem.locate import level_of
+from harness.problem.sizes import numbers_in
 from harness.problem.source import source_hash
 from harness.problem.submission import require_code
 from harness.record import TIMING_METHOD, Record, Samples, Times
@@ -72,13 +74,15 @@ class Session:
             if self._final:
                 raise self._final
             require_code(self.path)
-            attribution.attributed(lambda: self._attempt(run, record), self.context, self.path)
+            self._judge_at_a_size(run, record)
         except Failure as failure:
             record.status, record.reason, record.message = failure.status, failure.reason, failure.message
             if self._fails_on_import:
                 self._final = failure
             elif failure.reason in FINAL_REASONS and not self._final:
                 self._final = failure.during(f"not run, since on the case {run.case}")
+        if record.shrunk:
+            record.message = ": ".join(filter(None, (shrinking.described(self.problem), record.message)))
         if options.kernelbench and not run.backward:
             record.kernelbench = kernelbench.verdict(record, self._start, self.context, self.path)
         record.versions = self.context.versions()
@@ -93,6 +97,22 @@ class Session:
     def _start(self) -> RunnerClient:
         given = self._gpu_code.found, self._files, self._surroundings
         return RunnerClient(self.context.server, self.path, None, self.options, None, *given)
+
+    def _judge_at_a_size(self, run: Run, record: Record) -> None:
+        full, options = self.context.problem, self.options
+
+        def attempt(problem: Problem) -> None:
+            self.problem = problem
+            record.shrunk = {str(old): new for old, new in sorted(problem.sizes.items())} or None
+            attribution.attributed(lambda: self._attempt(run, record), self.context, self.path)
+
+        try:
+            attempt(self.context.stand_in(run) if options.shrink and self.device.type == "cpu" else full)
+        except Failure as failure:
+            if not record.shrunk or self._fails_on_import or not shrinking.may_come_from_sizes(failure):
+                raise
+            numbers = numbers_in(self.path, *[full.path] * options.kernelbench)
+            attempt(shrinking.suited(full, run, options, numbers, failure))
 
     def _attempt(self, run: Run, record: Record) -> None:
         record.flags, self._fails_on_import, self._calls = [], False, {}
@@ -121,7 +141,7 @@ class Session:
             self._calls[solution.trial.run] = solution.calls
 
     def _evaluate(self, run: Run, record: Record, stack: contextlib.ExitStack) -> None:
-        self._require_emulable(run, self._gpu_code.found)
+        self._require_emulable(self.problem, run, self._gpu_code.found)
         # Each run gets a new process, which starts while the reference is prepared and ends before its buffers do.
         runner, self._next = self._next or self._start(), None
         stack.callback(_enter_output, runner, record)
@@ -167,9 +187,9 @@ class Session:
                 self._measure(solution, record)
         self._passed.add(run)
 
-    def _require_emulable(self, run: Run, emulated: bool) -> None:
-        if emulated and self.device.type == "cpu":
-            require_emulable(self.problem, run, size_of(self.problem, run, self.options))
+    def _require_emulable(self, problem: Problem, run: Run, emulated: bool) -> None:
+        if (emulated or self.options.shrink) and self.device.type == "cpu":
+            require_emulable(problem, run, size_of(problem, run, self.options))
 
     def _load(self, runner: RunnerClient) -> None:
         self.context.progress("loading the solution")
@@ -193,7 +213,7 @@ class Session:
         return list(dict.fromkeys(wanted))[1:]
 
     def _check(self, solution: CheckedSolution, others: list[str], record: Record) -> None:
-        progress, run = self.context.progress, solution.trial.run
+        progress, run, full = self.context.progress, solution.trial.run, self.context.problem
         with self._calling(solution):
             progress("checking fresh inputs and weights")
             checks.on_weights(solution)
@@ -206,13 +226,13 @@ class Session:
         for case in others:
             progress(f"checking the case {case}")
             try:
-                self._require_emulable(replace(run, case=case), solution.runner.emulated)
+                self._require_emulable(full, replace(run, case=case), solution.runner.emulated)
                 with (
                     attribution.within_memory(),
-                    Trial(self.problem, replace(run, case=case), self.options, self.device) as trial,
+                    Trial(full, replace(run, case=case), self.options, self.device) as trial,
                 ):
                     if solution.runner.emulated and self.device.type == "cpu":
-                        require_emulable(self.problem, trial.run, Size(trial.elements))
+                        require_emulable(full, trial.run, Size(trial.elements))
                     with self._calling(other := CheckedSolution(trial, solution.runner)):
                         checks.on_weights(other, redraw=False)
                     solution.verifier.excused += other.verifier.excused
@@ -227,7 +247,7 @@ class Session:
         runner, samples, least = solution.runner, None, None
         notes: list[str] = []
         unrun = self.device.type == "cpu" and self._gpu_code.found  # What would be timed is then a fallback.
-        if runner.emulated or unrun or not self.options.timing or not solution.trial.elements:
+        if runner.emulated or unrun or self.problem.sizes or not self.options.timing or not solution.trial.elements:
             self.context.progress("checking repeated calls")
             checks.on_repeats(solution)
         else:
@@ -235,7 +255,7 @@ class Session:
         if self.device.type == "cpu":
             own_code.require_kernels_ran(solution, self._gpu_code, record)
         if runner.emulated:
-            notes.append("the CUDA source ran on the CPU under emulation, so there is no time")
+            notes.append("its kernels ran on the CPU under emulation, so there is no time")
         self.context.progress("profiling")
         own_code.enter_share(solution, self.context.turns, record)
         if len(solution.doubts) > solution.passes:  # This comes last, since any failure outweighs it.

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -29,13 +29,17 @@ SURELY_SMALL = 1 << 18  # A call with no values makes PyTorch import its compile
 class _Bounded(WorkCounter):
     """Ends a call whose operators are too many, as a recurrent layer's are. Each takes a millisecond with no values."""
 
-    operators = 0
+    def __init__(self, shapes: list[torch.Size]) -> None:
+        super().__init__()
+        self.operators, self._shapes = 0, shapes
 
     def __torch_dispatch__(self, *arguments: Any, **keywords: Any) -> Any:
         self.operators += 1
         if self.operators > MOST_OPERATORS:
             raise UsageError("the reference has too many operators to count")
-        return super().__torch_dispatch__(*arguments, **keywords)
+        result = super().__torch_dispatch__(*arguments, **keywords)
+        self._shapes += [tensor.shape for tensor in models.tensors_in(result)]
+        return result
 
 
 @dataclass
@@ -46,6 +50,7 @@ class Size:
     weights: int = 0
     nbytes: int | None = None  # Of all three.
     work: WorkCounter | None = None
+    shapes: list[torch.Size] = field(default_factory=list)  # Of the inputs, the weights and each operator's results.
 
     @property
     def stalls_a_cpu(self) -> bool:
@@ -64,7 +69,8 @@ def size_of(problem: Problem, run: Run, options: Options, least: int = SURELY_SM
             weights = models.tensors_in(dict(model.state_dict()))
             size.weights = sum(tensor.numel() for tensor in weights)
         if size.elements + size.weights >= least:
-            with _Bounded() as size.work:
+            size.shapes = [tensor.shape for tensor in (*models.tensors_in(inputs), *weights)]
+            with _Bounded(size.shapes) as size.work:
                 outputs, _ = problem.call(model, inputs)
             size.elements += sum(y.numel() for y in outputs)
             size.nbytes = sum(tensor.nbytes for tensor in (*models.tensors_in(inputs), *outputs, *weights))
@@ -78,7 +84,8 @@ def too_large_to_emulate(problem: Problem, run: Run, size: Size) -> bool:
 
 def require_emulable(problem: Problem, run: Run, size: Size) -> None:
     if too_large_to_emulate(problem, run, size):
-        raise Failure("not_judged", "too_large", f"the case {run.case} is too large to emulate: it needs a GPU")
+        message = f"the case {run.case} is too large to emulate: it needs a GPU, or --shrink"
+        raise Failure("not_judged", "too_large", message)
 
 
 def most_emulated_seconds(problem: Problem, run: Run, options: Options) -> float:
