@@ -43,6 +43,7 @@ def add_options(parser: Parser, only: Collection[str] = ()) -> None:
     add("--backward", action="store_true", help="add the backward pass")
     add("--mode", choices=MODES, help="of dropout and batch norm (default: eval)")
     add("--device", choices=DEVICES, help="default: the GPU, if there is one")
+    add("--shrink", action="store_true", help="with no GPU, judge a case that is too large at smaller sizes")
     add("--kernelbench", action="store_true", help="follow KernelBench's conventions, and add its own rule's verdict")
     confined = "confine every solution, or none (default: replies, and those of batch --solutions)"
     add("--sandbox", action=argparse.BooleanOptionalAction, help=confined)
