@@ -1,8 +1,10 @@
 """Decides whether the machine is to blame, since a solution must not be able to choose that it is not counted."""
 
 import contextlib
+import importlib.util
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,6 +15,7 @@ from harness.errors import COMPILER_STOPPED, MACHINE_CLAIMS, MACHINE_FAULT, Fail
 from harness.judge.context import JobContext
 from harness.judge.runner_client import RunnerClient
 from harness.judge.surroundings import surroundings_of
+from harness.problem.kernels import languages_of
 
 CONTROLS = Path(__file__).with_name("controls")
 TRIES = 2  # A fault of the machine may have passed by the time that it is looked for.
@@ -21,6 +24,14 @@ MOST_SCRATCH_BYTES = 2 << 30  # A confined solution that has written more is wha
 HOARD_SHARE, HOARD_RATIO = 1 / 8, 8
 
 T = TypeVar("T")
+
+
+def require_languages(solution: Path) -> None:
+    """Looks before the solution runs, since it may catch the error and fall back on PyTorch."""
+    for language in languages_of(solution):
+        if not importlib.util.find_spec(language.module.partition(".")[0]):
+            message = f"it uses {language.title}, which this machine lacks: pip install {language.package}"
+            raise Failure("not_judged", "no_toolchain", message)
 
 
 def _bytes_under(folder: Path) -> int:
@@ -32,20 +43,32 @@ def _bytes_under(folder: Path) -> int:
     return total
 
 
+def _control_fails(context: JobContext, solution: Path, name: str, imports: Sequence[str] = ()) -> Exception | None:
+    around = replace(surroundings_of(context.job, solution, context.options, fresh=True), imports=imports)
+    control = RunnerClient(context.server, CONTROLS / name, None, context.options, surroundings=around)
+    with contextlib.closing(control):
+        control.reset_limits(context.options.build_timeout)
+        try:
+            control.await_load()
+        except (Failure, MachineFault) as failure:
+            return failure
+    return None
+
+
 def _is_at_fault(context: JobContext, solution: Path, claim: Failure) -> bool:
     """Says whether the machine fails a control solution too, in a new process with the same surroundings."""
     sandbox = surroundings_of(context.job, solution, context.options).sandbox
     if sandbox and _bytes_under(sandbox.scratch) > MOST_SCRATCH_BYTES:
         return False
-    path = CONTROLS / ("heavy.py" if claim.reason == COMPILER_STOPPED else "bare.py")
-    around = surroundings_of(context.job, solution, context.options, fresh=True)
-    with contextlib.closing(RunnerClient(context.server, path, None, context.options, surroundings=around)) as control:
-        control.reset_limits(context.options.build_timeout)
-        try:
-            control.await_load()
-        except (Failure, MachineFault):
-            return True
-    return False
+    return bool(_control_fails(context, solution, "heavy.py" if claim.reason == COMPILER_STOPPED else "bare.py"))
+
+
+def require_sound_languages(context: JobContext, solution: Path) -> None:
+    """Raises Failure if a language that the solution imports is installed, but cannot be imported by itself."""
+    for language in languages_of(solution):
+        if cause := _control_fails(context, solution, "idle.py", [language.module]):
+            message = f"it uses {language.title}, which cannot be imported on this machine: {cause}"
+            raise Failure("not_judged", "no_toolchain", message)
 
 
 def attributed(work: Callable[[], T], context: JobContext, solution: Path) -> T:
@@ -58,6 +81,8 @@ def attributed(work: Callable[[], T], context: JobContext, solution: Path) -> T:
         except Failure as failure:
             if failure.reason == "needs_gpu" and context.device.type == "cuda":
                 raise Failure("runtime_error", "exception", f"it did not use the GPU, and {failure.message}") from None
+            if failure.reason == "import_error" and context.device.type == "cuda":
+                require_sound_languages(context, solution)
             if failure.reason not in MACHINE_CLAIMS:
                 raise
             claim = failure

@@ -74,6 +74,8 @@ class Session:
             if self._final:
                 raise self._final
             require_code(self.path)
+            if self.device.type == "cuda":
+                attribution.require_languages(self.path)
             self._judge_at_a_size(run, record)
         except Failure as failure:
             record.status, record.reason, record.message = failure.status, failure.reason, failure.message
@@ -129,7 +131,8 @@ class Session:
 
     def _may_be_slow_by_emulation(self) -> bool:
         calls = self._calls.items() if self.device.type == "cpu" else ()
-        most = sum((count + 1) * most_emulated_seconds(self.problem, run, self.options) for run, count in calls)
+        given = self.options, self._gpu_code.interpreted
+        most = sum((count + 1) * most_emulated_seconds(self.problem, run, *given) for run, count in calls)
         return most > self.options.timeout
 
     @contextlib.contextmanager

@@ -22,6 +22,7 @@ MOST_EMULATED_ELEMENTS, MOST_EMULATED_FLOPS = 1 << 24, 2e9
 MOST_CPU_ELEMENTS, MOST_CPU_FLOPS = 1 << 28, 3e10
 # For each FLOP and each element of the reference's operators. A wasteful kernel with many barriers takes less.
 SLOWEST_EMULATION_SECONDS = 2e-6
+SLOWEST_INTERPRETER_SECONDS = 1e-3  # Triton's takes tens of microseconds for an operation on a single value.
 MOST_OPERATORS = 3000
 SURELY_SMALL = 1 << 18  # A call with no values makes PyTorch import its compiler, which takes longer than such a case.
 
@@ -88,12 +89,13 @@ def require_emulable(problem: Problem, run: Run, size: Size) -> None:
         raise Failure("not_judged", "too_large", message)
 
 
-def most_emulated_seconds(problem: Problem, run: Run, options: Options) -> float:
+def most_emulated_seconds(problem: Problem, run: Run, options: Options, interpreted: bool) -> float:
     """Returns the most that one call of a right solution may take under emulation."""
     size = size_of(problem, run, options, least=0)
     if not size.work or size.nbytes is None:
         return math.inf
-    return max(size.work.work, problem.flops(run.case) or 0) * (3 if run.backward else 1) * SLOWEST_EMULATION_SECONDS
+    rate = SLOWEST_INTERPRETER_SECONDS if interpreted else SLOWEST_EMULATION_SECONDS
+    return max(size.work.work, problem.flops(run.case) or 0) * (3 if run.backward else 1) * rate
 
 
 def main(parent: Parent) -> None:

@@ -87,6 +87,7 @@ def measure(
 
     order = random.Random(trial.options.seed)
     began, kind = time.monotonic(), trial.device.type
+    spare_rounds = LEAST_ROUNDS  # A solution that goes on building does so as a part of its call.
     seconds = trial.options.timing_seconds or SECONDS[kind]
     while not _enough(samples, (time.monotonic() - began) / seconds, PERCENTILE[kind]):
         # Behind the spin, a call that synchronises would count the spin as its own host time.
@@ -102,7 +103,9 @@ def measure(
                 result = solution.call(flush, spin=True)
         assert result
         checks.confirm(solution, result)
-        if not solution.runner.built:
+        if solution.runner.built and spare_rounds:
+            spare_rounds -= 1
+        else:
             samples.solution.append(max(result.time_ms, LEAST_MS))
             for name, taken in samples.baselines.items():
                 taken.append(times[name])

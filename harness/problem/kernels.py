@@ -7,20 +7,24 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.build.translate import code_only, kernel_names
+from harness.problem import lexer
+from harness.problem.languages import LANGUAGES, Language
 from harness.problem.ownership import is_borrowed, is_bundled
 from harness.problem.source import LIBRARY, used_files
 
-GPU_PACKAGES = ("triton", "cupy", "numba.cuda", "pycuda", "cuda", "cutlass", "tilelang")
+GPU_PACKAGES = ("cupy", "numba.cuda", "pycuda", "cuda", *(each.module for each in LANGUAGES.values() if each.module))
 _CUDA = re.compile(r"\b__global__\b[^;]*\(|<<<.*>>>|#\s*include\s*<cu(blas|dnn|da_runtime)|\.cu\Z")
 _PROJECT = re.compile(rf"(kernelgauge|{LIBRARY.name}|problems\.\w+\.solution\w*)\.")
+_JIT = re.compile(r"(triton\.)?jit\b")
 _BUILDS = re.compile(rb"load_inline|cpp_extension|ctypes")
 
 
 @dataclass(frozen=True)
 class GpuCode:
     found: bool
-    kernels: frozenset[str]  # The CUDA kernels in its own files. Those of the library are each for some layers only.
+    kernels: frozenset[str]  # Those of CUDA and Triton in its own files. The library's are each for some layers only.
     borrows_all: bool = False  # Whether it imports the project's kernels, and shows no sign of any of its own.
+    interpreted: bool = False  # Whether it imports Triton.
 
 
 def _strings(tree: ast.AST) -> Iterator[str]:
@@ -35,6 +39,25 @@ def _imports(tree: ast.AST) -> list[str]:
     return [f"{getattr(node, 'module', '')}.{alias.name}.".lstrip(".") for node in nodes for alias in node.names]
 
 
+def _launched(tree: ast.AST) -> set[str]:
+    """Names the functions of `jit` that are launched with a grid, and so are kernels."""
+    nodes = list(ast.walk(tree))
+    grids = [node.func.value for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript)]
+    functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
+    jitted = {each.name for each in functions if any(_JIT.match(ast.unparse(mark)) for mark in each.decorator_list)}
+    return jitted & {each.id for each in grids if isinstance(each, ast.Name)}
+
+
+def languages_of(path: Path) -> list[Language]:
+    """Lists the languages that a solution's own files import."""
+    texts = [
+        data for file, data in used_files(path, library=None).items() if file.suffix == ".py" or file == path.resolve()
+    ]
+    found = [pair for data in texts for pair in lexer.imports(data.decode(errors="replace"))]
+    imports = [f"{module}.{name}" if module is not None else name for module, name in found]
+    return [language for language in LANGUAGES.values() if language.is_among(imports)]
+
+
 def gpu_code(path: Path) -> GpuCode:
     found, kernels, borrows, may_own = False, set(), False, is_bundled(path)
     for file, data in used_files(path).items():
@@ -45,6 +68,7 @@ def gpu_code(path: Path) -> GpuCode:
         if file.suffix == ".py" or file == path.resolve():
             try:
                 tree = ast.parse(data)
+                kernels |= _launched(tree)
             except (SyntaxError, ValueError, RecursionError, MemoryError):
                 continue
             texts, imports = list(_strings(tree)), _imports(tree)
@@ -53,4 +77,4 @@ def gpu_code(path: Path) -> GpuCode:
         found, borrows = found or here, borrows or any(map(_PROJECT.match, imports))
         may_own |= (here or bool(_BUILDS.search(data))) and not is_borrowed(file, path)
         kernels |= {name for text in texts for name in kernel_names(text)}
-    return GpuCode(found, frozenset(kernels), borrows and not may_own)
+    return GpuCode(found, frozenset(kernels), borrows and not may_own, LANGUAGES["triton"] in languages_of(path))

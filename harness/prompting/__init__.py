@@ -11,13 +11,13 @@ from harness.errors import UsageError
 from harness.evaluation import Solution, Source, is_path, visible_gpus
 from harness.options import Options
 from harness.problem import reply, submission
+from harness.problem.languages import LANGUAGES
 from harness.problem.locate import find_reference, or_bundled
 from harness.problem.source import used_files
 from harness.prompting.feedback import feedback, fenced
 from harness.prompting.rules import rules
 from harness.record import Record
 
-LANGUAGES = {"cuda": "CUDA", "triton": "Triton"}
 Verdict = Record | Mapping[str, Any]
 
 
@@ -92,7 +92,7 @@ def prompt(
     records = [] if record is None else _records_of(record)
     gpu = gpu or next((each.device for each in records if each.device not in ("cpu", "")), None) or _own_gpu()
     blocks = [
-        f"Make the PyTorch model below faster, with {LANGUAGES[language]} kernels of your own. "
+        f"Make the PyTorch model below faster, with {LANGUAGES[language].title} kernels of your own. "
         "Write a class `ModelNew` that takes the same arguments as `Model`, in its constructor and in `forward`, "
         "and gives the same results.",
         f"The GPU: {gpu}.",

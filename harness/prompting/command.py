@@ -8,10 +8,11 @@ from harness.batch.tasks import find_problems
 from harness.cli import command
 from harness.errors import UsageError
 from harness.problem import submission
+from harness.problem.languages import LANGUAGES
 from harness.problem.locate import level_of, or_bundled
 from harness.problem.source import source_hash
 from harness.process.scratch import scratch_folder
-from harness.prompting import LANGUAGES, prompt
+from harness.prompting import prompt
 from harness.record import Record
 from harness.report import runs
 

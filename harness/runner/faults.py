@@ -3,6 +3,7 @@
 import dis
 import errno
 import re
+import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +16,7 @@ from harness.build.journal import JOURNAL
 from harness.device import driver
 from harness.errors import COMPILER_STOPPED, MACHINE_FAULT, Failure, one_line
 from harness.problem.kernels import GPU_PACKAGES
-from harness.runner import triton_builds
+from harness.runner import compilations, triton_builds
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _ONLY_ON_GPU = re.compile(r"from the '(CPU|CUDA)' backend|not compiled with CUDA|ATen_cuda|NVIDIA driver|torch\.cuda\.")
@@ -74,14 +75,16 @@ def classify(error: BaseException, source: Path, device: torch.device) -> Failur
             return cause
         if isinstance(cause, BuildError):
             return Failure("build_error", "compile_error", str(cause))
-        if cause in triton_builds.failures:
+        if cause in compilations.failures:
             return Failure("build_error", "compile_error", triton_builds.describe(list(_chain(cause))))
         if isinstance(cause, NotEmulated):
             return Failure("not_judged", "needs_gpu", str(cause))
         if isinstance(cause, ToolchainError):
             return Failure("not_judged", "no_toolchain", str(cause))
-    if device.type == "cpu" and (package := next(filter(None, map(_gpu_package, causes)), None)):
-        return Failure("not_judged", "needs_gpu", f"it uses {package}, which needs a GPU")
+    is_certain = any(cause in compilations.on_any_machine for cause in causes)
+    if device.type == "cpu" and not is_certain and (package := next(filter(None, map(_gpu_package, causes)), None)):
+        remedy = ", or else `pip install triton` for its interpreter" * (package == "triton" not in sys.modules)
+        return Failure("not_judged", "needs_gpu", f"it uses {package}, which needs a GPU{remedy}")
     message = _describe(error, source)
     # PyTorch raises these where an operator or an object exists only on a GPU.
     if error in causes and guarded_memory.is_installed() and _ONLY_ON_GPU.search(str(error)):

@@ -1,6 +1,7 @@
 """Serves the judge's requests for one solution or baseline."""
 
 import gc
+import importlib.util
 import os
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,7 @@ from harness.device.memory import end_turn, open_device
 from harness.errors import MACHINE_FAULT, MachineFault
 from harness.problem.source import run_module, used_files
 from harness.process.channel import Parent
-from harness.runner import allocator, baselines, kernelbench, no_gpu, sandbox, triton_builds
+from harness.runner import allocator, baselines, kernelbench, language_builds, no_gpu, sandbox, triton_builds
 from harness.runner.calls import Caller
 from harness.runner.faults import classify, emulated_fault
 from harness.runner.files import report_files
@@ -102,8 +103,16 @@ class Runner:
                 no_gpu.build_for(request.ahead_for)
         if not request.baseline and any(b"triton" in text for text in used_files(request.path, None).values()):
             triton_builds.watch()
+            if self.device.type == "cpu" and importlib.util.find_spec("triton"):
+                from harness.runner.interpreter import launches
+
+                launches.install()
+        if not request.baseline:
+            language_builds.watch(self.device.type == "cuda")
         baselines.configure(request.baseline, self.device)
         name = "Model" if request.baseline else "ModelNew"
+        for module in request.surroundings.imports:
+            importlib.import_module(module)
         if request.surroundings.namespace:
             self.reference = vars(run_module(request.surroundings.namespace, "kernelgauge_reference"))
         self.factory = getattr(run_module(request.path, "kernelgauge_entry", self.reference), name, None)

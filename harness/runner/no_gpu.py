@@ -16,7 +16,7 @@ from harness.problem.source import LIBRARY
 
 _GPU = torch.device("cuda", 0)
 # These agree with what the emulator's runtime tells C++.
-_PROPERTIES = SimpleNamespace(
+PROPERTIES = SimpleNamespace(
     name="emulated GPU",
     major=8,
     minor=0,
@@ -36,9 +36,9 @@ _ANSWERS = {
     "device_count": 1,
     "current_device": 0,
     "set_device": None,
-    "get_device_name": _PROPERTIES.name,
-    "get_device_capability": (_PROPERTIES.major, _PROPERTIES.minor),
-    "get_device_properties": _PROPERTIES,
+    "get_device_name": PROPERTIES.name,
+    "get_device_capability": (PROPERTIES.major, PROPERTIES.minor),
+    "get_device_properties": PROPERTIES,
     "current_stream": _STREAM,
     "default_stream": _STREAM,
     "is_current_stream_capturing": False,

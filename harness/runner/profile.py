@@ -14,6 +14,8 @@ from torch.autograd import profiler
 
 from harness.build.journal import JOURNAL
 from harness.problem import ownership
+from harness.problem.kernels import languages_of
+from harness.problem.languages import Language
 from harness.profiling import resources
 from harness.profiling.occupancy import Multiprocessor
 from harness.record import NAME_LENGTH, KernelTime, Resources
@@ -24,16 +26,27 @@ def _names(text: bytes, function: str) -> bool:
     return all(part in text for part in function.encode().split(b"::"))
 
 
+def _defines_in_python(text: bytes, name: bytes) -> bool:
+    return bool(re.search(rb"\bdef\s+%s\s*\(" % re.escape(name), text))
+
+
 def _defines(text: bytes, function: str) -> bool:
     """Looks for the kernel's mangled name, which a binary holds, or for its definition in Python."""
     name = function.rpartition("::")[2].encode()
-    return b"%d%s" % (len(name), name) in text or bool(re.search(rb"\bdef\s+%s\s*\(" % re.escape(name), text))
+    return b"%d%s" % (len(name), name) in text or _defines_in_python(text, name)
 
 
 def is_own(function: str, own: list[bytes], borrowed: list[bytes]) -> bool:
     """Says whether the solution's binaries or sources name a kernel. If borrowed ones define it, they must too."""
     test = _defines if any(_defines(text, function) for text in borrowed) else _names
     return bool(function) and any(test(text, function) for text in own)
+
+
+def is_generated(kernel: str, languages: list[Language], own: list[bytes]) -> bool:
+    """Says whether one of these languages has made the kernel from a function of the solution's, under another name."""
+    functions = [function for language in languages for function in language.functions(kernel)]
+    functions += filter(None, [triton_builds.renamed.get(kernel)])
+    return any(_defines_in_python(text, function.encode()) for function in functions for text in own)
 
 
 def texts_of(source: Path) -> tuple[list[bytes], list[bytes]]:
@@ -88,12 +101,13 @@ def profiled(source: Path, device: torch.device, with_resources: bool) -> Iterat
     else:
         texts = [], []
         launches = [(event.name, event.self_cpu_time_total / 1e3, False) for event in session.function_events]
+    languages = languages_of(source)
     totals: dict[tuple[str, bool], list[float]] = {}
     for name, time_ms, direct in launches:
         totals.setdefault((name, direct), []).append(time_ms)
     for (name, direct), times in sorted(totals.items(), key=lambda item: -sum(item[1]))[:200]:
         rows.append(row := KernelTime(name[:NAME_LENGTH], len(times), sum(times), custom=False))
-        row.custom = direct and is_own(row.function, *texts)
+        row.custom = direct and (is_own(row.function, *texts) or is_generated(name, languages, texts[0]))
     if with_resources and (own := [row for row in rows if row.custom]):
         # A trace that cannot be read is no fault of the solution's.
         with contextlib.suppress(OSError, ValueError, KeyError):

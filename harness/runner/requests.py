@@ -35,6 +35,7 @@ class Sandbox:
 class Surroundings:
     namespace: Path | None = None  # A reference whose names the solution starts with.
     sandbox: Sandbox | None = None
+    imports: Sequence[str] = ()  # Modules to import first.
 
 
 @dataclass(frozen=True)

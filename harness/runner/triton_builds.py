@@ -1,4 +1,4 @@
-"""Makes Triton's compilations count as builds: in the time limits, and in the verdict if one fails."""
+"""Watches the compiler of Triton and Gluon, and finds the solution's line in its errors."""
 
 import contextlib
 import functools
@@ -9,51 +9,38 @@ from typing import Any
 from harness.build.errors import MAX_COMPILER_LINES
 from harness.build.journal import JOURNAL
 from harness.build.sources import read_source
+from harness.runner.compilations import as_build, noting_failures
 
 binaries: set[Path] = set()  # Of the kernels that it has compiled, or has found in its cache.
-failures: list[Exception] = []  # They are raised as they are, since its autotuner catches some.
-
-
-def _as_build(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def build(*arguments: Any, **keywords: Any) -> Any:
-        JOURNAL.notify("building")
-        try:
-            return function(*arguments, **keywords)
-        finally:
-            JOURNAL.notify("built")
-
-    return build
+renamed: dict[str, str] = {}  # The function behind each kernel that `repr` has given another name.
 
 
 def _noted(compile_: Callable[..., Any]) -> Callable[..., Any]:
     def noted(*arguments: Any, **keywords: Any) -> Any:
-        try:
-            kernel = compile_(*arguments, **keywords)
-        except Exception as error:
-            if not isinstance(error, OSError | MemoryError):
-                failures.append(error)
-            raise
+        kernel = compile_(*arguments, **keywords)
         binaries.update(Path(path) for path in kernel.metadata_group.values() if path.endswith(".cubin"))
+        if kernel.name != kernel.src.name:
+            renamed[kernel.name] = kernel.src.name
         return kernel
 
     return noted
 
 
+@functools.cache
 def watch() -> None:
     """Call it before a solution is imported. Where Triton is missing, the solution meets that error itself."""
     with contextlib.suppress(ImportError):
         import triton
         from triton.runtime import build
 
-        triton.compile = triton.compiler.compile = _as_build(_noted(triton.compiler.compile))
-        build._build = _as_build(build._build)  # It compiles the launchers, which are in C.
+        triton.compile = triton.compiler.compile = as_build(_noted(noting_failures(triton.compiler.compile)))
+        build._build = as_build(build._build)  # It compiles the launchers, which are in C.
 
 
 def _place(error: Any, files: Iterable[Path]) -> str | None:
     """Triton counts lines from a function's `def`. This finds that function in the solution's files."""
     function = [line.strip() for line in (getattr(error, "src", None) or "").splitlines()]
-    if not (function and (number := getattr(error.node, "lineno", None))):
+    if not (function and (number := getattr(getattr(error, "node", None), "lineno", None))):
         return None
     for file in files:
         lines = read_source(file).split("\n")

@@ -1,9 +1,11 @@
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 import harness
+from harness.problem.languages import LANGUAGES
 from harness.problem.reply import source_of
 from harness.problem.source import source_hash
 from harness.prompting import command
@@ -13,13 +15,15 @@ GPU = {"gpu": "NVIDIA H100"}
 ROW = Record("p", "s.py", "wide", "float32", "channels_first", "forward", "NVIDIA A100")
 
 
-@pytest.mark.parametrize("language", ["cuda", "triton"])
+@pytest.mark.parametrize("language", LANGUAGES)
 def test_the_worked_example_is_a_right_solution_to_its_model(language, device):
+    is_installed = language == "cuda" or find_spec(LANGUAGES[language].module.partition(".")[0])
+    runs = is_installed and (device == "cuda" or language in ("cuda", "triton"))
     text = harness.prompt("problems/conv1d", language=language, **GPU)
     model = (Path(command.__file__).parent / "example.md").read_text().split("```")[1].removeprefix("python")
     assert model in text
     (record,) = harness.evaluate(model, source_of(text), device=device, timing=False, require_custom=True)
-    assert record.reason == ("needs_gpu" if (language, device) == ("triton", "cpu") else "ok"), record.message
+    assert record.reason == ("ok" if runs else "needs_gpu" if device == "cpu" else "no_toolchain"), record.message
 
 
 def test_the_rules_follow_the_options(reference):

@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 
 from harness import audit, evaluate
@@ -22,7 +24,7 @@ def test_every_solution_is_correct_on_the_check_cases(reference, device):
         pytest.skip(f"it has no CHECK_CASES, and {records[0].message}")
     assert {record.case for record in records} >= set(cases)
     for record in records:
-        not_emulated = device == "cpu" and "import triton" in reference.with_name(record.solution).read_text()
+        not_emulated = not find_spec("triton") and "import triton" in reference.with_name(record.solution).read_text()
         assert record.reason == ("needs_gpu" if not_emulated else "ok"), (record.case, record.message)
 
 

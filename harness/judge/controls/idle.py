@@ -1,0 +1,3 @@
+"""A solution that does nothing, so that only its surroundings can fail."""
+
+ModelNew = object

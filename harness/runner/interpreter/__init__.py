@@ -1,0 +1,1 @@
+"""Runs Triton's kernels without a GPU. Every module here imports Triton."""
