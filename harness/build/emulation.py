@@ -15,8 +15,12 @@ _STAND_INS = {
     "kg_runtime.h": "cuda.h cuda_runtime.h cuda_runtime_api.h device_launch_parameters.h device_functions.h "
     "math_constants.h vector_types.h",
     "kg_half.h": "cuda_fp16.h cuda_bf16.h",
-    "kg_torch.h": "ATen/cuda/CUDAContext.h ATen/cuda/Exceptions.h ATen/cuda/Atomic.cuh c10/cuda/CUDAException.h "
-    "c10/cuda/CUDAGuard.h c10/cuda/CUDAStream.h",
+    "kg_torch.h": "ATen/cuda/Exceptions.h ATen/cuda/Atomic.cuh c10/cuda/CUDAException.h c10/cuda/CUDAGuard.h "
+    "c10/cuda/CUDAStream.h",
+    "kg_torch_cublas.h": "ATen/cuda/CUDAContext.h ATen/cuda/CUDAContextLight.h",
+    "kg_cublas.h": "cublas_v2.h",
+    "kg_cub.h": "cub/cub.cuh cub/block/block_load.cuh cub/block/block_reduce.cuh cub/block/block_scan.cuh "
+    "cub/block/block_store.cuh cub/warp/warp_reduce.cuh cub/warp/warp_scan.cuh cuda/functional cuda/std/functional",
 }
 # Device code reinterprets pointers and lets integers wrap. Fortifying would forbid a fault's jump from a fiber.
 _FLAGS = ["-O2", "-w", "-fno-strict-aliasing", "-fwrapv", "-U_FORTIFY_SOURCE"]

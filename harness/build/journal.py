@@ -42,7 +42,7 @@ class Extension:
     def _library(self) -> ctypes.CDLL:
         return ctypes.CDLL(str(self.path))
 
-    def counter(self, name: Literal["launches", "nanoseconds", "partial_warps"]) -> int:
+    def counter(self, name: Literal["launches", "nanoseconds", "library_work", "partial_warps"]) -> int:
         """Reads one of the counters that the emulation runtime exports."""
         return ctypes.c_long.in_dll(self._library, f"kg_emulated_{name}").value if self.emulated else 0
 

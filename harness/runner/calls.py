@@ -99,10 +99,10 @@ class Caller:
             self.reserve(instance, call.outputs.nbytes if call.outputs else 0)
             torch.cuda.reset_peak_memory_stats()
         before = self._requested_bytes("current")
-        clock, kernels, counter, began_ns = self._clocks[call.compiled], None, None, [0, 0]
+        clock, kernels, counter, began = self._clocks[call.compiled], None, None, [0, 0, 0]
         if call.count_work:
             counter = WorkCounter(None if ownership.is_bundled(self.source) else ownership.LIBRARY_NAMESPACE)
-            began_ns = self._emulated_ns()
+            began = self._emulated()
 
         def hand_over() -> list[Any]:
             changed = [outputs.resolve(tensor, self.device) for tensor in effects()] if buffer else []
@@ -142,13 +142,18 @@ class Caller:
             kernels=kernels,
             keys=instance.keys if call.gradients else models.keys(result),
             reused=self._returned.repeats(resolved),
-            work=Work(counter.work, counter.computes, *map(sub, self._emulated_ns(), began_ns)) if counter else None,
+            work=self._work(counter, began) if counter else None,
             owns_extension=not self._on_gpu and bool(ownership.extensions_of(self.source)[0]),
         )
 
-    def _emulated_ns(self) -> list[int]:
-        """Returns the time so far in the solution's own emulated kernels, and in those that it has borrowed."""
-        return [sum(each.counter("nanoseconds") for each in kind) for kind in ownership.extensions_of(self.source)]
+    def _emulated(self) -> list[int]:
+        """Returns the work of cuBLAS so far, the time in the solution's own kernels, and that in borrowed ones."""
+        times = [sum(each.counter("nanoseconds") for each in kind) for kind in ownership.extensions_of(self.source)]
+        return [sum(each.counter("library_work") for each in JOURNAL.loaded), *times]
+
+    def _work(self, counter: WorkCounter, began: list[int]) -> Work:
+        in_cublas, *times = map(sub, self._emulated(), began)
+        return Work(counter.work + in_cublas, counter.computes or in_cublas > 0, *times)
 
     def _requested_bytes(self, moment: str) -> int:
         return torch.cuda.memory_stats_as_nested_dict()["requested_bytes"]["all"][moment] if self._on_gpu else 0

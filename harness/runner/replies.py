@@ -90,7 +90,7 @@ class OutputSlot:
 class Work:
     """Sums up what PyTorch's operators and emulated kernels did in a call."""
 
-    amount: int  # It includes the elements of the library's operators, unless they are the solution's own.
+    amount: int  # With that of cuBLAS, and the elements of the library's operators unless they are the solution's.
     computes: bool
     # The time in emulated kernels: in the solution's own, and in those that it has borrowed.
     own_ns: int = 0

@@ -16,6 +16,7 @@
 extern "C" {
 KG_REPORTED long kg_emulated_launches = 0;
 KG_REPORTED long kg_emulated_nanoseconds = 0;                   // Of processor time, in kernels.
+KG_REPORTED long kg_emulated_library_work = 0;                  // The FLOPs and the elements of cuBLAS's products.
 KG_REPORTED char kg_emulated_kernels[16 << 10] = " ";           // The name of each kernel that has run, and a space.
 KG_REPORTED char kg_emulated_fault[kg_emu::kTextBytes] = "";    // An illegal access.
 KG_REPORTED char kg_emulated_refusal[kg_emu::kTextBytes] = "";  // Why the last launch that could not start did not.

@@ -36,8 +36,11 @@ class ModelNew(Model):
 USUAL = '''
 from torch.utils.cpp_extension import load_inline
 launcher = """
+#include <ATen/cuda/CUDAContext.h>
 torch::Tensor run(torch::Tensor x) {
-  TORCH_CHECK(x.is_cuda());
+  cublasMath_t math;
+  cublasGetMathMode(at::cuda::getCurrentCUDABlasHandle(), &math);
+  TORCH_CHECK(x.is_cuda() && math == CUBLAS_DEFAULT_MATH);
   auto y = torch::zeros({x.size(0)}, x.options());
   row_sums<128><<<x.size(0), 128, 16>>>(x.data_ptr<float>(), y.data_ptr<float>(), x.size(1));
   return y;
