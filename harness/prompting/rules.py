@@ -38,6 +38,8 @@ def rules(options: Options, reference: str) -> Iterator[str]:
         yield "Inputs are also drawn with other signs and scales than `get_inputs` gives, so assume no range."
     if not options.only_case:
         yield "If the file lists other cases, the solution is checked on those too."
+    if options.shrink:
+        yield "It may be checked at smaller sizes, so take every size from the tensors and the constructor."
     yield "Change inputs and buffers just as the model does, and in no other way."
     if options.backward:
         yield "Gradients of the inputs and the parameters are checked too, so define a `torch.autograd.Function`."

@@ -29,6 +29,7 @@ def test_the_worked_example_is_a_right_solution_to_its_model(language, device):
 def test_the_rules_follow_the_options(reference):
     usual = harness.prompt(reference, **GPU)
     strict = harness.prompt(reference, kernelbench=True, backward=True, require_custom=True, stress=False, **GPU)
+    assert "smaller sizes" in harness.prompt(reference, shrink=True, **GPU) and "smaller sizes" not in usual
     assert reference.strip() in usual and "NVIDIA H100" in usual
     for words in ("train mode", "Gradients", "at least half"):
         assert words in strict and words not in usual

@@ -73,9 +73,9 @@ class _Bounds:
     def checked(self, access: Callable[..., Any], pointers: int, mask: int) -> Callable[..., Any]:
         """Wraps a method of the interpreter, whose arguments at these places are its pointers and its mask."""
 
-        def check(*arguments: Any) -> Any:
+        def check(*arguments: Any, **keywords: Any) -> Any:
             self._require_inside(arguments[pointers].data, arguments[mask].data)
-            return access(*arguments)
+            return access(*arguments, **keywords)
 
         return check
 

@@ -78,6 +78,14 @@ def test_a_product_is_in_tf32_unless_it_says_otherwise(judge_tile, precision, re
     assert record.reason == reason, record.message
 
 
+def test_a_tensor_descriptor(judge_tile):
+    body = "value = tl.make_tensor_descriptor(x, [1, n * n], [1024, 1], [1, 1024]).load([0, 0])"
+    body += "\nat, inside = tl.arange(0, 1024)[None, :], tl.arange(0, 1024)[None, :] < n * n"
+    head = "triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device='cuda'))"
+    record = judge_tile("x", body, head)
+    assert record.status == "correct", record.message
+
+
 def test_python_that_only_the_interpreter_would_take_does_not_compile(judge_tile):
     record = judge_tile("x", "for step in range(n):\n    break")
     assert record.reason == "compile_error" and "break" in record.message
