@@ -102,11 +102,7 @@ class Runner:
             if request.ahead_for:
                 no_gpu.build_for(request.ahead_for)
         if not request.baseline and any(b"triton" in text for text in used_files(request.path, None).values()):
-            triton_builds.watch()
-            if self.device.type == "cpu" and importlib.util.find_spec("triton"):
-                from harness.runner.interpreter import launches
-
-                launches.install()
+            self._prepare_triton(request.ahead_for)
         if not request.baseline:
             language_builds.watch(self.device.type == "cuda")
         baselines.configure(request.baseline, self.device)
@@ -117,6 +113,15 @@ class Runner:
             self.reference = vars(run_module(request.surroundings.namespace, "kernelgauge_reference"))
         self.factory = getattr(run_module(request.path, "kernelgauge_entry", self.reference), name, None)
         return Loaded(callable(self.factory))
+
+    def _prepare_triton(self, ahead_for: tuple[int, ...] | None) -> None:
+        triton_builds.watch()
+        if self.device.type != "cuda" and importlib.util.find_spec("triton"):
+            from harness.runner.interpreter import launches
+
+            launches.install(ahead_for)
+            if ahead_for is not None:  # A launcher often asserts that its tensors are on a GPU.
+                no_gpu.pose_as_gpu(self.device)
 
     def _construct(self, request: Construct) -> Constructed:
         self._drop(request.model)

@@ -14,7 +14,7 @@ from harness.build import NotEmulated
 from harness.problem.ownership import LIBRARY_NAMESPACE
 from harness.problem.source import LIBRARY
 
-_GPU = torch.device("cuda", 0)
+_CPU, _GPU = torch.device("cpu"), torch.device("cuda", 0)
 # These agree with what the emulator's runtime tells C++.
 PROPERTIES = SimpleNamespace(
     name="emulated GPU",
@@ -76,29 +76,32 @@ def _is_deceived(package: str) -> bool:
     return package not in ("torch", "harness", LIBRARY.name)
 
 
-def _on_cpu(value: Any) -> Any:
-    is_device = isinstance(value, torch.device) or (isinstance(value, str) and value.partition(":")[0] == "cuda")
-    return torch.device("cpu") if is_device and torch.device(value).type == "cuda" else value
+class CudaIsElsewhere(TorchFunctionMode):
+    """Sends `device="cuda"`, `.to("cuda")` and `.cuda()` to another device."""
 
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
 
-class CudaIsTheCpu(TorchFunctionMode):
-    """Sends `device="cuda"`, `.to("cuda")` and `.cuda()` to the CPU."""
+    def _moved(self, value: Any) -> Any:
+        is_device = isinstance(value, torch.device) or (isinstance(value, str) and value.partition(":")[0] == "cuda")
+        return self._device if is_device and torch.device(value).type == "cuda" else value
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.Tensor.cuda, torch.Tensor.pin_memory):
             return args[0]
         if func in (torch.device, torch.amp._enter_autocast):  # A compiled graph enters autocast through the second.
             return func(*args, **(kwargs or {}))
-        keywords = {name: _on_cpu(value) for name, value in (kwargs or {}).items() if name != "pin_memory"}
-        return func(*map(_on_cpu, args), **keywords)
+        keywords = {name: self._moved(value) for name, value in (kwargs or {}).items() if name != "pin_memory"}
+        return func(*map(self._moved, args), **keywords)
 
 
 @functools.cache
-def pose_as_gpu() -> None:
-    """Makes tensors say that they are on a GPU, and sends to the CPU what is then meant for one."""
+def pose_as_gpu(device: torch.device = _CPU) -> None:
+    """Makes tensors say that they are on a GPU, and sends to `device` what is then meant for one."""
     torch.Tensor.is_cuda = property(lambda tensor: _caller() != "torch")  # type: ignore[assignment, misc]
     torch.cuda.synchronize = lambda device=None: None
-    torch._C._push_on_torch_function_stack(CudaIsTheCpu())
+    torch._C._push_on_torch_function_stack(CudaIsElsewhere(device))
 
 
 @functools.cache

@@ -20,7 +20,7 @@ from harness.errors import Failure, one_line
 from harness.runner import compilations, no_gpu
 from harness.runner.interpreter import semantics
 
-TARGET = GPUTarget("cuda", 90, 32)
+H100 = (9, 0)
 # The interpreter holds these as integers, and would do its arithmetic on those.
 _NARROW_FLOAT = re.compile(r"(?:[<x]|: )(bf16|f8E\w+)\b")
 
@@ -42,8 +42,11 @@ class Interpreted(Extension):
 class Driver:
     """Answers what Triton asks of a GPU before a launch."""
 
+    def __init__(self, capability: tuple[int, ...]) -> None:
+        self._target = GPUTarget("cuda", 10 * capability[0] + capability[1], 32)
+
     def get_current_target(self) -> GPUTarget:
-        return TARGET
+        return self._target
 
     def get_current_device(self) -> int:
         return 0
@@ -108,8 +111,12 @@ def _tie(tuner: Autotuner, call: Callable[[], Any], quantiles: Any) -> list[floa
     return [1.0] * len(quantiles)
 
 
-def install() -> None:
-    triton.runtime.driver.set_active(Driver())
+def install(ahead_for: tuple[int, ...] | None) -> None:
+    """`ahead_for` is as in `Load`. If it is set, a launch only fills Triton's cache."""
+    triton.runtime.driver.set_active(Driver(ahead_for or H100))
     run = JITFunction.run
-    JITFunction.run = lambda *arguments, **keywords: _launch(run, *arguments, **keywords)
-    Autotuner.do_bench = _tie
+
+    def launch(*arguments: Any, warmup: bool, **keywords: Any) -> Any:
+        return _launch(run, *arguments, warmup=warmup or ahead_for is not None, **keywords)
+
+    JITFunction.run, Autotuner.do_bench = launch, _tie

@@ -3,8 +3,13 @@
 import textwrap
 
 import pytest
+import torch
 
 from harness import evaluate
+from harness.evaluation import judged, messages
+from harness.judge.messages import BuildRequest, End
+from harness.options import Options
+from harness.problem.locate import Job
 
 pytest.importorskip("triton")
 
@@ -84,6 +89,17 @@ def test_a_tensor_descriptor(judge_tile):
     head = "triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device='cuda'))"
     record = judge_tile("x", body, head)
     assert record.status == "correct", record.message
+
+
+def test_a_build_ahead_compiles_what_the_first_call_would(write, tmp_path, device):
+    solution = write("s.py", SOLUTION.format(head="", body="", launch=LAUNCH))
+    environment = {"TRITON_CACHE_DIR": str(tmp_path / "cache")}
+    job = Job("p", write("p.py", PROBLEM.format("x")), (solution,), environment=environment)
+    capability = torch.cuda.get_device_capability() if device == "cuda" else (9, 0)
+    list(messages("builder", BuildRequest(job, Options(device="cpu"), capability), End))
+    built = list(tmp_path.rglob("*.cubin"))
+    (verdict,) = judged(job, Options(device=device, timing=False, stress=False))
+    assert verdict.record.status == "correct" and len(built) == 1 and list(tmp_path.rglob("*.cubin")) == built
 
 
 def test_python_that_only_the_interpreter_would_take_does_not_compile(judge_tile):
