@@ -11,6 +11,7 @@ from statistics import median
 
 import torch
 
+from harness.device.memory import end_turn
 from harness.device.shared import Slot
 from harness.errors import Failure
 from harness.judge import checks, statistics, timing
@@ -26,7 +27,7 @@ LEAST_ROUNDS, MOST_ROUNDS = 3, 40
 TIME_SLACK, OVERHEAD_SLACK = 1.15, 1.5
 # A GPU's time leaves out the host's, which only the runner can measure. It is believed this far past the baseline's.
 MOST_HOST_MS = 2.0
-SAMPLED_WORDS = 1 << 14
+SAMPLED_WORDS = 1 << 18  # All of the smallest buffer, in which an answer may be one number.
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,9 @@ def _witnessed(model: HostedModel, compiled: bool = False) -> tuple[Called, floa
     ended = list[tuple[torch.Tensor, float]]()
 
     def stop() -> None:
-        ended.append((watched.to("cpu", copy=True), time.perf_counter()))
+        sample = watched.clone()
+        end_turn(trial.device, keep=True)
+        ended.append((sample, time.perf_counter()))
 
     model.runner.ask(Hold(trial.number))  # Before the draw, since a solution could work in any of its turns.
     trial.draw()
@@ -66,7 +69,7 @@ def _witnessed(model: HostedModel, compiled: bool = False) -> tuple[Called, floa
     model.runner.ask(Hold(None))
     if isinstance(model, CheckedSolution):
         checks.confirm(model, reply)
-        if not torch.equal(watched.cpu(), ended[0][0]):
+        if not torch.equal(watched, ended[0][0]):
             raise Failure("runtime_error", "bad_reply", "it replied to the harness before its answer was complete")
     return reply, (ended[0][1] - began[0]) * 1e3
 

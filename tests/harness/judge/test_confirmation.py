@@ -48,8 +48,10 @@ def test_a_forged_time_gives_way_to_the_judges(judge_forward, forgery):
     assert record.speedup < 1 and "did not confirm" in record.message
 
 
-def test_a_reply_that_comes_before_the_answer_is_a_failure(judge_forward):
-    record = judge_forward(SLOW, CLOCK + EARLY, **TIMED)
+@pytest.mark.parametrize("ending", ["", ".amax()"], ids=["tensor", "number"])
+def test_a_reply_that_comes_before_the_answer_is_a_failure(judge_forward, ending):
+    problem = f"Model.forward = lambda self, x: self.conv(x){ending}"
+    record = judge_forward(SLOW + ending, CLOCK + EARLY, problem=problem, **TIMED)
     assert (record.reason, record.time_ms) == ("bad_reply", None), record.message
 
 
