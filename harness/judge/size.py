@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ MOST_EMULATED_ELEMENTS, MOST_EMULATED_FLOPS = 1 << 24, 2e9
 MOST_CPU_ELEMENTS, MOST_CPU_FLOPS = 1 << 28, 3e10
 # For each FLOP and each element of the reference's operators. A wasteful kernel with many barriers takes less.
 SLOWEST_EMULATION_SECONDS = 2e-6
+SLOWEST_INTERPRETER_SECONDS = 1e-3  # Triton's takes tens of microseconds for an operation on a single value.
 MOST_OPERATORS = 3000
 SURELY_SMALL = 1 << 18  # A call with no values makes PyTorch import its compiler, which takes longer than such a case.
 
@@ -29,13 +30,17 @@ SURELY_SMALL = 1 << 18  # A call with no values makes PyTorch import its compile
 class _Bounded(WorkCounter):
     """Ends a call whose operators are too many, as a recurrent layer's are. Each takes a millisecond with no values."""
 
-    operators = 0
+    def __init__(self, shapes: list[torch.Size]) -> None:
+        super().__init__()
+        self.operators, self._shapes = 0, shapes
 
     def __torch_dispatch__(self, *arguments: Any, **keywords: Any) -> Any:
         self.operators += 1
         if self.operators > MOST_OPERATORS:
             raise UsageError("the reference has too many operators to count")
-        return super().__torch_dispatch__(*arguments, **keywords)
+        result = super().__torch_dispatch__(*arguments, **keywords)
+        self._shapes += [tensor.shape for tensor in models.tensors_in(result)]
+        return result
 
 
 @dataclass
@@ -46,6 +51,7 @@ class Size:
     weights: int = 0
     nbytes: int | None = None  # Of all three.
     work: WorkCounter | None = None
+    shapes: list[torch.Size] = field(default_factory=list)  # Of the inputs, the weights and each operator's results.
 
     @property
     def stalls_a_cpu(self) -> bool:
@@ -64,7 +70,8 @@ def size_of(problem: Problem, run: Run, options: Options, least: int = SURELY_SM
             weights = models.tensors_in(dict(model.state_dict()))
             size.weights = sum(tensor.numel() for tensor in weights)
         if size.elements + size.weights >= least:
-            with _Bounded() as size.work:
+            size.shapes = [tensor.shape for tensor in (*models.tensors_in(inputs), *weights)]
+            with _Bounded(size.shapes) as size.work:
                 outputs, _ = problem.call(model, inputs)
             size.elements += sum(y.numel() for y in outputs)
             size.nbytes = sum(tensor.nbytes for tensor in (*models.tensors_in(inputs), *outputs, *weights))
@@ -78,15 +85,17 @@ def too_large_to_emulate(problem: Problem, run: Run, size: Size) -> bool:
 
 def require_emulable(problem: Problem, run: Run, size: Size) -> None:
     if too_large_to_emulate(problem, run, size):
-        raise Failure("not_judged", "too_large", f"the case {run.case} is too large to emulate: it needs a GPU")
+        message = f"the case {run.case} is too large to emulate: it needs a GPU, or --shrink"
+        raise Failure("not_judged", "too_large", message)
 
 
-def most_emulated_seconds(problem: Problem, run: Run, options: Options) -> float:
+def most_emulated_seconds(problem: Problem, run: Run, options: Options, interpreted: bool) -> float:
     """Returns the most that one call of a right solution may take under emulation."""
     size = size_of(problem, run, options, least=0)
     if not size.work or size.nbytes is None:
         return math.inf
-    return max(size.work.work, problem.flops(run.case) or 0) * (3 if run.backward else 1) * SLOWEST_EMULATION_SECONDS
+    rate = SLOWEST_INTERPRETER_SECONDS if interpreted else SLOWEST_EMULATION_SECONDS
+    return max(size.work.work, problem.flops(run.case) or 0) * (3 if run.backward else 1) * rate
 
 
 def main(parent: Parent) -> None:

@@ -1,6 +1,7 @@
 """Serves the judge's requests for one solution or baseline."""
 
 import gc
+import importlib.util
 import os
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,7 @@ from harness.device.memory import end_turn, open_device
 from harness.errors import MACHINE_FAULT, MachineFault
 from harness.problem.source import run_module, used_files
 from harness.process.channel import Parent
-from harness.runner import allocator, baselines, kernelbench, no_gpu, sandbox, triton_builds
+from harness.runner import allocator, baselines, kernelbench, language_builds, no_gpu, sandbox, triton_builds
 from harness.runner.calls import Caller
 from harness.runner.faults import classify, emulated_fault
 from harness.runner.files import report_files
@@ -26,6 +27,7 @@ from harness.runner.requests import (
     Construct,
     Drop,
     Forward,
+    Hold,
     KernelBenchCheck,
     Load,
     Precompile,
@@ -43,6 +45,7 @@ class Runner:
         self.factory: Any = None
         self.reference: dict[str, Any] = {}  # Its names, if the solution was run in its namespace.
         self.instances: dict[int, Instance] = {}
+        self.holds_memory = False
         JOURNAL.notify = self._notify
         loader.install()
         if self.device.type != "cuda":
@@ -66,6 +69,10 @@ class Runner:
                 self.instances[request.model].load(request)
             case Drop():
                 self._drop(request.model)
+            case Hold():
+                self.holds_memory = request.model is not None
+                if request.model is not None:
+                    self.caller.reserve(self.instances[request.model])
             case Precompile():
                 return Precompiled(precompile(request, self.factory, self.baseline, self.device))
             case KernelBenchCheck():
@@ -95,13 +102,26 @@ class Runner:
             if request.ahead_for:
                 no_gpu.build_for(request.ahead_for)
         if not request.baseline and any(b"triton" in text for text in used_files(request.path, None).values()):
-            triton_builds.watch()
+            self._prepare_triton(request.ahead_for)
+        if not request.baseline:
+            language_builds.watch(self.device.type == "cuda")
         baselines.configure(request.baseline, self.device)
         name = "Model" if request.baseline else "ModelNew"
+        for module in request.surroundings.imports:
+            importlib.import_module(module)
         if request.surroundings.namespace:
             self.reference = vars(run_module(request.surroundings.namespace, "kernelgauge_reference"))
         self.factory = getattr(run_module(request.path, "kernelgauge_entry", self.reference), name, None)
         return Loaded(callable(self.factory))
+
+    def _prepare_triton(self, ahead_for: tuple[int, ...] | None) -> None:
+        triton_builds.watch()
+        if self.device.type != "cuda" and importlib.util.find_spec("triton"):
+            from harness.runner.interpreter import launches
+
+            launches.install(ahead_for)
+            if ahead_for is not None:  # A launcher often asserts that its tensors are on a GPU.
+                no_gpu.pose_as_gpu(self.device)
 
     def _construct(self, request: Construct) -> Constructed:
         self._drop(request.model)
@@ -151,7 +171,7 @@ def main(parent: Parent) -> None:
         reply: Reply | Failed
         try:
             reply = replace(runner.handle(request), builds=_build_report())
-            runner.caller.cache_is_cold |= end_turn(runner.device)
+            runner.caller.cache_is_cold |= end_turn(runner.device, keep=runner.holds_memory)
         except BaseException as error:
             failure = classify(error, runner.caller.source, runner.device)
             reply = Failed(failure.status, failure.reason, failure.message)
