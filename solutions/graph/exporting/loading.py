@@ -18,23 +18,27 @@ from solutions.ops.repertoire import Repertoire
 from solutions.replay import native
 from solutions.runtime import kernel, store, torch_private
 
-# The parts of a target that machine code is bound to. An H100 and an H200 agree in all of them.
-BINDING = "torch", "system", "machine"
+# Inductor builds its host code for the CPU at hand. Each of these also runs the code of the ones that it lists.
+OLDER_CPUS = {"x86_64 AVX512": ("x86_64 AVX2", "x86_64 DEFAULT"), "x86_64 AVX2": ("x86_64 DEFAULT",)}
 
 
 def target_of(device: torch.device) -> dict[str, Any]:
     """Describes what a model is exported for, in the form that JSON gives back."""
     capability, *sizes = machine_of(device)[:3]
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-    features = "" if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
     return {
         "torch": str(torch.__version__),
-        "system": os.uname().machine,
-        "machine": [device.type, *capability, *sizes, features],
+        "cpu": f"{os.uname().machine} {torch.backends.cpu.get_cpu_capability()}",
+        "machine": [device.type, *capability, *sizes],  # An H100 and an H200 agree in this.
         "name": name,
         "python": sys.implementation.cache_tag,
         "release": store.release(),
     }
+
+
+def _described(target: Mapping[str, Any]) -> str:
+    _, major, minor, multiprocessors, _ = target["machine"]
+    return f"{target['name']} (sm_{major}{minor}, {multiprocessors} multiprocessors) beside a CPU with {target['cpu']}"
 
 
 def _device_for(path: object, wanted: Mapping[str, Any], device: torch.device | str | None) -> torch.device:
@@ -45,8 +49,8 @@ def _device_for(path: object, wanted: Mapping[str, Any], device: torch.device | 
     device = torch.empty(0, device=device).device
     if wanted["torch"] != (own := target_of(device))["torch"]:
         raise ValueError(f"{path} needs torch {wanted['torch']}, and this is {own['torch']}: install that, or {remedy}")
-    if any(wanted[part] != own[part] for part in BINDING):
-        theirs, ours = (f"{each['name']} {each['machine'][1:]} on {each['system']}" for each in (wanted, own))
+    if wanted["machine"] != own["machine"] or wanted["cpu"] not in (own["cpu"], *OLDER_CPUS.get(own["cpu"], ())):
+        theirs, ours = map(_described, (wanted, own))
         raise ValueError(f"{path} was exported for {theirs}, and this is {ours}: {remedy}")
     return device
 
