@@ -136,8 +136,11 @@ struct RunningCensus {
 template <class Tile>
 using CensusOf = std::conditional_t<std::is_pointer_v<decltype(Tile::part)>, RunningCensus<Tile>, Census<Tile>>;
 
-// A tile with running totals holds values that have been rounded to T already.
+// A tile with running totals holds values that have been rounded to T already, unless they were interpolated.
 template <class Element, class Tile>
 __device__ __forceinline__ float rounded_sum(const Tile& t, float sum) {
-  return std::is_pointer_v<decltype(t.part)> && std::is_same_v<Element, T> ? sum : rounded<Element>(sum);
+#ifndef KG_RESAMPLES
+  if constexpr (std::is_pointer_v<decltype(t.part)> && std::is_same_v<Element, T>) return sum;
+#endif
+  return rounded<Element>(sum);
 }

@@ -37,7 +37,7 @@ class Pooling(NamedTuple):
     A maximum's *choices* are the numbers of the taps that won. They are integers, in the layout of the small side.
     """
 
-    kind: Literal["average", "uneven", "maximum"]
+    kind: str  # "average", "uneven", "maximum", or the mode of an interpolation.
     count_include_pad: bool = True
     divisor: int | None = None
     choices: Literal["", "written", "read"] = ""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from solutions.geometry import Size, example_of, factors_in, filled, machine_of
-from solutions.graph.candidates import elementwise, folding
+from solutions.graph.candidates import elementwise, folding, resampling
 from solutions.graph.candidates.bias import with_late_bias
 from solutions.graph.candidates.blocks import Candidate, check, is_convolution, is_in_memory
 from solutions.graph.candidates.regions import IDENTITIES
@@ -19,6 +19,7 @@ from solutions.graph.canonical.decompositions import simplify
 from solutions.graph.capture import meetings
 from solutions.graph.choice import alternatives, ranking, timing
 from solutions.graph.choice.elementwise import choose as choose_pass
+from solutions.graph.choice.elementwise import choose_resampling
 from solutions.graph.nodes import pools
 from solutions.graph.nodes.editing import (
     VIEWS,
@@ -43,6 +44,7 @@ from solutions.ops.fused import FUSED
 from solutions.ops.max_pooling import POOLING
 from solutions.ops.operator import layer_of
 from solutions.ops.repertoire import Repertoire
+from solutions.ops.resampling import RESAMPLE
 from solutions.runtime import Plan, planner, selection, torch_private
 from solutions.runtime.contest import Contest
 from solutions.runtime.plan import C_TYPES
@@ -89,7 +91,7 @@ def _describe(candidate: Candidate, plans: list[Plan]) -> str:
 def _ends_chains(node: fx.Node) -> bool:
     if pads_space(node):
         return all(map(_ends_chains, node.users))
-    return node.op == "output" or node.target in (FUSED, CONCATENATED) or is_convolution(node)
+    return node.op == "output" or node.target in (FUSED, CONCATENATED, RESAMPLE) or is_convolution(node)
 
 
 def _left(title: Note, reason: object) -> Note:
@@ -188,12 +190,27 @@ def _pool(node: Any, found: Rewritten, device_type: str) -> None:
         (editor := Editor(node)).replace(result, editor.call(own.forward, x, *own.values(arguments)))
 
 
+def _take(node: fx.Node, candidate: Candidate, choice: planner.Choice, found: Rewritten, label: str) -> None:
+    """Splices in a block that has no convolution, and so no contest."""
+    found.plans.extend(plans := filled(candidate.block).plans(choice))
+    found.notes.append(Note(None, f"{label}: {_describe(candidate, plans)}"))
+    found.blocks.append(splicing.splice(node, candidate, planner.pick_of(choice)))
+
+
 def _pass(node: fx.Node, found: Rewritten, stored: Collection[fx.Node]) -> None:
     candidate = elementwise.candidate(node, stored)
     choice = choose_pass(candidate, value_of(candidate.region.root).device)
-    found.plans.extend(plans := filled(candidate.block).plans(choice))
-    found.notes.append(Note(None, f"{_label_of(candidate.region.root)}: {_describe(candidate, plans)}"))
-    found.blocks.append(splicing.splice(node, candidate, planner.pick_of(choice)))
+    _take(node, candidate, choice, found, _label_of(candidate.region.root))
+
+
+def _resampling(node: Any, found: Rewritten, device_type: str) -> None:
+    try:
+        if (device := value_of(node).device).type != device_type:
+            raise Refused("we have no kernel for its device")
+        _take(node, *choose_resampling(resampling.candidates(node), device), found, _label(node))
+    except Refused:
+        resampling.give_back(node)
+        tidy(node.graph)
 
 
 def _passes(graph: fx.Graph, found: Rewritten, device_type: str) -> None:
@@ -226,8 +243,11 @@ def rewrite(graph: fx.Graph, device_type: str) -> Rewritten:
         _mark_recomputed(graph, gradients)
     elif any(map(is_convolution, graph.nodes)):
         share_buffers(graph, device_type)
-    for node in [node for node in graph.nodes if is_convolution(node) and value_of(node).device.type == device_type]:
-        _convolution(node, found, OF_INPUT if node in gradients else AGAIN if gradients else "")
+    for node in [node for node in graph.nodes if is_convolution(node) or node.target is RESAMPLE]:
+        if node.target is RESAMPLE:
+            _resampling(node, found, device_type)
+        elif value_of(node).device.type == device_type:
+            _convolution(node, found, OF_INPUT if node in gradients else AGAIN if gradients else "")
     for node in graph.find_nodes(op="call_function", target=BACKWARD):
         if value_of(node.args[0]).device.type == device_type:
             _backward(node, found)

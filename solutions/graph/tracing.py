@@ -9,7 +9,7 @@ from torch import fx
 
 from solutions.geometry import Refused
 from solutions.graph.canonical import decompositions, instances, layouts, masks, padding
-from solutions.graph.capture import captured, joint, meetings, strided
+from solutions.graph.capture import captured, interpolation, joint, meetings, strided
 from solutions.graph.choice import saving
 from solutions.graph.nodes.editing import aten
 from solutions.runtime import torch_private
@@ -48,7 +48,8 @@ class Traced:
         if compiles and captured.has_gradients(module.graph):
             table = table | torch_private.max_pools_that_save_bytes()
         try:
-            self.run = torch_private.traced_to_aten(module, examples, self._take, self._partition, table)
+            with interpolation.kept_whole(module):
+                self.run = torch_private.traced_to_aten(module, examples, self._take, self._partition, table)
         except Exception as error:
             if self._partitions or torch_private.restarts_dynamo(error):
                 raise

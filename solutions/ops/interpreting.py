@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from solutions.epilogue.chain import ACROSS, WORDS, Chain
 from solutions.geometry import Layout
-from solutions.ops import stand_ins
+from solutions.ops import resampling, stand_ins
 from solutions.ops.block import Block, Pool, as_rows
 from solutions.ops.elementwise import Elementwise
 from solutions.ops.weight_gradient import WeightGradient
@@ -79,7 +79,9 @@ def by_pytorch(block: Block, x: Tensor, weight: Tensor, bias: Any, *further: Ten
     pairs = zip(further, block.given, strict=False)
     operands = (t if Layout.of(t).has_strides_of(traced) else traced.empty(t).copy_(t) for t, traced in pairs)
     with torch.autocast(x.device.type, enabled=False):
-        if isinstance(block, Elementwise):
+        if isinstance(block, resampling.Resampling):
+            y = resampling.by_pytorch(x.float(), block.target.size[2:], block.arguments.kind)
+        elif isinstance(block, Elementwise):
             y = x.new_zeros(()).expand(as_rows(block.target).size)
         else:
             y = _products(block, _kept(block.prologue, x, operands).to(block.dtype), weight, bias)

@@ -26,10 +26,11 @@ from solutions.kernels.depthwise import norm
 from solutions.kernels.pointwise import product
 from solutions.kernels.pool.maximum import MAX_GENERAL, MAX_STENCIL
 from solutions.ops import summed_taps
+from solutions.ops.block import Block, as_rows
 from solutions.ops.elementwise import Elementwise
 from solutions.ops.families import FAMILIES
-from solutions.ops.fused import Block, as_rows
 from solutions.ops.operator import layer_of
+from solutions.ops.resampling import Resampling
 from solutions.ops.weight_gradient import WeightGradient
 from solutions.replay import cast
 from solutions.runtime import RATES, planner
@@ -68,7 +69,7 @@ def parts(machine, dtype):
 
 
 def plans(machine, dtype):
-    """Returns one plan for each file."""
+    """Returns one plan for each file, and one that interpolates."""
     found = [
         part.plan if hasattr(part, "given") else next(iter(part.variants())).plan() for part in parts(machine, dtype)
     ]
@@ -81,13 +82,19 @@ def plans(machine, dtype):
     chain = Chain((Step("value"), Step("operand")), (rows,), None, ((1, rows),), ((1, "moments"),))
     block = Elementwise(Arguments("elementwise"), rows.dtype, *[rows.layout] * 4, chain)
     found += [planner.choose(replace(block.layer(torch.device("cpu")), machine=machine), block.families).offer.plan()]
+    sides = [dense((2, 24, n, n, n), dtype != "float32") for n in (4, 8)]
+    chain = Chain(kept=None, outputs=((0, Strided(as_rows(sides[1]), rows.dtype)),))
+    block = Resampling(Arguments("linear"), rows.dtype, sides[0], sides[0], sides[1], sides[1], chain)
+    resampling = planner.choose(replace(block.layer(torch.device("cpu")), machine=machine), block.families).offer.plan()
     tables = summed_taps.tables_of([FoldedAxis([range(2), range(1, 3)])])
     found += [summed_taps.plan(dense((8, 4, 3), False), getattr(torch, dtype), machine, tables)]
-    return {plan.file: plan for plan in reversed(found) if plan}
+    return {plan.file: plan for plan in reversed(found) if plan} | {"kernels/elementwise/resampling.cuh": resampling}
 
 
 def test_the_plans_cover_every_file_and_the_estimates_every_table_of_rates():
-    assert set(plans(H100, "float32")) == {str(path.relative_to(ROOT)) for path in ROOT.glob("**/*.cu")}
+    assert {plan.file for plan in plans(H100, "float32").values()} == {
+        str(path.relative_to(ROOT)) for path in ROOT.glob("**/*.cu")
+    }
     assert {id(part.rates) for part in parts(H100, "float32")} >= set(map(id, RATES.values()))
 
 

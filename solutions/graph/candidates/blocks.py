@@ -34,10 +34,11 @@ from solutions.ops.concatenation import CONCATENATED, PART
 from solutions.ops.convolution import DENSE, DEPTHWISE, TRANSPOSED
 from solutions.ops.fused import FUSED
 from solutions.ops.max_pooling import POOLING
+from solutions.ops.resampling import RESAMPLE
 from solutions.runtime.plan import C_TYPES
 
 OURS = {each.forward: each for each in (DENSE, DEPTHWISE, TRANSPOSED)}
-_STORING = {FUSED, PART, CONCATENATED, *(each.forward for each in POOLING.values())}
+_STORING = {FUSED, RESAMPLE, PART, CONCATENATED, *(each.forward for each in POOLING.values())}
 ABILITIES = "pools", "pool", "across", "channel totals", "totals", "elementwise"
 # Each is given up in turn. The pools get a second chance, for a layer with more channels than a tile holds.
 RUNGS = [ABILITIES[first:] for first in range(len(ABILITIES) + 1)]

@@ -123,7 +123,7 @@ class Region:
                 later.add(node)
         if not (rounded := roundings({node: held.dtype for node, held in self.held.items()}, self.left, self.totals)):
             return self
-        settled = Region(self.root, self.grid, self.probe, self.dtype, self.scale, rounded)
+        settled = type(self)(self.root, self.grid, self.probe, self.dtype, self.scale, rounded)
         for node in joined:
             settled._join(node, abilities, waits=False)
         settled.left = self.left

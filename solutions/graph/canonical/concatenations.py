@@ -32,10 +32,11 @@ from solutions.graph.nodes.lowering import LOWERINGS
 from solutions.graph.nodes.rounding import HALVES, IDENTITIES
 from solutions.graph.nodes.slices import STRIDED, owner_of
 from solutions.ops.concatenation import CONCATENATED, PART
+from solutions.ops.resampling import RESAMPLE
 
 SECTOR = 32  # Bytes. A kernel that wrote a part of one would have it read first.
 STEPS = {*LOWERINGS, *IDENTITIES, *RESHAPES}
-LAYERS = {aten.convolution, *pools.KINDS}
+LAYERS = {aten.convolution, RESAMPLE.overloadpacket, *pools.KINDS}
 STORING = {*LAYERS, aten.cat, aten.mm, aten.addmm, aten.bmm}
 
 

@@ -19,6 +19,7 @@ from solutions.graph.nodes.passes import BACKWARD
 from solutions.graph.nodes.rounding import IDENTITIES, MOMENTS
 from solutions.graph.nodes.slices import SPLITS, STRIDED, owner_of
 from solutions.graph.nodes.values import Value, fake_of
+from solutions.ops.resampling import RESAMPLE
 
 LEAST_CHANNELS, CHANNEL_UNIT = 16, 8  # With others, a position's channels are no whole vectors.
 _OTHERS = """
@@ -29,7 +30,7 @@ _OTHERS = """
     _native_batch_norm_legit_no_training sym_size
 """
 INDIFFERENT = {*LOWERINGS, *IDENTITIES, *VIEWS, *SPLITS, *MOMENTS, *pools.KINDS, *pools.REDUCTIONS}
-INDIFFERENT |= {getattr(aten, name) for name in _OTHERS.split()}
+INDIFFERENT |= {RESAMPLE.overloadpacket, *(getattr(aten, name) for name in _OTHERS.split())}
 
 
 def is_indifferent(node: Any) -> bool:

@@ -1,11 +1,14 @@
 """Decides which passes over memory run our kernel. PyTorch's compiler keeps those that it does as well."""
 
+from collections.abc import Iterable
+
 import torch
 
 from solutions.geometry import filled
 from solutions.graph.candidates.blocks import Candidate
 from solutions.graph.nodes.editing import Refused
 from solutions.ops.block import as_rows
+from solutions.ops.resampling import GRADIENT
 from solutions.runtime import planner
 
 LEAST_SHARE = 0.75  # Of the kernel's loads that must be of use.
@@ -26,3 +29,18 @@ def choose(candidate: Candidate, device: torch.device) -> planner.Choice:
     if not choice or choice.offer.useful_share < LEAST_SHARE:  # type: ignore[attr-defined]
         raise Refused("its tensors lie in different ways, or in short rows")
     return choice
+
+
+def choose_resampling(candidates: Iterable[Candidate], device: torch.device) -> tuple[Candidate, planner.Choice]:
+    """In channels first, ours has no vectors to load. It still saves a pass for a part or a total.
+
+    It takes any gradient, which PyTorch would add up with atomics, in an order that changes.
+    """
+    for each in candidates:
+        block = filled(each.block)
+        gains = block.first.totals or any(stored.part for stored in each.region.results)
+        if not (block.target.channels_last or gains or block.arguments.kind.endswith(GRADIENT)):
+            raise Refused("it is as quick in PyTorch's compiler")
+        if choice := next(planner.choices(block.layer(device), block.families), None):
+            return each, choice
+    raise Refused("it is too large")

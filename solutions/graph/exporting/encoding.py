@@ -9,12 +9,11 @@ from solutions.geometry import Arguments, Layout, Size, Summing, Window
 from solutions.geometry.sizes import Factor
 from solutions.ops.block import Block, Pool
 from solutions.ops.elementwise import Elementwise
+from solutions.ops.resampling import Resampling
 from solutions.runtime.planner import Pick
 
-RECORDS: dict[str, Any] = {
-    each.__name__: each
-    for each in (Arguments, Block, Chain, Elementwise, Factor, Layout, Pick, Pool, Step, Strided, Summing, Window)
-}
+_PARTS = Arguments, Chain, Factor, Layout, Pick, Pool, Step, Strided, Summing, Window
+RECORDS: dict[str, Any] = {each.__name__: each for each in (Block, Elementwise, Resampling, *_PARTS)}
 DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 
 

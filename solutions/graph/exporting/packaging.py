@@ -55,11 +55,11 @@ def export(model: nn.Module, example_inputs: Any, path: str | os.PathLike[str], 
     if path.is_dir():
         raise IsADirectoryError(f"path must name a file, but {path} is a folder")
     with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as scratch, torch.no_grad():
-        traced = program.traced(model, arguments, keywords, dynamic_shapes)
+        traced = program.traced(model, arguments, keywords, dynamic_shapes, fuses := bool(compiling.device_type(state)))
         inputs, found = list(program.inputs_of(traced, tensors)), program.Rewritten({}, [], {}, 0)
         try:
             with torch_private.without_autocast():
-                found = program.rewritten(traced, inputs, device) if compiling.device_type(state) else found
+                found = program.rewritten(traced, inputs, device) if fuses else found
         except Refused as why:
             raise ValueError(f"the model cannot be exported for these inputs, since {why}") from None
         libraries = _libraries(found.plans, device.type == "cuda")

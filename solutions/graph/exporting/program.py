@@ -1,5 +1,6 @@
 """Takes a model through `torch.export`, and rewrites that program's graph as `fuse` would."""
 
+import contextlib
 import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from solutions.geometry import Refused
 from solutions.graph import building
 from solutions.graph.candidates.blocks import is_convolution
 from solutions.graph.canonical import decompositions
-from solutions.graph.capture import meetings, strided
+from solutions.graph.capture import interpolation, meetings, strided
 from solutions.graph.exporting.encoding import encoded
 from solutions.graph.exporting.inputs import Input, Open
 from solutions.graph.nodes.editing import Editor, aten, tidy_all
@@ -32,10 +33,13 @@ class Rewritten(NamedTuple):
     layers: int
 
 
-def traced(model: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], dynamic_shapes: Any) -> Any:
+def traced(
+    model: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], dynamic_shapes: Any, fuses: bool
+) -> Any:
     """Returns a program in the operators that the backend of `torch.compile` gets."""
     program = torch.export.export(model, arguments, keywords, dynamic_shapes=dynamic_shapes)
-    program = program.run_decompositions(torch_private.composite_decompositions() | decompositions.table())
+    with interpolation.kept_whole(program.graph_module) if fuses else contextlib.nullcontext():
+        program = program.run_decompositions(torch_private.composite_decompositions() | decompositions.table())
     if written := sorted(program.graph_signature.user_inputs_to_mutate.values()):
         raise ValueError(f"the model writes to its input {', '.join(written)}: have it work on a clone")
     for node in program.graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):

@@ -11,6 +11,9 @@ using plan::kMostThreads;   // Of a block.
 using plan::kVector;        // Its elements.
 
 #include "epilogue/visitor.cuh"
+#ifdef KG_RESAMPLES
+#include "kernels/elementwise/resampling.cuh"
+#endif
 
 namespace {
 
@@ -27,6 +30,9 @@ struct Params {
   Visitor visitor;
   int channels, positions, across, along, piece;
   Divisor closest, channel_blocks, pieces;
+#ifdef KG_RESAMPLES
+  Resampler<kChannels> resampler;
+#endif
 };
 
 __global__ void __launch_bounds__(kMostThreads, 2) elementwise_walk(const Params p) {
@@ -46,10 +52,15 @@ __global__ void __launch_bounds__(kMostThreads, 2) elementwise_walk(const Params
       const int own = done + i / kInRow * step;
       return Cell{n, start + (own < length ? own : done) + i % kInRow, own < length || i < kInRow};
     };
-    float unused = 0;
+    float values[Shape::kCells][kChannels] = {};
+#ifdef KG_RESAMPLES
+#pragma unroll
+    for (int i = 0; i < Shape::kCells; ++i)
+      p.resampler.make(values[i], n, c, cell(i - i % kInRow).position, i % kInRow);
+#endif
     p.visitor.visit<Shape>(
         cell, [&](int j) KG_INLINE { return Channel{c + j, true}; },
-        [&](int, int) KG_INLINE -> float& { return unused; }, &totals);
+        [&](int i, int j) KG_INLINE -> float& { return values[i][j]; }, &totals);
   }
   if constexpr (Fused::kTotals > 0) {
     __shared__ float room[Totals::kRoomWords];
@@ -61,17 +72,21 @@ __global__ void __launch_bounds__(kMostThreads, 2) elementwise_walk(const Params
 }  // namespace
 
 KG_LAUNCHER launch(const Call* call, const Walk* s, const Operands* o, cudaStream_t stream) {
-  const Extent size = call->source.size;
-  const int channel_blocks = ceil_div(size.c, s->across * kChannels), pieces = ceil_div(size.w, s->piece);
-  const Params params{Visitor::of(call, o),
-                      int(size.c),
-                      int(size.w),
-                      int(s->across),
-                      int(s->along),
-                      int(s->piece),
-                      Divisor(kChannelsLast ? s->across : s->along),
-                      Divisor(channel_blocks),
-                      Divisor(pieces)};
+  const Extent size = call->target.size;
+  const int positions = size.d * size.h * size.w;
+  const int channel_blocks = ceil_div(size.c, s->across * kChannels), pieces = ceil_div(positions, s->piece);
+  Params params{Visitor::of(call, o),
+                int(size.c),
+                positions,
+                int(s->across),
+                int(s->along),
+                int(s->piece),
+                Divisor(kChannelsLast ? s->across : s->along),
+                Divisor(channel_blocks),
+                Divisor(pieces)};
+#ifdef KG_RESAMPLES
+  params.resampler = Resampler<kChannels>::of(call, o);
+#endif
   start<elementwise_walk>(size.n * channel_blocks * pieces, s->across * s->along, 0, stream, params);
   return launch_error();
 }

@@ -1,5 +1,6 @@
-"""Plans walk.cu. Its layer has one row of positions, and no weights."""
+"""Plans walk.cu. Its layer has no weights."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -37,13 +38,21 @@ class Tiling(Offer):
     walk: Walk
 
     @property
+    def batch(self) -> int:
+        return BATCH
+
+    @property
+    def positions(self) -> int:
+        return math.prod(self.layer.target.size[2:])
+
+    @property
     def fuses(self) -> bool:
         fusion = self.layer.fusion
         return not (fusion.across_channels or fusion.channel_totals or fusion.prologue or fusion.pool or fusion.strays)
 
     @property
     def partials(self) -> int:
-        return ceil_div(self.layer.source.size[-1], self.walk.piece)
+        return ceil_div(self.positions, self.walk.piece)
 
     @property
     def partials_last(self) -> bool:
@@ -52,7 +61,7 @@ class Tiling(Offer):
     @property
     def useful_share(self) -> float:
         """Short rows leave lanes idle, and a lane should load eight bytes or more."""
-        step, positions = self.walk.along * (1 if self.last else self.vector), self.layer.source.size[-1]
+        step, positions = self.walk.along * (1 if self.last else self.vector), self.positions
         return min(self.vector * self.layer.itemsize / 8, 1) * positions / round_up(positions, step)
 
     def clocks(self, r: Rates) -> float:
@@ -60,25 +69,29 @@ class Tiling(Offer):
         return moved / r.bytes_per_clock + r.launch
 
     def plan(self) -> Plan:
-        constants = {"kChannelsLast": self.last, "kVector": self.vector, "kBatch": BATCH, "kMostThreads": THREADS}
-        return Plan.of(self.layer, "kernels/elementwise/walk.cu", constants, self.walk)
+        constants = {"kChannelsLast": self.last, "kVector": self.vector, "kBatch": self.batch}
+        return Plan.of(self.layer, "kernels/elementwise/walk.cu", constants | {"kMostThreads": THREADS}, self.walk)
 
 
-def offers(layer: Layer) -> Iterator[Tiling]:
-    source, fusion = layer.source, layer.fusion
-    (samples, channels, *_, positions), last = source.size, not source.is_dense(False)
+def tilings(kind: type[Tiling], layer: Layer, vector: int) -> Iterator[Tiling]:
+    target, fusion = layer.target, layer.fusion
+    (samples, channels), positions, last = target.size[:2], math.prod(target.size[2:]), not target.is_dense(False)
     if 2 * max(channels, positions) >= INT32_LIMIT:
         return
-    vector = widest_vector(fusion.widest_item, channels if last else positions)
     columns, in_row = (channels // vector, 1) if last else (channels, vector)
     across = even_share(columns, MOST_ACROSS if last else THREADS // WARP)
     along = THREADS // across if last else min(THREADS // across // WARP * WARP, 2 * WARP)
     share = PLAIN if not fusion.partial_words else TOTALLING if fusion.streams > 2 else READING
-    wanted = source.elements // (vector * THREADS * share.blocks * layer.machine.multiprocessors)
+    wanted = target.elements // (vector * THREADS * share.blocks * layer.machine.multiprocessors)
     most = along * in_row * min(round_up(max(wanted, share.fewest), BATCH), share.most)
     walk = Walk(across, along, round_up(even_share(positions, most), along * in_row * BATCH))
     if samples * ceil_div(columns, across) * ceil_div(positions, walk.piece) < INT32_LIMIT:
-        yield Tiling(layer, last, vector, walk)
+        yield kind(layer, last, vector, walk)
+
+
+def offers(layer: Layer) -> Iterator[Tiling]:
+    size, last = layer.target.size, not layer.target.is_dense(False)
+    return tilings(Tiling, layer, widest_vector(layer.fusion.widest_item, size[1 if last else -1]))
 
 
 ELEMENTWISE = Family("elementwise", offers)
