@@ -1,7 +1,6 @@
 """Rewrites a traced graph, so that each convolution runs as a block and each pool that is left runs as our operator."""
 
 import contextlib
-import operator
 import os
 import sys
 from collections.abc import Collection
@@ -9,11 +8,11 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from solutions.geometry import Size, example_of, factors_in, filled, machine_of
-from solutions.graph.candidates import elementwise, folding, resampling
+from harness.build import dry_run
+from solutions.geometry import example_of, factors_in, filled, machine_of
+from solutions.graph.candidates import elementwise, folding, linear, resampling
 from solutions.graph.candidates.bias import with_late_bias
-from solutions.graph.candidates.blocks import Candidate, check, is_convolution, is_in_memory
-from solutions.graph.candidates.regions import IDENTITIES
+from solutions.graph.candidates.blocks import Candidate, candidates, check, is_convolution, is_in_memory
 from solutions.graph.canonical.concatenations import share_buffers
 from solutions.graph.canonical.decompositions import simplify
 from solutions.graph.capture import meetings
@@ -22,7 +21,6 @@ from solutions.graph.choice.elementwise import choose as choose_pass
 from solutions.graph.choice.elementwise import choose_resampling
 from solutions.graph.nodes import pools
 from solutions.graph.nodes.editing import (
-    VIEWS,
     Editor,
     Refused,
     fitted,
@@ -33,19 +31,19 @@ from solutions.graph.nodes.editing import (
     tidy,
     value_of,
 )
-from solutions.graph.nodes.padding import input_of, pads_space
+from solutions.graph.nodes.padding import input_of
 from solutions.graph.nodes.passes import BACKWARD, RECOMPUTED, WEIGHTS_ALONE, gradients_in
 from solutions.graph.nodes.values import fake_of
-from solutions.graph.report import Note, called_as
+from solutions.graph.notes import describe, input_label, label_of, left_to_pytorch
+from solutions.graph.report import Note
 from solutions.graph.splice import splicing
-from solutions.ops.concatenation import CONCATENATED, PART
+from solutions.ops.concatenation import PART
 from solutions.ops.families import FAMILIES
-from solutions.ops.fused import FUSED
 from solutions.ops.max_pooling import POOLING
 from solutions.ops.operator import layer_of
 from solutions.ops.repertoire import Repertoire
 from solutions.ops.resampling import RESAMPLE
-from solutions.runtime import Plan, planner, selection, torch_private
+from solutions.runtime import Plan, contest, planner, selection, torch_private
 from solutions.runtime.contest import Contest
 from solutions.runtime.plan import C_TYPES
 
@@ -67,43 +65,12 @@ class Rewritten(NamedTuple):
         return [each for each in undecided if each.times() is None]
 
 
-def _label(node: Any) -> str:
-    return _label_of(node.args[0])
-
-
-def _label_of(source: fx.Node) -> str:
-    x = value_of(source)
-    sizes = (f"{example}{'*' * isinstance(size, Size)}" for size, example in zip(x.shape, x.example, strict=True))
-    return f"on {'x'.join(sizes)} {str(x.dtype).removeprefix('torch.')}"
-
-
-def _describe(candidate: Candidate, plans: list[Plan]) -> str:
-    nodes = dict.fromkeys(
-        node.all_input_nodes[0] if node.target is operator.getitem else node for node in candidate.nodes
-    )
-    named = [name_of(node) for node in nodes if kind_of(node) not in (*VIEWS, *IDENTITIES, None)]
-    named += ["cat"] * any(stored.part for stored in candidate.region.results)
-    text = f"{', '.join(named)} became {' and '.join(dict.fromkeys(plan.name for plan in plans))}"
-    left = {f"{called_as(n)} ({why})": None for n, why in candidate.left.items() if not _ends_chains(n)}
-    return text + f"; left out: {', '.join(left)}" * bool(left)
-
-
-def _ends_chains(node: fx.Node) -> bool:
-    if pads_space(node):
-        return all(map(_ends_chains, node.users))
-    return node.op == "output" or node.target in (FUSED, CONCATENATED, RESAMPLE) or is_convolution(node)
-
-
-def _left(title: Note, reason: object) -> Note:
-    return title._replace(text=f"{title.text}: left to PyTorch ({reason})")
-
-
 def _convolution(node: Any, found: Rewritten, role: str) -> None:
-    title = Note(node.args[1], label := _label_of(input_of(node)), role)
+    title = Note(node.args[1], label := label_of(input_of(node)), role)
     try:
         check(node)
     except Refused as reason:
-        return found.notes.append(_left(title, reason))
+        return found.notes.append(left_to_pytorch(title, reason))
     with contextlib.suppress(Refused):
         (node,), _, how, *_ = alternatives.fold(node)
         label += f", {how}"
@@ -124,7 +91,7 @@ def _fuse(node: Any, found: Rewritten, title: Note, purpose: str = "") -> None:
         options = ranking.options(node)
     except Refused as reason:
         tidy(node.graph)
-        return found.notes.append(_left(own, reason))
+        return found.notes.append(left_to_pytorch(own, reason))
     if purpose != MEASURING and alternatives.rerun_seems_quicker(options[0]):
         try:
             copy = alternatives.rerun(options[0])
@@ -139,20 +106,34 @@ def _fuse(node: Any, found: Rewritten, title: Note, purpose: str = "") -> None:
 def _settle(node: fx.Node, options: list[ranking.Option], found: Rewritten, title: Note) -> None:
     if chosen := (verdict := timing.verdict_on(node, options)).option:
         plans = filled(chosen.candidate.block).plans(chosen.choice)
-        text = f"{title.text}: {_describe(chosen.candidate, plans)}"
+        text = f"{title.text}: {describe(chosen.candidate, plans)}"
         found.notes.append(title._replace(text=text, is_ours=True, saved_seconds=verdict.saved_seconds()))
         found.plans.extend(plans)
         found.blocks.append(splicing.splice(node, chosen.candidate, chosen.pick))
     else:
-        found.notes.append(_left(title, timing.reason_for(verdict)))
+        found.notes.append(left_to_pytorch(title, timing.reason_for(verdict)))
         tidy(node.graph)
     found.verdicts.append((found.notes[-1], verdict))
+
+
+def _linear(node: fx.Node, found: Rewritten) -> None:
+    """It runs our kernel only where the clock has found that quicker, which takes a chain."""
+    try:
+        node = linear.as_convolution(node)
+    except Refused:
+        return
+    with contextlib.suppress(Refused):
+        if next(candidates(node)).block.instructions:
+            title, options = Note(None, f"{input_label(node)}, as a linear layer"), ranking.options(node)
+            _settle(node, options, found, title)
+    if not torch_private.is_erased(node):
+        linear.give_back(node)
 
 
 def _backward(node: Any, found: Rewritten) -> None:
     """Takes what canonical/gradients.py has left of a convolution's backward pass."""
     mask = list(node.args[-1])
-    title = Note(node.args[2], _label(node), OF_WEIGHTS if mask[1] else OF_INPUT)
+    title = Note(node.args[2], input_label(node), OF_WEIGHTS if mask[1] else OF_INPUT)
     try:
         check(node)
         if mask != WEIGHTS_ALONE:
@@ -160,7 +141,7 @@ def _backward(node: Any, found: Rewritten) -> None:
         options = ranking.weight_options(node)
     except Refused as reason:
         tidy(node.graph)
-        return found.notes.append(_left(title, reason))
+        return found.notes.append(left_to_pytorch(title, reason))
     _settle(node, options, found, title)
 
 
@@ -185,7 +166,7 @@ def _pool(node: Any, found: Rewritten, device_type: str) -> None:
     y = own.describe(arguments, [fake_of(x)])
     choice = planner.choose(layer_of(arguments, layout_of(x), y, None, given.dtype, machine_of(given.device)), FAMILIES)
     if not (plan := choice.offer.plan()).general:
-        found.notes.append(Note(None, f"{_label(node)}: {name_of(node)} became {plan.name}"))
+        found.notes.append(Note(None, f"{input_label(node)}: {name_of(node)} became {plan.name}"))
         found.plans.append(plan)
         (editor := Editor(node)).replace(result, editor.call(own.forward, x, *own.values(arguments)))
 
@@ -193,21 +174,21 @@ def _pool(node: Any, found: Rewritten, device_type: str) -> None:
 def _take(node: fx.Node, candidate: Candidate, choice: planner.Choice, found: Rewritten, label: str) -> None:
     """Splices in a block that has no convolution, and so no contest."""
     found.plans.extend(plans := filled(candidate.block).plans(choice))
-    found.notes.append(Note(None, f"{label}: {_describe(candidate, plans)}"))
+    found.notes.append(Note(None, f"{label}: {describe(candidate, plans)}"))
     found.blocks.append(splicing.splice(node, candidate, planner.pick_of(choice)))
 
 
 def _pass(node: fx.Node, found: Rewritten, stored: Collection[fx.Node]) -> None:
     candidate = elementwise.candidate(node, stored)
     choice = choose_pass(candidate, value_of(candidate.region.root).device)
-    _take(node, candidate, choice, found, _label_of(candidate.region.root))
+    _take(node, candidate, choice, found, label_of(candidate.region.root))
 
 
 def _resampling(node: Any, found: Rewritten, device_type: str) -> None:
     try:
         if (device := value_of(node).device).type != device_type:
             raise Refused("we have no kernel for its device")
-        _take(node, *choose_resampling(resampling.candidates(node), device), found, _label(node))
+        _take(node, *choose_resampling(resampling.candidates(node), device), found, input_label(node))
     except Refused:
         resampling.give_back(node)
         tidy(node.graph)
@@ -232,22 +213,28 @@ def _nested(graph: fx.Graph) -> list[Note]:
     modules = graph.owning_module.modules() if graph.owning_module else ()
     inner = [each for each in modules if isinstance(each, fx.GraphModule) and each.graph is not graph]
     nodes = (node for each in inner for node in each.graph.nodes if is_convolution(node))
-    return [Note(None, f"{_label(node)}: left to PyTorch (it is inside a branch or a loop)") for node in nodes]
+    return [Note(None, f"{input_label(node)}: left to PyTorch (it is inside a branch or a loop)") for node in nodes]
 
 
 def rewrite(graph: fx.Graph, device_type: str) -> Rewritten:
     """Changes the graph in place. It leaves alone what lies on another type of device."""
     found = Rewritten([], [], [], [])
     simplify(graph)
+    convolves = any(map(is_convolution, graph.nodes))
     if gradients := gradients_in(graph):
         _mark_recomputed(graph, gradients)
-    elif any(map(is_convolution, graph.nodes)):
+    elif convolves:
         share_buffers(graph, device_type)
-    for node in [node for node in graph.nodes if is_convolution(node) or node.target is RESAMPLE]:
+    kinds = RESAMPLE, *linear.PRODUCTS * (convolves and not gradients)
+    for node in [node for node in graph.nodes if is_convolution(node) or node.target in kinds]:
         if node.target is RESAMPLE:
             _resampling(node, found, device_type)
-        elif value_of(node).device.type == device_type:
+        elif (device := value_of(node).device).type != device_type:
+            continue
+        elif is_convolution(node):
             _convolution(node, found, OF_INPUT if node in gradients else AGAIN if gradients else "")
+        elif dry_run.current or contest.counts_times(device):
+            _linear(node, found)
     for node in graph.find_nodes(op="call_function", target=BACKWARD):
         if value_of(node.args[0]).device.type == device_type:
             _backward(node, found)

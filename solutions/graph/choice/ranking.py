@@ -11,6 +11,7 @@ from solutions.epilogue.chain import Chain
 from solutions.geometry import Layer, example_of, filled
 from solutions.graph.candidates import weight_gradients
 from solutions.graph.candidates.blocks import Candidate, bare_block, candidates, is_convolution
+from solutions.graph.candidates.linear import LINEAR
 from solutions.graph.candidates.prologue import Prologue, prologue_of
 from solutions.graph.candidates.regions import MOMENTS
 from solutions.graph.nodes.editing import Refused, kind_of, layout_of, value_of
@@ -139,7 +140,7 @@ def passes_of_pytorch(node: Any, option: Option) -> tuple[int, ...]:
     """The pass for a prologue would pad too."""
     backward, enters = node.target is BACKWARD, not option.whole.block.prologue.is_empty
     found = _passes((weight_gradients.bare_block if backward else bare_block)(node), option.whole, option.layer)
-    if not backward and node.args[2] is not None and len(found) == enters:
+    if not backward and node.args[2] is not None and LINEAR not in node.meta and len(found) == enters:
         found += (2 * value_of(node).nbytes,)
     if (padding := padding_of(node)) and not enters:
         found += (input_bytes(node) + value_of(padding).nbytes,)

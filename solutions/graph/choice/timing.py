@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from solutions.geometry import Fusion, Layout, Summing, dense, filled
+from solutions.geometry import Fusion, Layout, Summing, dense, example_of, filled
 from solutions.graph.candidates.blocks import summing_of
+from solutions.graph.candidates.linear import LINEAR
 from solutions.graph.choice import ranking
 from solutions.graph.choice.ranking import Option
 from solutions.graph.nodes.editing import aten, layout_of, name_of, value_of
@@ -78,6 +79,19 @@ def _theirs(node: Any, tensor_cores: bool) -> Trial:
     )
 
 
+def _cublas(node: Any) -> Trial:
+    """It adds the bias itself."""
+    own, has_bias = value_of(node), node.args[2] is not None
+    made, taken = value_of(node.args[1]).shape[:2]
+    sizes = [(example_of(own.numel()) // made, taken), (made, taken), (1, made)][: 2 + has_bias]
+
+    def prepare() -> Callable[[], object]:
+        x, weight, *bias = (clock.sample(dense(size, False), own.dtype, own.device) for size in sizes)
+        return functools.partial(torch.nn.functional.linear, x, weight, *(each[0] for each in bias))
+
+    return Trial(f"linear {own.dtype} {sizes}", prepare)
+
+
 def _shortlist(options: list[Option]) -> list[Option]:
     best = options[0]
     most = best.clocks * (CLOSE if best.layer.machine.has_wgmma else CLOSE_UNFITTED)
@@ -107,15 +121,19 @@ def verdict_on(node: Any, options: list[Option]) -> Verdict:
     if node.target in (aten.convolution.default, BACKWARD) and summing_of(node) == Summing():
         left = ranking.passes_of_pytorch(node, options[0])
         entrants[PYTORCH] = _theirs(node, options[0].layer.tensor_cores), *map(passes, left)
+    if LINEAR in node.meta:
+        entrants = {PYTORCH: (_cublas(node), *map(passes, ranking.passes_of_pytorch(node, options[0]))), **entrants}
     contest = Contest(device, entrants)
     if winner := len(entrants) > 1 and contest.winner():
         return Verdict(rivals.get(winner), contest, winner, options)
-    leaves = _is_wide_and_bare(options[0]) and not padding_of(node)
+    leaves = LINEAR in node.meta or (_is_wide_and_bare(options[0]) and not padding_of(node))
     return Verdict(None if leaves else options[0], contest, None, options)
 
 
 def reason_for(verdict: Verdict) -> str:
     """Says why the convolution is left to PyTorch."""
+    if not verdict.winner and next(iter(verdict.contest.entrants)) == PYTORCH:
+        return "it has not been timed"
     if not verdict.winner:
         return f"nothing fuses with it, and {selection.WIDE}"
     theirs = (times := verdict.seconds()).pop(PYTORCH, 0)
