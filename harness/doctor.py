@@ -139,9 +139,11 @@ CHECKS: dict[str, Callable[[], Iterator[Finding]]] = {
 }
 
 
-def _run(argv: Sequence[str] | None) -> int:
-    command.Parser("doctor", __doc__).parse_args(argv)
-    faults = False
+def _run(argv: Sequence[str] | None, check_kernels: Callable[[], bool] | None) -> int:
+    parser = command.Parser("doctor", __doc__)
+    if check_kernels:
+        parser.add_argument("--kernels", action="store_true", help="also check and time a sample of the library's")
+    arguments, faults = parser.parse_args(argv), False
     for name, check in CHECKS.items():
         try:
             findings = [] if check in (_build, _sandbox) and faults else list(check())
@@ -151,11 +153,14 @@ def _run(argv: Sequence[str] | None) -> int:
             print(f"{level:4}  {name:8}  {printable(text)}", flush=True)
         faults |= any(finding.level == "fix" for finding in findings)
     print("Fix what is marked, and run this again." if faults else "Solutions can be judged here.")
+    if check_kernels and arguments.kernels and not faults and not check_kernels():
+        print("A kernel has failed on this machine. Please report that, with all of this output.")
+        return 1
     return int(faults)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    return command.run(lambda: _run(argv))
+def main(argv: Sequence[str] | None = None, check_kernels: Callable[[], bool] | None = None) -> int:
+    return command.run(lambda: _run(argv, check_kernels))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ COMMANDS = {
     "audit": ("harness.audit", "say whether a problem can tell right from wrong"),
     "leaderboard": ("harness.leaderboard", "render the stored runs"),
     "cache": ("harness.cache", "show or clear the cache of builds and timed choices"),
-    "doctor": ("harness.doctor", "check the GPU, the compilers and the cache"),
+    "doctor": ("kernelgauge.doctor", "check the GPU, the compilers and the cache, and our kernels"),
 }
 
 

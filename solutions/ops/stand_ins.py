@@ -69,6 +69,10 @@ def settings_of(a: Arguments, x: Sequence[int], weight: Sequence[int]) -> tuple[
 
 def _convolved(a: Arguments, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     windows, settings = settings_of(a, x.shape, weight.shape)
+    before, after = a.padding[: len(windows)], a.padding[-len(windows) :]
+    if before and list(before) == list(after):  # PyTorch's own padding then does, with no copy.
+        extra = a.output_padding or settings[4]
+        return torch.convolution(x, weight, bias, a.stride, before, a.dilation, settings[3], extra, settings[5])
     if a.kind != "transposed":
         return torch.convolution(covered(x, windows), weight, bias, *settings)
     y = covered(torch.convolution(x, weight, None, *settings), windows, undo=True)
