@@ -19,7 +19,7 @@ from harness.options import NCU_IS_UNCONFINED, Options
 from harness.problem import submission
 from harness.problem.locate import ROOT, Job
 from harness.problem.source import write_source
-from harness.process import landlock, shared_memory, variables
+from harness.process import cancellation, landlock, shared_memory, variables
 from harness.process.channel import Ended
 from harness.process.scratch import scratch_folder
 from harness.process.start import Start
@@ -28,6 +28,10 @@ from harness.record import Record, Samples
 
 Source = str | Path
 Solution = Source | Mapping[str, str]
+
+
+class JudgeLost(UsageError):
+    """The judge's process ended early. Its reference may have ended it, or something outside."""
 
 
 def _uses_shared_memory(job: Job) -> bool:
@@ -50,7 +54,8 @@ def messages(entry: str, request: Request, kind: Any) -> Iterator[Any]:
         variables.needed(environment) if job.reference in confined else environment,
         own_shared_memory=bool(confined) and not _uses_shared_memory(job),
     )
-    with contextlib.closing(Worker(Server.connection(), start)) as worker:
+    (cancelled := cancellation.current()).check()
+    with contextlib.closing(Worker(Server.connection(), start)) as worker, cancelled.by(worker.dismiss):
         worker.send(request)
         while not isinstance(message := worker.receive(kind | End), End):
             yield message
@@ -70,7 +75,7 @@ def reference_ended(ended: Ended, job: Job) -> UsageError:
         return UsageError(f"the reference {job.reference} is broken: it did not finish within the time limit")
     last = ended.output.strip().splitlines()[-1:] if ended.code == 1 else []
     cause = last[0][:300] if last else ended.limit or f"status {ended.code}"
-    return UsageError(f"the process that ran the reference {job.reference} ended early ({cause})")
+    return JudgeLost(f"the process that ran the reference {job.reference} ended early ({cause})")
 
 
 def seeded(options: Options) -> Options:

@@ -6,7 +6,6 @@ the machine.
 
 import contextlib
 import json
-import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -16,11 +15,10 @@ from pathlib import Path
 from tqdm import tqdm
 
 from harness.batch import missing, resume, tasks
-from harness.batch.cluster import Cluster
 from harness.batch.folder import in_folder
 from harness.batch.lines import in_lines
-from harness.batch.local import Local
 from harness.batch.log import Log
+from harness.batch.scheduler import Scheduler
 from harness.batch.tasks import Task
 from harness.cli import command
 from harness.cli.text import printable
@@ -37,14 +35,7 @@ def _parser() -> command.Parser:
     add("problems", nargs="*", metavar="PROBLEM", help="a problem, a folder of them, or a clone of KernelBench")
     add("--solutions", type=Path, metavar="FOLDER|FILE", help="a folder, or JSON Lines (default: the problems' own)")
     add("--out", type=Path, default=Path("batch.jsonl"), metavar="FILE", help="the records (default: batch.jsonl)")
-    add(
-        "--jobs",
-        type=int,
-        default=len(os.sched_getaffinity(0)),
-        metavar="N",
-        help="builds at once (default: a core each)",
-    )
-    add("--ray", metavar="ADDRESS|local", help="run on a Ray cluster")
+    command.add_machines(parser)
     add("--json", action="store_true", help="print the summary as JSON")
     command.add_options(parser)
     return parser
@@ -75,9 +66,6 @@ def _find(source: Path | None, problems: dict[str, Path], spool: Path, report: C
 def _run(argv: Sequence[str] | None, stack: contextlib.ExitStack) -> int:
     arguments = _parser().parse_args(argv)
     options, errors = command.options_of(arguments), command.Errors()
-    if arguments.jobs < 1:
-        raise UsageError(f"--jobs must be at least 1, but is {arguments.jobs}")
-
     scratch = stack.enter_context(scratch_folder())
     progress = stack.enter_context(contextlib.closing(command.ProgressLine()))
     problems = tasks.find_problems(arguments.problems)
@@ -86,11 +74,7 @@ def _run(argv: Sequence[str] | None, stack: contextlib.ExitStack) -> int:
     stdout = sys.stdout
     stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray prints its warnings.
     confined = replace(options, sandbox=True) if arguments.solutions and options.sandbox is None else options
-    grader: Local | Cluster
-    if arguments.ray:
-        grader = stack.enter_context(contextlib.closing(Cluster(confined, arguments.ray, arguments.jobs, scratch)))
-    else:
-        grader = Local(confined, arguments.jobs, scratch)
+    grader = stack.enter_context(contextlib.closing(Scheduler(confined, arguments.jobs, arguments.ray, scratch)))
 
     keys = resume.keys_of(found, confined, grader.on_gpu)
     # Unless a flag says whether to confine them, a verdict holds from a run that did or from one that did not.

@@ -1,21 +1,21 @@
 """Grades on a Ray cluster. Its machines need this project's dependencies and a compiler, but not the project."""
 
+import contextlib
 import os
 import shutil
-from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from harness.batch import shipping, work
-from harness.batch.shipping import Files
-from harness.batch.tasks import Task
+from harness.batch.shared import Order
+from harness.batch.work import RETRIES
 from harness.errors import UsageError, one_line
 from harness.options import Options
 from harness.problem.locate import ROOT
-
-RETRIES = 3  # Of a job whose worker or machine died.
+from harness.process import cancellation
 
 
 @dataclass
@@ -23,11 +23,9 @@ class _Machine:
     """Builds its own solutions, since its cache may be its alone."""
 
     name: str
-    devices: int  # How many solutions it can judge at once.
+    devices: threading.Semaphore  # How many more solutions it can judge at once.
     room: int  # How many it can have under way.
     under_way: int = 0
-    judging: int = 0
-    built: deque[tuple[Task, Files]] = field(default_factory=deque)
 
 
 class Cluster:
@@ -60,57 +58,60 @@ class Cluster:
         holds = {"num_gpus": 1, "num_cpus": 0} if self.on_gpu else {}
         self._build: Any = ray.remote(max_retries=RETRIES)(shipping.build)
         self._grade: Any = ray.remote(**holds, max_retries=RETRIES, max_calls=0)(shipping.grade)
-        self._shared = work.Shared()
         self._machines: dict[str, _Machine] = {}
+        self._choosing = threading.Lock()
+        self.room = 0  # How many solutions can be under way. It follows the machines as they come and go.
+        try:
+            self._survey()
+        except UsageError:
+            ray.shutdown()
+            raise
 
-    def _usable(self) -> list[_Machine]:
+    def _survey(self) -> None:
         """Lists the machines that are up. If none is, Ray holds the jobs of the former ones until another comes."""
-        found = []
+        found = {}
         for node in self._ray.nodes():
             cores, gpus = (int(node["Resources"].get(name, 0)) for name in ("CPU", "GPU"))
             if node["Alive"] and (devices := gpus if self.on_gpu else cores):
-                machine = _Machine(node["NodeID"], devices, room=cores + gpus * self.on_gpu)
-                found.append(self._machines.setdefault(machine.name, machine))
-        if not (found := found or list(self._machines.values())):
+                new = _Machine(node["NodeID"], threading.Semaphore(devices), room=cores + gpus * self.on_gpu)
+                found[new.name] = self._machines.get(new.name, new)
+        self._machines = found or self._machines
+        if not self._machines:
             raise UsageError("Ray has no machine with a core to grade on")
-        return found
+        self.room = sum(machine.room for machine in self._machines.values())
 
-    def _submit(self, job: Any, machine: _Machine, task: Task, *arguments: object) -> Any:
+    @contextlib.contextmanager
+    def _least_busy(self) -> Iterator[_Machine]:
+        with self._choosing:
+            self._survey()
+            machine = min(self._machines.values(), key=lambda each: each.under_way / each.room)
+            machine.under_way += 1
+        try:
+            yield machine
+        finally:
+            with self._choosing:
+                machine.under_way -= 1
+
+    def _run(self, job: Any, machine: _Machine, parcel: shipping.Parcel, *arguments: object) -> Any:
+        (cancelled := cancellation.current()).check()
         there = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(machine.name, soft=True)
-        return job.options(scheduling_strategy=there).remote(shipping.pack(task), self._options, *arguments)
+        result = job.options(scheduling_strategy=there).remote(parcel, self._options, *arguments)
+        # Without force, Ray raises an exception in the job, which one that waits in a system call does not see.
+        with cancelled.by(lambda: self._ray.cancel(result, force=True)):
+            return self._ray.get(result)
 
-    def grade(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, work.Outcome]]:
-        """Gives each task one job that builds and holds no GPU, and then one that judges."""
-        pending, running = iter(tasks), dict[Any, tuple[Task, _Machine, bool]]()
-        while True:
-            for machine in self._usable():
-                while machine.under_way < machine.room and (task := next(pending, None)):
-                    if broken := self._shared.broken(task):
-                        yield task, broken
-                    else:
-                        machine.under_way += 1
-                        running[self._submit(self._build, machine, task, self.on_gpu)] = task, machine, False
-            for machine in self._machines.values():
-                # No more than can run, so that each job gets the newest baselines.
-                while machine.built and machine.judging < machine.devices:
-                    task, left = machine.built.popleft()
-                    machine.judging += 1
-                    future = self._submit(self._grade, machine, task, left, self._shared.baselines(task))
-                    running[future] = task, machine, True
-            if not running:
-                return
-            for future in self._ray.wait(list(running), timeout=10)[0]:
-                task, machine, judged = running.pop(future)
-                machine.judging -= judged
-                try:
-                    result = self._ray.get(future)
-                except self._ray.exceptions.RayError as error:
-                    result = work.Outcome(error=f"Ray could not run it: {str(error).strip().splitlines()[-1][:300]}")
-                if isinstance(result, work.Outcome):
-                    machine.under_way -= 1
-                    yield task, self._shared.learn(task, result)
-                else:
-                    machine.built.append((task, result))
+    def grade(self, order: Order) -> work.Outcome:
+        """Runs one job that builds and holds no GPU, and then one that judges."""
+        parcel = shipping.pack(order.task)
+        try:
+            with self._least_busy() as machine:
+                left = self._run(self._build, machine, parcel, self.on_gpu) if order.has_code else {}
+                with machine.devices:  # No more than can run, so that each job gets the newest baselines.
+                    if foregone := order.foregone():
+                        return foregone
+                    return order.shared.learn(self._run(self._grade, machine, parcel, left, order.shared.baselines))
+        except self._ray.exceptions.RayError as error:
+            return work.Outcome(error=f"Ray could not run it: {str(error).strip().splitlines()[-1][:300]}")
 
     def close(self) -> None:
         self._ray.shutdown()

@@ -1,22 +1,22 @@
-"""Builds and grades one task, and keeps what the tasks of a problem share."""
+"""Builds and grades one task."""
 
 import contextlib
-import threading
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from harness.batch.tasks import Task
 from harness.build.cache import FAILED_BUILDS
 from harness.errors import MachineFault, UsageError
-from harness.evaluation import judged, messages
+from harness.evaluation import JudgeLost, judged, messages
 from harness.judge.messages import BuildRequest, End
 from harness.options import Options
 from harness.problem.locate import Job
+from harness.process import cancellation
 from harness.process.channel import Ended
 from harness.record import Record, Times
 
-MOST_ERRORS = 3
-KEPT_PROBLEMS = 256  # Tasks come sorted by problem, so older baselines are not wanted again.
+RETRIES = 3  # Of an evaluation whose worker or machine died.
+KILLED = "its process crashed with SIGKILL"  # A record says this of a runner, be it the solution's or a baseline's.
 Capability = tuple[int, int] | None
 
 
@@ -48,49 +48,34 @@ def job_of(task: Task, scratch: Path) -> Job:
 def build(job: Job, options: Options, capability: Capability) -> None:
     """Builds for a GPU of this capability, or for the emulator, in processes that see no GPU."""
     hidden = replace(job, environment={**job.environment, "CUDA_VISIBLE_DEVICES": ""})
-    with contextlib.suppress(Ended):
+    with contextlib.suppress(Ended, ConnectionError):
         list(messages("builder", BuildRequest(hidden, options, capability), End))
 
 
-def judge(job: Job, options: Options) -> Outcome:
+def _attempt(job: Job, options: Options) -> tuple[Outcome, bool]:
+    """Also says whether a worker was lost on the way."""
     outcome = Outcome()
     try:
         for item in judged(job, options):
             if item.record.reason == "no_toolchain":
-                return Outcome(error=item.record.message)
+                return Outcome(error=item.record.message), False
             outcome.records.append(item.record)
             outcome.memory_share = max(outcome.memory_share, item.memory_share)
             if item.samples and item.samples.baselines:
                 outcome.baselines[item.record.run] = item.samples.baselines
     except UsageError as error:
-        return Outcome(error=str(error), broken=not isinstance(error, MachineFault))
+        is_lost = isinstance(error, JudgeLost) or KILLED in str(error)
+        return Outcome(error=str(error), broken=not isinstance(error, MachineFault)), is_lost
+    except ConnectionError as error:
+        return Outcome(error=f"the server that starts workers has ended ({error.strerror})"), True
+    return outcome, any(KILLED in record.message for record in outcome.records)
+
+
+def judge(job: Job, options: Options) -> Outcome:
+    """A worker may have been killed from outside, so that counts only if it happens every time."""
+    for _ in range(1 + RETRIES):
+        outcome, is_lost = _attempt(job, options)
+        cancellation.current().check()  # Its files may have been taken away, which says nothing of its problem.
+        if not is_lost:
+            break
     return outcome
-
-
-class Shared:
-    """Keeps the baselines' times of each problem, or the error that the problem gives."""
-
-    def __init__(self) -> None:
-        self._baselines: dict[Path, dict[str, Times]] = {}
-        self._errors: dict[Path, list[Outcome]] = {}
-        self._working: set[Path] = set()
-        self._lock = threading.Lock()
-
-    def baselines(self, task: Task) -> dict[str, Times]:
-        return self._baselines.get(task.reference, {})
-
-    def broken(self, task: Task) -> Outcome | None:
-        """Returns the error of a problem that fails often and never works. One failure could be a solution's doing."""
-        errors = self._errors.get(task.reference, [])
-        return errors[0] if len(errors) >= MOST_ERRORS and task.reference not in self._working else None
-
-    def learn(self, task: Task, outcome: Outcome) -> Outcome:
-        with self._lock:
-            if outcome.broken:
-                self._errors.setdefault(task.reference, []).append(outcome)
-            elif outcome.records:
-                self._working.add(task.reference)
-            self._baselines[task.reference] = outcome.baselines | self.baselines(task)
-            if len(self._baselines) > KEPT_PROBLEMS:
-                del self._baselines[next(iter(self._baselines))]
-        return outcome

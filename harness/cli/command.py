@@ -27,6 +27,13 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message} (see --help)")
 
 
+def count(text: str) -> int:
+    """The type of a flag that takes a positive integer."""
+    if (number := int(text)) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, but is {number}")
+    return number
+
+
 def add_options(parser: Parser, only: Collection[str] = ()) -> None:
     """Adds a flag for each field of Options, or `only` these flags."""
 
@@ -69,6 +76,12 @@ def add_options(parser: Parser, only: Collection[str] = ()) -> None:
         help="list each kernel that ran, with its time, registers, spills and occupancy",
     )
     add("--ncu", action="store_true", help="add counters from Nsight Compute, and what bounds each kernel")
+
+
+def add_machines(parser: Parser) -> None:
+    """Adds the flags that say where many solutions are graded."""
+    parser.add_argument("--jobs", type=count, metavar="N", help="builds at once (default: a core each)")
+    parser.add_argument("--ray", metavar="ADDRESS|local", help="run on a Ray cluster")
 
 
 def given_options(arguments: argparse.Namespace) -> dict[str, Any]:

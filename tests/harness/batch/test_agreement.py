@@ -23,6 +23,9 @@ def batch(write, tmp_path, monkeypatch, capsys):
         def __init__(self, *_):
             graded.clear()
 
+        def close(self):
+            pass
+
         def grade(self, tasks):
             for task in tasks:
                 graded.append(task)
@@ -40,7 +43,7 @@ def batch(write, tmp_path, monkeypatch, capsys):
         assert len(report.problems) == report.all.problems
         return report.all.statuses, len(graded)
 
-    monkeypatch.setattr(command, "Local", Grader)
+    monkeypatch.setattr(command, "Scheduler", Grader)
     return batch
 
 

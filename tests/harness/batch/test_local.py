@@ -6,13 +6,27 @@ from pathlib import Path
 import pytest
 
 from harness.batch import control, local, work
+from harness.batch.scheduler import Scheduler
 from harness.batch.tasks import Task
 from harness.judge.messages import VisibleGpu
 from harness.options import Options
 from harness.record import Record
 
 
-def test_a_solution_is_built_for_the_kind_of_gpu_that_judges_it(monkeypatch, tmp_path):
+@pytest.fixture
+def grade(write, tmp_path):
+    """Returns the outcomes of so many solutions to one problem."""
+
+    def grade(count, jobs, **options):
+        tasks = [Task("p", write("p.py", ""), str(index), write(f"{index}.py", "")) for index in range(count)]
+        graded = dict(Scheduler(Options(**options), jobs, None, tmp_path).grade(tasks))
+        assert set(graded) == set(tasks) and [outcome.error for outcome in graded.values()] == [None] * count
+        return list(graded.values())
+
+    return grade
+
+
+def test_a_solution_is_built_for_the_kind_of_gpu_that_judges_it(monkeypatch, grade):
     gpus, built, judged = {"0": (8, 0), "1": (9, 0)}, {}, {}
     both_at_work = threading.Barrier(2, timeout=60)
 
@@ -28,8 +42,7 @@ def test_a_solution_is_built_for_the_kind_of_gpu_that_judges_it(monkeypatch, tmp
     monkeypatch.setattr(local, "visible_gpus", lambda: [VisibleGpu(*each) for each in gpus.items()])
     monkeypatch.setattr(work, "messages", build)
     monkeypatch.setattr(work, "judge", judge)
-    tasks = [Task("p", Path("p.py"), name, Path(name)) for name in "ab"]
-    assert [outcome.error for _, outcome in local.Local(Options(), 2, tmp_path).grade(tasks)] == [None, None]
+    grade(2, jobs=2)
     assert built == judged and set(judged.values()) == set(gpus.values())
 
 
@@ -39,10 +52,10 @@ def test_baselines_are_not_shared_between_unlike_gpus_of_one_name():
 
 
 @pytest.fixture
-def grade_on_one_gpu(monkeypatch, tmp_path):
+def grade_on_one_gpu(monkeypatch, grade):
     """Grades solutions of one problem. Returns their statuses, and how many others each call of `judge` found there."""
 
-    def grade(judge, count, **options):
+    def grade_on_one_gpu(judge, count, **options):
         present, calls = set(), []
 
         def counted(job, options):
@@ -58,12 +71,9 @@ def grade_on_one_gpu(monkeypatch, tmp_path):
         monkeypatch.setattr(local.landlock, "require", lambda: None)
         monkeypatch.setattr(work, "build", lambda *arguments: None)
         monkeypatch.setattr(work, "judge", counted)
-        tasks = [Task("p", Path("p.py"), str(index), Path(str(index))) for index in range(count)]
-        outcomes = [outcome for _, outcome in local.Local(Options(**options), 4, tmp_path).grade(tasks)]
-        assert [outcome.error for outcome in outcomes] == [None] * count
-        return [outcome.records[0].status for outcome in outcomes], calls
+        return [outcome.records[0].status for outcome in grade(count, jobs=4, **options)], calls
 
-    return grade
+    return grade_on_one_gpu
 
 
 @pytest.mark.parametrize(
@@ -97,7 +107,7 @@ def test_a_verdict_that_others_on_the_gpu_may_have_caused_is_settled_alone(grade
     assert statuses == ["correct"] * 3 and company[3:] == [0, 0]
 
 
-def test_the_reference_gives_the_baselines_and_the_memory_while_the_first_solutions_build(monkeypatch, tmp_path):
+def test_the_reference_gives_the_baselines_and_the_memory_while_the_first_solutions_build(monkeypatch, grade):
     measured, all_there, given = threading.Event(), threading.Barrier(3, timeout=20), []
 
     def judge(job, options):
@@ -112,9 +122,7 @@ def test_the_reference_gives_the_baselines_and_the_memory_while_the_first_soluti
     monkeypatch.setattr(local, "visible_gpus", lambda: [VisibleGpu("0", (9, 0))])
     monkeypatch.setattr(work, "build", lambda *arguments: measured.wait(20))
     monkeypatch.setattr(work, "judge", judge)
-    tasks = [Task("p", Path("p.py"), str(index), Path(str(index))) for index in range(9)]
-    graded = dict(local.Local(Options(require_custom=True), 3, tmp_path).grade(tasks))
-    assert set(graded) == set(tasks) and [outcome.error for outcome in graded.values()] == [None] * 9
+    grade(9, jobs=3, require_custom=True)
     assert given == [({"run": {"eager": [1.0]}}, True)] * 9
 
 
