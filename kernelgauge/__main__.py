@@ -9,7 +9,8 @@ from kernelgauge.packages import ShadowedError, resolve
 COMMANDS = {
     "eval": ("harness.eval", "check and time solutions to a problem"),
     "batch": ("harness.batch.__main__", "grade many solutions, resumably"),
-    "report": ("harness.report.__main__", "sum up a batch's records, or compare two runs"),
+    "serve": ("harness.service.command", "grade over HTTP, for trainers and agents"),
+    "report": ("harness.report.__main__", "sum up a batch's records, or rank and compare runs"),
     "prompt": ("harness.prompting.command", "print the prompt that asks a model for a solution"),
     "new": ("harness.new", "start a new problem"),
     "audit": ("harness.audit", "say whether a problem can tell right from wrong"),

@@ -31,7 +31,7 @@ def _nests_deeper(value: object, depth: int) -> bool:
     return depth < 0 or any(_nests_deeper(item, depth - 1) for item in items)
 
 
-def _entry(line: str) -> dict[str, Any]:
+def entry_of(line: str) -> dict[str, Any]:
     if len(line) > MOST_CHARACTERS:
         raise ValueError(f"it has more than {MOST_CHARACTERS:,} characters, which is the limit")
     try:
@@ -75,8 +75,9 @@ def _given_problem(entry: dict[str, Any], numbers: Numbers | None, problems: dic
     return name
 
 
-def _task(line: str, number: int, problems: dict[str, Path], spool: Path) -> tuple[Task, Numbers | None]:
-    entry, folder = _entry(line), spool / str(number)
+def task_of(entry: dict[str, Any], number: int, problems: dict[str, Path], spool: Path) -> tuple[Task, Numbers | None]:
+    """Writes a line's files under `spool`. Raises ValueError or UsageError if the line is bad."""
+    folder = spool / str(number)
     name = f"line {number}" if entry.get("id") is None else entry["id"]
     if isinstance(name, float) and name.is_integer():
         name = int(name)  # A data frame writes a column with a gap so.
@@ -123,7 +124,7 @@ def in_lines(path: Path, problems: dict[str, Path], spool: Path) -> list[Task | 
         if not line.strip():
             continue
         try:
-            task, numbers = _task(line, number, problems, spool)
+            task, numbers = task_of(entry_of(line), number, problems, spool)
             if (first := seen.setdefault((task.problem, reference_hash(task.reference), task.name), number)) != number:
                 raise ValueError(f"its id {task.name[:100]!r} is that of line {first}, for the same problem")
             items[number] = task

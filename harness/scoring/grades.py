@@ -7,6 +7,7 @@ from harness.record import KernelBenchVerdict, Record, Status
 from harness.scoring.scores import geometric_mean
 
 NO_SOLUTION = "no_solution"  # The reason in the record that stands for a problem which nobody attempted.
+LEAST_CUSTOM_SHARE = 0.5  # Of the work, for a solution's own kernels to be what solves the problem.
 
 
 def is_built(record: Record) -> bool:
@@ -35,6 +36,7 @@ class Grade:
     tuned: float | None
     under_floor: bool
     kernelbench: KernelBenchVerdict | None
+    custom_share: float | None  # The least of its runs', where that was measured.
 
     @classmethod
     def of(cls, records: Sequence[Record]) -> "Grade":
@@ -51,6 +53,7 @@ class Grade:
             geometric_mean(record.speedup_tuned for record in timed),
             any("under_floor" in record.flags for record in records),
             min(theirs, key=lambda verdict: (verdict.correct, verdict.compiled), default=None),
+            min((record.custom_share for record in records if record.custom_share is not None), default=None),
         )
 
     @property
