@@ -1,9 +1,9 @@
 """Stored records as the leaderboard's Markdown."""
 
-import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from harness.cli.markdown import plain, table
 from harness.cli.table import number
 from harness.leaderboard.chart import Bands
 from harness.record import Record
@@ -34,11 +34,6 @@ IsStale = Callable[[Record], bool]
 LevelOf = Callable[[Record], int]
 
 
-def plain(text: str) -> str:
-    """Keeps a name or a message from being read as Markdown or HTML."""
-    return re.sub(r"[\\`*\[\]<>|&~!#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
-
-
 def _grouped(records: Iterable[Record], key: Callable[[Record], Any]) -> list[tuple[Any, list[Record]]]:
     groups: dict[Any, list[Record]] = {}
     for record in records:
@@ -50,15 +45,6 @@ def _timed_devices(records: Iterable[Record]) -> list[tuple[str, list[Record]]]:
     """Groups the records of the devices that have a speed-up over tuned PyTorch. A CPU usually has none."""
     devices = _grouped(records, lambda record: record.device)
     return [(device, rows) for device, rows in devices if any(row.speedup_tuned for row in rows)]
-
-
-def _table(rows: Sequence[dict[str, str]], left: int, dashes: bool = True) -> str:
-    """The first `left` columns are text, and the others numbers. Without `dashes`, a column of them is left out."""
-    titles = list(rows[0])
-    titles[left:] = [title for title in titles[left:] if dashes or any(row[title][:1] != "-" for row in rows)]
-    rules = ["---" if i < left else "---:" for i in range(len(titles))]
-    lines = [titles, rules, *([row[title] for title in titles] for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def _times(speedup: float | None) -> str:
@@ -119,7 +105,7 @@ def _case(record: Record, is_stale: IsStale) -> dict[str, str]:
 def _cases(rows: list[Record], is_stale: IsStale, timed: bool) -> list[str]:
     first = rows[0]
     title = f"{first.problem}: {first.solution}, {first.layout.replace('_', ' ')}, {first.pass_}, on {first.device}"
-    blocks = [f"### {plain(title)}", _table([_case(row, is_stale) for row in rows], 3, timed)]
+    blocks = [f"### {plain(title)}", table([_case(row, is_stale) for row in rows], 3, timed)]
     notes = [f"- {plain(f'{row.case}, {row.dtype}: {row.message}')}" for row in rows if row.message]
     return blocks + ["\n".join(notes)] * bool(notes)
 
@@ -141,10 +127,10 @@ def render(records: Sequence[Record], is_stale: IsStale, level_of: LevelOf) -> s
         overview += [f"## {plain(device)}"]
         for level, of_level in (levels := _grouped(on_device, level_of)):
             summaries = [_summary(rows, is_stale, False) for _, rows in _grouped(of_level, _entry)]
-            overview += [f"### Level {level}"] * (len(levels) > 1 or level > 1) + [_table(summaries, 2, timed)]
+            overview += [f"### Level {level}"] * (len(levels) > 1 or level > 1) + [table(summaries, 2, timed)]
         overview += [f"![Each row's speed-up over tuned PyTorch]({path})" for path in charts(on_device)]
         passes += [f"## By layout and pass, on {plain(device)}"]
-        passes += [_table([_summary(rows, is_stale, True) for rows in by_pass], 4, timed)]
+        passes += [table([_summary(rows, is_stale, True) for rows in by_pass], 4, timed)]
         passes += [f"Measured with {plain(', '.join(versions))}."] * bool(versions)
         cases += [block for rows in by_pass for block in _cases(rows, is_stale, timed)]
     rest = ["## Cases", *cases] if cases else ["No run is stored."]
@@ -163,5 +149,5 @@ def headline(records: Sequence[Record], is_stale: IsStale, level_of: LevelOf) ->
             for title, key in HEADLINE_COLUMNS.items():
                 line[title] = _times(geometric_mean(r.speedup_tuned for r in rows if (r.layout, r.pass_) == key))
             lines.append(line | {"Worst row": _times(min(row.speedup_tuned or 0 for row in rows) or None)})
-        tables.append(_table(lines, left=1))
+        tables.append(table(lines, left=1))
     return "\n\n".join(tables)
