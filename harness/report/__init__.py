@@ -1,1 +1,1 @@
-"""Sums up stored records, and compares two runs. `python -m harness.report` is its command."""
+"""Sums up stored records, and ranks and compares runs. `python -m harness.report` is its command."""

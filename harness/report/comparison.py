@@ -1,17 +1,14 @@
 """Compares two runs on the problems that both have a verdict for."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from harness.report.runs import Solution
+from harness.report import resampling
+from harness.report.runs import Solution, judged_by_problem
 from harness.scoring import scores
-from harness.scoring.grades import Grade
-from harness.scoring.summary import BASELINES
-
-RESAMPLES = 4000
 
 Pairs = dict[str, tuple[list[Solution], list[Solution]]]
 
@@ -47,35 +44,15 @@ class Comparison:
     speed: SpeedChange | None
 
 
-def _interval(draws: np.ndarray) -> list[float]:
-    return np.percentile(draws, [2.5, 97.5]).tolist()
-
-
-def _change(pairs: Pairs, holds: Callable[[Grade], bool]) -> Change:
-    """Resamples the problems, the same ones for both runs, and then each run's solutions to them."""
-    counts = np.array([[len(side) for side in pair] for pair in pairs.values()])
-    shares = np.array([[sum(holds(each.grade) for each in side) for side in pair] for pair in pairs.values()]) / counts
-    random = np.random.default_rng(0)
-    chosen = random.integers(len(pairs), size=(RESAMPLES, len(pairs)))
-    draws = (random.binomial(counts[chosen], shares[chosen]) / counts[chosen]).mean(axis=1)
-    first, second = shares.mean(axis=0).tolist()
-    interval = _interval(draws[:, 1] - draws[:, 0]) if counts.sum(axis=0).min() > 1 else None
-    return Change(first, second, second - first, interval)
-
-
-def _faster_than(baseline: str, p: float) -> Callable[[Grade], bool]:
-    return lambda grade: (getattr(grade, baseline) or 0) > p
-
-
 def _changes(pairs: Pairs) -> dict[str, Change]:
-    tests: dict[str, Callable[[Grade], bool]] = {"compiled": lambda g: g.compiled, "pass@1": lambda g: g.correct}
-    for baseline in BASELINES:
-        # A run that was not timed has no fast_p, which is not the same as one of zero.
-        sides = [[each.grade for pair in pairs.values() for each in pair[side]] for side in (0, 1)]
-        timed = [any(getattr(grade, baseline) for grade in side) for side in sides]
-        if any(timed) and all(has or not any(g.correct for g in side) for has, side in zip(timed, sides, strict=True)):
-            tests |= {f"fast_{p} {baseline}": _faster_than(baseline, p) for p in scores.FAST_P}
-    return {name: _change(pairs, holds) for name, holds in tests.items()} if pairs else {}
+    if not pairs:
+        return {}
+    sides, changes = [[[each.grade for each in pair[side]] for pair in pairs.values()] for side in (0, 1)], {}
+    for name, holds in resampling.rates(sides).items():
+        (first, second), draws = resampling.resampled(sides, holds)
+        interval = None if draws is None else resampling.interval(draws[:, 1] - draws[:, 0])
+        changes[name] = Change(first, second, second - first, interval)
+    return changes
 
 
 def _best(solutions: Sequence[Solution]) -> tuple[float, float, float]:
@@ -91,26 +68,18 @@ def _speed(pairs: Pairs) -> SpeedChange | None:
     if not (bests := {name: (a, b) for name, (a, b) in bests.items() if a[0] and b[0]}):
         return None
     logs = np.log([b[0] / a[0] for a, b in bests.values()])
-    draws = np.exp(np.random.default_rng(0).choice(logs, (RESAMPLES, len(logs))).mean(axis=1))
+    draws = np.exp(np.random.default_rng(0).choice(logs, (resampling.RESAMPLES, len(logs))).mean(axis=1))
     return SpeedChange(
         len(logs),
         math.exp(logs.mean()),
-        _interval(draws) if len(logs) > 1 else None,
+        resampling.interval(draws) if len(logs) > 1 else None,
         [name for name, (a, b) in bests.items() if b[1] > a[2]],
         [name for name, (a, b) in bests.items() if b[2] < a[1]],
     )
 
 
-def _judged(solutions: Sequence[Solution]) -> dict[str, list[Solution]]:
-    problems: dict[str, list[Solution]] = {}
-    for solution in solutions:
-        if solution.grade.status != "not_judged":
-            problems.setdefault(solution.problem, []).append(solution)
-    return problems
-
-
 def compare(first: Sequence[Solution], second: Sequence[Solution]) -> Comparison:
-    before, after = _judged(first), _judged(second)
+    before, after = judged_by_problem(first), judged_by_problem(second)
     pairs = {name: (before[name], after[name]) for name in before if name in after}
     solved = {name: [any(each.grade.correct for each in side) for side in pair] for name, pair in pairs.items()}
     won, lost = ([name for name in pairs if solved[name] == change] for change in ([False, True], [True, False]))

@@ -60,14 +60,22 @@ def read(path: Path, level: int | None) -> list[Solution]:
     return sorted(found, key=lambda each: (natural_order(each.problem), natural_order(each.records[0].solution)))
 
 
-def _split(solutions: Sequence[Solution], name_of: Callable[[Solution], str]) -> dict[str, list[Grade]]:
-    parts: dict[str, list[Grade]] = {}
+def judged_by_problem(solutions: Sequence[Solution]) -> dict[str, list[Solution]]:
+    problems: dict[str, list[Solution]] = {}
     for solution in solutions:
-        parts.setdefault(name_of(solution), []).append(solution.grade)
+        if solution.grade.status != "not_judged":
+            problems.setdefault(solution.problem, []).append(solution)
+    return problems
+
+
+def _split(solutions: Sequence[Solution], name_of: Callable[[Solution], str]) -> dict[str, list[Solution]]:
+    parts: dict[str, list[Solution]] = {}
+    for solution in solutions:
+        parts.setdefault(name_of(solution), []).append(solution)
     return {name: parts[name] for name in sorted(parts, key=natural_order)}
 
 
-def groups(solutions: Sequence[Solution], keys: Sequence[str]) -> dict[str, list[Grade]]:
+def groups(solutions: Sequence[Solution], keys: Sequence[str]) -> dict[str, list[Solution]]:
     """Sorts the solutions by the values of these further keys. A group covers the problems that it has attempted."""
 
     def name_of(solution: Solution) -> str:
@@ -88,8 +96,8 @@ class Report:
 
     @classmethod
     def of(cls, run: str, solutions: Sequence[Solution], keys: Sequence[str]) -> "Report":
-        def summed(parts: dict[str, list[Grade]]) -> dict[str, Summary]:
-            return {name: Summary.of(grades) for name, grades in parts.items()}
+        def summed(parts: dict[str, list[Solution]]) -> dict[str, Summary]:
+            return {name: Summary.of([each.grade for each in part]) for name, part in parts.items()}
 
         levelled = [each for each in solutions if each.grade.problem[0] is not None]
         return cls(

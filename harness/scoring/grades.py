@@ -37,6 +37,7 @@ class Grade:
     under_floor: bool
     kernelbench: KernelBenchVerdict | None
     custom_share: float | None  # The least of its runs', where that was measured.
+    only_pytorch: bool | None  # Whether it gave right answers with no kernel of its own. None: it is not known.
 
     @classmethod
     def of(cls, records: Sequence[Record]) -> "Grade":
@@ -44,6 +45,8 @@ class Grade:
         decisive = deciding(records)
         timed = records if decisive.status == "correct" else ()
         theirs = [record.kernelbench for record in records if record.kernelbench]
+        shares = [record.custom_share for record in records if record.custom_share is not None]
+        is_right = all(record.status == "correct" or record.reason == "not_custom" for record in records)
         return cls(
             (decisive.level, decisive.problem, decisive.reference_hash),
             status_of(decisive),
@@ -53,7 +56,8 @@ class Grade:
             geometric_mean(record.speedup_tuned for record in timed),
             any("under_floor" in record.flags for record in records),
             min(theirs, key=lambda verdict: (verdict.correct, verdict.compiled), default=None),
-            min((record.custom_share for record in records if record.custom_share is not None), default=None),
+            min(shares, default=None),
+            (not any(shares) if shares else None) if is_right else False,
         )
 
     @property

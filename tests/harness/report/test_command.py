@@ -138,3 +138,43 @@ def test_csv_shows_control_characters_as_escapes(run, report, records_of):
     names = [row["name"] for row in csv.DictReader(io.StringIO(report(path, "--csv", "--by", "model")))]
     assert names == ["", r"model=\x07\u202e", r"'=a\x1b[2J\r\n\x9b\ud800"]
     assert spreadsheet.render([{"message": "-\x1b\n"}]) == 'message\r\n"\'-\\x1b\n"\r\n'
+
+
+def test_any_number_of_runs_are_ranked_on_the_problems_that_all_have(run, report, records_of, tmp_path):
+    def results(fast, slow, only_pytorch=0):
+        each = [2.0] * fast + [0.5] * slow + [{"speedup": 0.9, "custom_share": 0.0}] * only_pytorch
+        each += ["incorrect"] * (40 - len(each))
+        return records_of({f"p{index}": [result] for index, result in enumerate(each)}, custom_share=1.0)
+
+    given = {"wrapper": results(0, 0, 40), "best": results(20, 0), "twin": results(10, 5), "other": results(10, 1, 4)}
+    paths = [run(name, records) for name, records in given.items()]
+    paths.append(run("wrong", results(0, 0), records_of({"its_own": [9.0]})))
+    found = report(*paths, "--json", "--plot", tmp_path / "plot.svg")["ranking"]
+    ranks = [(each["rank"], os.path.basename(each["name"])) for each in found["entries"]]
+    assert ranks == [(1, "best"), (2, "twin"), (2, "other"), (4, "wrapper"), (5, "wrong")]
+    assert (found["problems"], found["left_out"], found["ranked_by"]) == (40, 1, ["fast_1 eager", "pass@1"])
+    assert [each["rates"]["only PyTorch"]["share"] for each in found["entries"]] == [0, 0, 0.1, 1, 0]
+    assert found["entries"][0]["rates"]["fast_1 eager"]["interval"] == pytest.approx([0.345, 0.655], abs=0.02)
+    plot = (tmp_path / "plot.svg").read_text()
+    assert all(words in plot for words in ("only PyTorch", "wrapper", "over eager PyTorch"))
+    lines = report(*paths).splitlines()
+    assert len(lines) == 8 and "1 other problem(s) are left out" in lines[0] and "50.0% (35.0 to 65.0)" in lines[3]
+
+
+def test_a_ranking_claims_nothing_that_was_not_measured(run, report, records_of):
+    refused = {"status": "incorrect", "reason": "not_custom", "custom_share": 0.0}
+    paths = run("timed", records_of({"a": [2.0, refused]})), run("untimed", records_of({"a": [{}]}))
+    found = report(*paths, "--json")["ranking"]
+    untimed, timed = (each["rates"] for each in found["entries"])
+    assert found["ranked_by"] == ["pass@1"] and list(untimed) == ["compiled", "pass@1"]
+    assert timed["only PyTorch"]["share"] == 0.5 and untimed["pass@1"]["interval"] is None
+    assert "no ranking" in report(*paths, run("apart", records_of({"b": [2.0]})), "--markdown")
+
+
+def test_the_leaderboard_of_models_shows_their_names_as_text(run, report, records_of):
+    names = {"a|b\n# `c` <img>": 3.0, "https://x.invalid": 0.5}
+    path = run("run", records_of({"p": [{"speedup": s, "extra": {"model": name}} for name, s in names.items()]}))
+    rows = [line[2:-2].split(" | ") for line in report(path, "--by=model", "--markdown").splitlines() if "|" in line]
+    assert rows[0] == ["rank", "name", "solutions", "compiled", "pass@1", "fast_1 eager", "mean eager"]
+    assert rows[2] == ["1", r"`` model=a\x7cb\n# `c` <img> ``", "1", "100.0%", "100.0%", "100.0%", "3.00x"]
+    assert rows[3][:2] == ["2", "`model=https://x.invalid`"]
