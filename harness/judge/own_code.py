@@ -17,8 +17,7 @@ from harness.profiling.target import Target
 from harness.record import KernelTime, Record
 from harness.runner.profile import profiled
 from harness.runner.replies import Work
-
-LEAST_CUSTOM_SHARE = 0.5
+from harness.scoring.grades import LEAST_CUSTOM_SHARE
 
 
 def _counted_call(solution: CheckedSolution) -> Work:
