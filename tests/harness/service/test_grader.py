@@ -106,6 +106,14 @@ def test_a_worker_that_is_killed_is_not_the_solutions_fault_unless_it_always_is(
         assert grader.submit(reference, reply("os.kill(os.getpid(), 9)")).result()[0].reason == "crashed"
 
 
+def test_a_solution_that_hangs_or_crashes_costs_only_itself(reference, reply):
+    hangs, crashes = reply("while not x.is_meta: time.sleep(1)"), reply("__import__('ctypes').string_at(0)")
+    with Grader(jobs=2, **QUICK) as grader:
+        hanging = grader.submit(reference, hangs)
+        reasons = [record.reason for (record,) in grader.map(reference, [crashes, reply("return x + x")])]
+        assert reasons == ["crashed", "ok"] and not hanging.done()
+
+
 def test_a_broken_problem_raises_and_works_once_it_is_mended(reference, write, tmp_path):
     with Grader(out=tmp_path / "out", **QUICK) as grader:
         for _ in range(4):

@@ -1,8 +1,10 @@
+import contextlib
 import http.client
 import json
 import socket
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 
 from harness import Grader, UsageError
@@ -88,6 +90,22 @@ def test_a_restart_loses_nothing_and_repeats_nothing(serve, reply, tmp_path, mon
     process.terminate()
     assert process.wait() == 0 and len((tmp_path / "out.jsonl").read_text().splitlines()) == 4
     assert len(runs.read(tmp_path / "out.jsonl", None)) == 4
+
+
+def test_a_job_that_is_cancelled_on_ray_gives_up_its_worker(serve, reply, until):
+    pytest.importorskip("ray")
+    process, url = serve("--ray", "local", "--jobs", 1)
+
+    def judging():
+        with contextlib.suppress(psutil.Error):
+            return [each for each in psutil.Process(process.pid).children(True) if each.name() == "ray::grade"]
+
+    with Grader(url=url) as grader:
+        hung = grader.submit("double", reply("while not x.is_meta: time.sleep(1)"))
+        workers = until(judging)
+        hung.cancel()
+        assert not psutil.wait_procs(workers, timeout=100)[1]
+        assert grader.submit("double", reply("return x + x")).result()[0].status == "correct"
 
 
 @pytest.mark.parametrize(
