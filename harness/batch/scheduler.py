@@ -46,7 +46,7 @@ class Scheduler:
         try:
             order = Order(task, self._problems.of(task), self.options.kernelbench)
             outcome = order.foregone()
-        except OSError as error:
+        except Exception as error:  # Whatever its files bring about, the other tasks are graded.
             outcome = Outcome(error=one_line(error))
         if outcome:
             future.settle(outcome)

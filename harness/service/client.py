@@ -34,9 +34,9 @@ class Client:
             raise UsageError(f"the url must start with http:// or https:// and a host, but is {url!r:.100}")
         self._url, self._patience = url.rstrip("/"), patience
         self._away_since: float | None = None
-        headers = {"Content-Type": "application/json"} | (
-            {"Authorization": extra.authorization(token)} if token else {}
-        )
+        headers = {"Content-Type": "application/json"}
+        if token:
+            headers["Authorization"] = extra.authorization(token)
         self._sending, self._polling = asyncio.Semaphore(MOST_SENDING), asyncio.Semaphore(MOST_POLLING)
         self._cancelling = asyncio.Semaphore(MOST_CANCELLING)
         self._jobs: set[Pending] = set()
@@ -84,7 +84,7 @@ class Client:
                         state, pause = await self._ask("GET", f"/jobs/{state['job']}?wait={POLL_SECONDS}"), FIRST_PAUSE
                 if state:
                     return state
-                await asyncio.sleep(pause * random.SystemRandom().uniform(0.5, 1))
+                await asyncio.sleep(pause * random.SystemRandom().uniform(0.5, 1))  # A trainer seeds `random`.
                 pause = min(2 * pause, LONGEST_PAUSE)
         except asyncio.CancelledError:
             if sent:

@@ -19,7 +19,7 @@ from harness.batch.tasks import Task
 from harness.batch.work import Outcome
 from harness.build.cache import digest
 from harness.errors import MachineFault, UsageError, one_line
-from harness.options import NCU_IS_UNCONFINED, Options
+from harness.options import Options
 from harness.process.scratch import scratch_folder
 from harness.record import Record
 from harness.service.errors import BrokenProblem, Closed, QueueFull
@@ -36,8 +36,6 @@ class Intake:
     def __init__(
         self, options: Options, jobs: int | None, ray: str | None, out: Path | None, most_jobs: int | None = None
     ) -> None:
-        if options.ncu and options.sandbox is None:
-            raise UsageError(NCU_IS_UNCONFINED)
         options = replace(options, sandbox=options.sandbox is not False)
         with contextlib.ExitStack() as stack:
             self._scratch = stack.enter_context(scratch_folder())
@@ -45,7 +43,7 @@ class Intake:
             self.scheduler = stack.enter_context(contextlib.closing(Scheduler(options, jobs, ray, self._scratch)))
             self._resources = stack.pop_all()
         self.on_end: Callable[[list[Record] | UsageError, float], None] = lambda result, seconds: None
-        self._most_jobs, self._is_closed, self._lock = most_jobs, False, threading.RLock()
+        self._most_jobs, self._is_closed, self._lock = most_jobs, False, threading.Lock()
         self._open: dict[str, Pending] = {}
         self._faults = OrderedDict[str, Pending]()
 

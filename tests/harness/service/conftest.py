@@ -7,15 +7,7 @@ import time
 import pytest
 
 from harness.problem.locate import ROOT
-
-PROBLEM = """
-import torch
-class Model(torch.nn.Module):
-    def forward(self, x):
-        return x * 2
-get_inputs = lambda: [torch.rand(4, 8)]
-get_init_inputs = list
-"""
+from tests.test_walk_through import PROBLEM
 
 
 @pytest.fixture

@@ -135,6 +135,8 @@ def test_a_broken_problem_raises_and_works_once_it_is_mended(reference, write, t
         (lambda grader, path: grader.map(["double"], ["", ""]), "1 problem.* for 2 replies"),
         (lambda grader, path: grader.map("double", "text"), "a list of replies"),
         (lambda grader, path: Grader(jobs=0), "at least 1"),
+        (lambda grader, path: Grader(ncu=True), "outside the sandbox"),
+        (lambda grader, path: Grader(url="localhost:1"), "must start with http|needs aiohttp"),
         (lambda grader, path: Grader(colour=1), "unknown option"),
         (lambda grader, path: Grader(url="http://localhost", timing=False), "timing cannot go with url"),
     ],
