@@ -141,15 +141,19 @@ def serving(problem: Path, out: Path, flags: Sequence[str]) -> Iterator[tuple[ps
 
 @contextlib.contextmanager
 def killing(service: psutil.Process, seconds: float | None) -> Iterator[list[int]]:
-    """Kills one of the service's Python processes so often, be it a runner, a judge, a keeper or their server."""
+    """Kills one of the service's Python processes so often, be it a runner, a judge, a keeper or their server.
+
+    The server is spared while it has no worker. Killed at each start, it could never finish importing torch.
+    """
     killed, stop = list[int](), threading.Event()
 
     def kill() -> None:
         while not stop.wait(seconds):
-            with contextlib.suppress(psutil.Error, IndexError):
-                worker = random.choice([each for each in service.children(recursive=True) if "python" in each.name()])
-                worker.kill()
-                killed.append(worker.pid)
+            with contextlib.suppress(psutil.Error):
+                workers = [each for each in service.children(recursive=True) if "python" in each.name()]
+                if len(workers) > 1:
+                    (worker := random.choice(workers)).kill()
+                    killed.append(worker.pid)
 
     (thread := threading.Thread(target=kill)).start()
     try:

@@ -34,6 +34,10 @@ class JudgeLost(UsageError):
     """The judge's process ended early. Its reference may have ended it, or something outside."""
 
 
+class KeeperLost(JudgeLost, MachineFault):
+    """The process above the judge has gone, or never came, which says nothing of the reference."""
+
+
 def _uses_shared_memory(job: Job) -> bool:
     """Says whether the job has files in /dev/shm, which a private one would hide."""
     places = [job.reference, *job.solutions, job.scratch or ROOT, cache_root()]
@@ -73,6 +77,8 @@ def visible_gpus(environment: Mapping[str, str] | None = None) -> list[VisibleGp
 def reference_ended(ended: Ended, job: Job) -> UsageError:
     if ended.code == -signal.SIGALRM:
         return UsageError(f"the reference {job.reference} is broken: it did not finish within the time limit")
+    if ended.code is None and not ended.limit:
+        return KeeperLost(f"the process that was to run the reference {job.reference} was killed or could not start")
     last = ended.output.strip().splitlines()[-1:] if ended.code == 1 else []
     cause = last[0][:300] if last else ended.limit or f"status {ended.code}"
     return JudgeLost(f"the process that ran the reference {job.reference} ended early ({cause})")

@@ -1,7 +1,9 @@
 import asyncio
 import concurrent.futures
 import os
+import socket
 import tempfile
+import threading
 from dataclasses import replace
 
 import psutil
@@ -9,6 +11,8 @@ import pytest
 
 from harness import Grader, UsageError
 from harness.batch import work
+from harness.errors import MachineFault
+from harness.process.worker import Server
 from harness.report import runs
 from harness.service.errors import BrokenProblem
 
@@ -104,6 +108,25 @@ def test_a_worker_that_is_killed_is_not_the_solutions_fault_unless_it_always_is(
         (tmp_path / "hold").unlink()
         assert job.result()[0].status == "correct"
         assert grader.submit(reference, reply("os.kill(os.getpid(), 9)")).result()[0].reason == "crashed"
+
+
+def test_a_server_that_dies_at_each_start_is_the_machines_fault_and_not_the_problems(reference, monkeypatch):
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+
+    def drop_requests():
+        while descriptors := socket.recv_fds(theirs, 16, 4)[1]:
+            for number in descriptors:
+                os.close(number)
+
+    (dropping := threading.Thread(target=drop_requests)).start()
+    with Grader(**QUICK) as grader, theirs:
+        with ours, monkeypatch.context() as patched:
+            patched.setattr(Server, "connection", lambda: ours)
+            for _ in range(4):
+                with pytest.raises(MachineFault, match="was killed or could not start"):
+                    grader.submit(reference, "I cannot.").result()
+        dropping.join()
+        assert grader.submit(reference, "I cannot.").result()[0].reason == "no_code"
 
 
 def test_a_solution_that_hangs_or_crashes_costs_only_itself(reference, reply):
