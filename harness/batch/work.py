@@ -52,30 +52,33 @@ def build(job: Job, options: Options, capability: Capability) -> None:
         list(messages("builder", BuildRequest(hidden, options, capability), End))
 
 
-def _attempt(job: Job, options: Options) -> tuple[Outcome, bool]:
-    """Also says whether a worker was lost on the way."""
+def _attempt(job: Job, options: Options) -> tuple[Outcome, int]:
+    """Also says how many retries such an outcome is worth."""
     outcome = Outcome()
     try:
         for item in judged(job, options):
             if item.record.reason == "no_toolchain":
-                return Outcome(error=item.record.message), False
+                return Outcome(error=item.record.message), 0
             outcome.records.append(item.record)
             outcome.memory_share = max(outcome.memory_share, item.memory_share)
             if item.samples and item.samples.baselines:
                 outcome.baselines[item.record.run] = item.samples.baselines
     except UsageError as error:
-        is_lost = isinstance(error, JudgeLost) or KILLED in str(error)
-        return Outcome(error=str(error), broken=not isinstance(error, MachineFault)), is_lost
+        failed = Outcome(error=str(error), broken=not isinstance(error, MachineFault))
+        if isinstance(error, JudgeLost) or KILLED in str(error):
+            return failed, RETRIES
+        return failed, 0 if failed.broken else 1  # A lost worker can pass for a fault of the machine.
     except ConnectionError as error:
-        return Outcome(error=f"the server that starts workers has ended ({error.strerror})"), True
-    return outcome, any(KILLED in record.message for record in outcome.records)
+        return Outcome(error=f"the server that starts workers has ended ({error.strerror})"), RETRIES
+    return outcome, RETRIES if any(KILLED in record.message for record in outcome.records) else 0
 
 
 def judge(job: Job, options: Options) -> Outcome:
     """A worker may have been killed from outside, so that counts only if it happens every time."""
-    for _ in range(1 + RETRIES):
-        outcome, is_lost = _attempt(job, options)
+    retried = 0
+    while True:
+        outcome, retries = _attempt(job, options)
         cancellation.current().check()  # Its files may have been taken away, which says nothing of its problem.
-        if not is_lost:
-            break
-    return outcome
+        if retried >= retries:
+            return outcome
+        retried += 1

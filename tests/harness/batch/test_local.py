@@ -8,6 +8,8 @@ import pytest
 from harness.batch import control, local, work
 from harness.batch.scheduler import Scheduler
 from harness.batch.tasks import Task
+from harness.errors import MachineFault, UsageError
+from harness.evaluation import JudgeLost
 from harness.judge.messages import VisibleGpu
 from harness.options import Options
 from harness.record import Record
@@ -139,3 +141,15 @@ def test_a_reference_with_a_helper_passes_as_its_own_solution(tmp_path):
     outcome = work.judge(job, control.options_of(Options(require_custom=True, baselines="eager", timing_seconds=0.1)))
     (record,) = outcome.records
     assert record.status == "correct" and list(outcome.baselines[record.run]) == ["eager"]
+
+
+@pytest.mark.parametrize(("kind", "attempts"), [(UsageError, 1), (MachineFault, 2), (JudgeLost, 4)])
+def test_an_error_is_tried_again_as_far_as_it_may_pass(kind, attempts, monkeypatch):
+    calls = []
+
+    def judged(job, options):
+        calls.append(job)
+        raise kind("the cause")
+
+    monkeypatch.setattr(work, "judged", judged)
+    assert work.judge(None, Options()).error == "the cause" and len(calls) == attempts
