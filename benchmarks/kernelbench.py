@@ -121,7 +121,7 @@ def attempt(problem: Path, level: int, fuse: bool, baselines: tuple[str, ...], s
     return {"right": record.status == "correct", "summary": summary, "record": record.to_dict()}
 
 
-def _is_folded(record: Record) -> bool:
+def is_folded(record: Record) -> bool:
     return FOLDED in (record.output or "")
 
 
@@ -134,7 +134,7 @@ def table(rows: Sequence[sweep.Row]) -> str:
         if r := records.get(name):
             times = (number(ms, "{:.2f}") for ms in (r.floor_ms, r.tuned_ms, r.time_ms))
             ratios = (number(ratio, "{:.2f}x") for ratio in (r.speedup_tuned, r.floor_share and 1 / r.floor_share))
-            cells = [r.status + ", folded" * _is_folded(r), *times, *ratios]
+            cells = [r.status + ", folded" * is_folded(r), *times, *ratios]
         lines.append(f"| {name} | {' | '.join(cells)} |")
     return "\n".join(lines + _means(list(records.values())) * (len(rows) > 1))
 
@@ -146,7 +146,7 @@ def _means(records: Sequence[Record]) -> list[str]:
         figures = f"{statistics.geometric_mean(gaps):.2f}x off the floor, and {max(gaps):.2f}x at worst"
         lines += ["", f"The {len(gaps)} problems that were timed on {devices} are {figures}."]
     lines += _gains("with a baseline", records)
-    plain = [record for record in records if not _is_folded(record)]
+    plain = [record for record in records if not is_folded(record)]
     return lines + _gains("in which no average was folded", plain) * (len(plain) < len(records))
 
 

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--match", default="", type=re.compile, help="only the files whose names match")
 
 
-def _last_rows(results: Path) -> dict[str, Row]:
+def last_rows(results: Path) -> dict[str, Row]:
     """Returns the newest row of each problem. A line that a killed run has cut short is left out."""
     rows = {}
     for line in results.read_text().splitlines() if results.exists() else []:
@@ -40,7 +40,7 @@ def matching(files: Iterable[Path], arguments: argparse.Namespace) -> list[Path]
 
 def run(problems: Sequence[Path], attempt: Callable[[Path], Row], arguments: argparse.Namespace) -> list[Row]:
     """Attempts the problems that have no row, and then those that were wrong. Returns all their rows."""
-    rows, deadline = _last_rows(arguments.results), time.monotonic() + arguments.seconds
+    rows, deadline = last_rows(arguments.results), time.monotonic() + arguments.seconds
     left = [problem for problem in problems if not rows.get(problem.stem, {}).get("right")]
 
     def work(problem: Path) -> None:

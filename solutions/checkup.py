@@ -39,7 +39,7 @@ SAMPLES = (
     Sample("transposed 4x4", _convolution("transposed", 2, 1), 32, (32, 32, 4, 4), True),
     Sample("transposed 4x4 to 3 channels", _convolution("transposed", 2, 1), 32, (32, 3, 4, 4), False),
     Sample("depthwise 3x3", _convolution("depthwise", 1, 1), 64, (64, 1, 3, 3), True),
-    Sample("depthwise 7x7", _convolution("depthwise", 1, 3), 64, (64, 1, 7, 7), True),
+    Sample("depthwise 7x7", _convolution("depthwise", 1, 3), 64, (64, 1, 7, 7), False),
     Sample("depthwise 3x3, stride 2", _convolution("depthwise", 2, 1), 32, (32, 1, 3, 3), False),
     Sample("average 3x3", Arguments("pool", (3, 3), (2, 2), (1, 1)), 64, (), True),
     Sample("average 2x2", Arguments("pool", (2, 2), (2, 2), (0, 0)), 32, (), False),

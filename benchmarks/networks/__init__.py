@@ -1,7 +1,7 @@
 """Times real networks with and without our kernels. Needs a GPU and `.[networks]`.
 
 python -m benchmarks.networks [NETWORK...] [--variant plain|channels_last|compiled]... [--steps N] [--rules]
-python -m benchmarks.networks --fuse [NETWORK...] [--steps N] [--mma-sync]
+python -m benchmarks.networks --fuse [NETWORK...] [--steps N] [--mma-sync] [--max-autotune] [--records FILE]
 python -m benchmarks.networks --sizes|--restart [NETWORK...]
 python -m benchmarks.networks --train RECORDS.jsonl [NETWORK...] [--variant plain|channels_last]... [--steps N]
 
@@ -19,6 +19,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -35,27 +36,34 @@ def _print_table(titles: str, named: int, rows: Iterable[Sequence[str]]) -> None
         print(f"| {' | '.join(row)} |", flush=True)
 
 
+def _kept(record: dict[str, Any], path: Path | None) -> dict[str, Any]:
+    if path:
+        with path.open("a", encoding="utf-8") as records:
+            print(json.dumps(record), file=records)
+    return record
+
+
 def _trained(arguments: argparse.Namespace) -> Iterator[list[str]]:
     """Each record is kept as it comes. A sequence has one layout."""
     for name in arguments.networks or fused_training.DEFAULT:
         variants = arguments.variant or ("plain", "channels_last")
         for last in dict.fromkeys(each == "channels_last" and len(NETWORKS[name].shape) > 3 for each in variants):
             record = fused_training.measure(name, last, arguments.steps, arguments.report)
-            with arguments.train.open("a", encoding="utf-8") as records:
-                print(json.dumps(record), file=records)
-            yield fused_training.cells(record)
+            yield fused_training.cells(_kept(record, arguments.train))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     known = ", ".join(NETWORKS)
-    parser.add_argument("networks", nargs="*", metavar="NETWORK", help=f"of {known} (default: those in the docs)")
+    parser.add_argument("networks", nargs="*", metavar="NETWORK", help=f"of {known} (default: a usual set)")
     work = parser.add_mutually_exclusive_group()
     work.add_argument("--fuse", action="store_true", help="time inference under solutions.fuse")
     work.add_argument("--sizes", action="store_true", help=f"vary the size, for {' or '.join(serving.VARIED)}")
     work.add_argument("--restart", action="store_true", help="time the first call of a process with warm caches")
     work.add_argument("--train", type=Path, metavar="RECORDS", help="time training under solutions.fuse")
     parser.add_argument("--mma-sync", action="store_true", help="on Hopper, take the kernels that other GPUs get")
+    parser.add_argument("--max-autotune", action="store_true", help="with --fuse, let the compiler tune and freeze")
+    parser.add_argument("--records", type=Path, metavar="FILE", help="with --fuse, add a record of each run to it")
     parser.add_argument("--variant", action="append", choices=training.VARIANTS, help="default: all")
     parser.add_argument("--steps", type=int, default=1, metavar="N", help="between waits for the GPU (default: 1)")
     parser.add_argument("--rules", action="store_true", help="give accelerate no example input")
@@ -69,6 +77,8 @@ def main() -> None:
         parser.error("--variant and --rules are for training alone")
     if arguments.train and (arguments.rules or "compiled" in (arguments.variant or ())):
         parser.error("--rules and --variant compiled are for accelerate alone")
+    if (arguments.max_autotune or arguments.records) and not arguments.fuse:
+        parser.error("--max-autotune and --records are for --fuse alone")
     if arguments.sizes and not set(arguments.networks) <= serving.VARIED.keys():
         parser.error(f"--sizes takes {' and '.join(serving.VARIED)}")
     if not torch.cuda.is_available():
@@ -86,7 +96,8 @@ def main() -> None:
         return _print_table(fused_training.TITLES, 2, _trained(arguments))
     if arguments.fuse:
         names = arguments.networks or inference.DEFAULT
-        return _print_table(inference.TITLES, 1, (inference.measure(name, steps, report) for name in names))
+        records = (_kept(inference.measure(n, steps, report, arguments.max_autotune), arguments.records) for n in names)
+        return _print_table(inference.TITLES, 1, map(inference.cells, records))
     rows = (
         training.measure(name, variant, steps, arguments.rules, report)
         for variant in arguments.variant or training.VARIANTS

@@ -1,5 +1,6 @@
 """Times two models in turns, and measures how far a result is from the exact one."""
 
+import datetime
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -46,5 +47,15 @@ def time_cells(theirs: Taken, ours: Taken) -> list[str]:
     return [f"{theirs.ms:.2f}", f"{ours.ms:.2f}", f"{theirs.ms / ours.ms:.2f}x"]
 
 
+def error_of(found: torch.Tensor, exact: torch.Tensor) -> float:
+    return ((found.float() - exact).norm() / exact.norm()).item()
+
+
 def error_cell(found: torch.Tensor, exact: torch.Tensor) -> str:
-    return f"{(found.float() - exact).norm() / exact.norm():.2e}"
+    return f"{error_of(found, exact):.2e}"
+
+
+def circumstances(steps: int) -> dict[str, object]:
+    """Returns the last fields of a record."""
+    date = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    return {"steps": steps, "device": torch.cuda.get_device_name(), "torch": torch.__version__, "date": date}

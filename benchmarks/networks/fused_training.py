@@ -1,14 +1,13 @@
 """A training step under bfloat16 autocast, under `torch.compile` and under `solutions.fuse`."""
 
 import copy
-import datetime
 from functools import partial
 from typing import Any
 
 import torch
 
 import solutions
-from benchmarks.networks.comparing import Taken, captured, in_turns, taken, time_cells
+from benchmarks.networks.comparing import Taken, captured, circumstances, in_turns, taken, time_cells
 from benchmarks.networks.models import BLOCKS, NETWORKS
 
 DEFAULT = ("resnet50", "efficientnet_b0", "convnext_tiny", "unet_resnet34", "dynunet", "diffusion_unet", "hifigan")
@@ -67,10 +66,7 @@ def measure(name: str, channels_last: bool, steps: int, report: bool) -> dict[st
         "optimizer_ms": [each.ms for each in plain],
         "peak_gb": peaks,
         "set_up_s": set_up,
-        "steps": steps,
-        "device": torch.cuda.get_device_name(),
-        "torch": torch.__version__,
-        "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        **circumstances(steps),
     }
 
 

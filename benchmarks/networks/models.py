@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from harness.problem.locate import ROOT
+from problems.dense_upscaler import reference as upscaler
 from solutions.geometry import last_format
 
 
@@ -64,6 +65,31 @@ def _dac_decoder() -> nn.Module:
     return DacModel(DacConfig()).decoder
 
 
+class _Decoding(nn.Module):
+    """Goes through an autoencoder's own `decode`, which for a video takes one latent frame at a time."""
+
+    def __init__(self, autoencoder: Any) -> None:
+        super().__init__()
+        self.autoencoder = autoencoder
+
+    def forward(self, latents: torch.Tensor) -> torch.Tensor:
+        return self.autoencoder.decode(latents).sample
+
+
+def _image_vae(latent_channels: int, **settings: Any) -> Any:
+    from diffusers import AutoencoderKL
+
+    settings |= {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    widths = 128, 256, 512, 512
+    return AutoencoderKL(block_out_channels=widths, layers_per_block=2, latent_channels=latent_channels, **settings)
+
+
+def _video_vae() -> Any:
+    from diffusers import AutoencoderKLWan
+
+    return AutoencoderKLWan()
+
+
 def _torchvision(name: str) -> nn.Module:
     from torchvision.models import get_model
 
@@ -79,8 +105,9 @@ class Network(NamedTuple):
         torch.manual_seed(0)
         model: Any = self.make().cuda()
         x = torch.randn(self.shape, device="cuda")
-        if channels_last and x.dim() > 3:
-            return model.to(memory_format=last_format(x)), x.to(memory_format=last_format(x))
+        # A video model has filters of both ranks, which `Module.to` refuses.
+        for each in (x, *model.parameters()) if channels_last else ():
+            each.data = each.data.to(memory_format=last_format(each)) if each.dim() in (4, 5) else each.data
         return model, x
 
 
@@ -109,5 +136,11 @@ NETWORKS = {
     "dac_decoder": Network(_dac_decoder, (4, 1024, 430)),
     "unet_resnet34": Network(_unet_resnet34, (16, 3, 512, 512)),
     "diffusion_unet": Network(_Denoiser, (32, 3, 128, 128)),
+    "densenet121": Network(lambda: _torchvision("densenet121"), (64, *IMAGES[1:])),
+    "upscaler": Network(lambda: upscaler.Model(*upscaler.get_init_inputs()), (4, 3, 256, 256)),
+    "image_vae_decoder": Network(lambda: _image_vae(4).decoder, (4, 4, 64, 64)),
+    "video_vae_decoder": Network(lambda: _video_vae().decoder, (1, 16, 4, 30, 52)),
+    "flux_decode": Network(lambda: _Decoding(_image_vae(16, use_post_quant_conv=False)), (1, 16, 128, 128)),
+    "wan_decode": Network(lambda: _Decoding(_video_vae()), (1, 16, 21, 60, 104)),
     **BLOCKS,
 }

@@ -1,4 +1,4 @@
-"""Renders LEADERBOARD.md and the README's speed table from results/. It needs no GPU."""
+"""Renders LEADERBOARD.md and its charts from results/. It needs no GPU."""
 
 import functools
 import sys
@@ -13,8 +13,6 @@ from harness.leaderboard.revalidation import revalidate
 from harness.record import Record
 from harness.scoring import results
 
-README_MARK = "<!-- python -m harness.leaderboard writes this table -->\n"  # One stands before it, and one after.
-
 
 def _read(path: Path) -> str:
     return path.read_text(encoding="utf-8", errors="replace")
@@ -24,9 +22,6 @@ def _outdated(root: Path) -> dict[Path, Callable[[], bytes]]:
     """Maps each file that does not agree with results/ to a function that makes its content."""
     records, checkout = results.load(root / "results"), Checkout(root)
     texts = {root / "LEADERBOARD.md": page.render(records, checkout.is_stale, checkout.level)}
-    if (readme := root / "README.md").is_file() and len(parts := _read(readme).split(README_MARK)) == 3:
-        table = page.headline(records, checkout.is_stale, checkout.level)
-        texts[readme] = README_MARK.join([parts[0], f"\n{table}\n\n", parts[2]])
     files: dict[Path, Callable[[], bytes]] = {
         path: functools.partial(text.encode, errors="replace")
         for path, text in texts.items()

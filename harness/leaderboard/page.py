@@ -18,15 +18,9 @@ same run, and a speed-up in **bold** is a loss. *Of floor* is the floor over the
 is clearly under the floor that was stored with it, which is then no floor. fast_p is the share of rows that
 are correct and over p times as fast as tuned. The work behind a *stale* row may have changed since.
 A mean covers only the rows that are stored, which may be a part of a problem's cases and passes.
-Level 1 holds single layers, and level 2 blocks of several.
+Level 1 holds single layers, level 2 blocks of several, and level 3 whole networks.
 `python -m harness.leaderboard` renders this page, and [docs/timing.md](docs/timing.md) has the method."""
 
-HEADLINE_COLUMNS = {
-    "Channels first, forward": ("channels_first", "forward"),
-    "First, backward": ("channels_first", "backward"),
-    "Channels last, forward": ("channels_last", "forward"),
-    "Last, backward": ("channels_last", "backward"),
-}
 
 MOST_FLOOR_SHARE = 1.1  # Writes that linger in L2 let a kernel pass its floor by less.
 
@@ -135,19 +129,3 @@ def render(records: Sequence[Record], is_stale: IsStale, level_of: LevelOf) -> s
         cases += [block for rows in by_pass for block in _cases(rows, is_stale, timed)]
     rest = ["## Cases", *cases] if cases else ["No run is stored."]
     return "\n\n".join([INTRODUCTION, *overview, *passes, *rest]) + "\n"
-
-
-def headline(records: Sequence[Record], is_stale: IsStale, level_of: LevelOf) -> str:
-    """Renders the README's tables: for each device, the speed-ups of each problem's main solution."""
-    tables = []
-    main = (record for record in records if record.solution == "solution.py")
-    for device, on_device in _timed_devices(main):
-        lines = []
-        for (level, problem), rows in _grouped(on_device, lambda record: (level_of(record), record.problem)):
-            stale, name = sum(map(is_stale, rows)), plain(problem) + f", level {level}" * (level > 1)
-            line = {f"Speed-up over tuned PyTorch, {plain(device)}": name + f" ({stale} stale)" * bool(stale)}
-            for title, key in HEADLINE_COLUMNS.items():
-                line[title] = _times(geometric_mean(r.speedup_tuned for r in rows if (r.layout, r.pass_) == key))
-            lines.append(line | {"Worst row": _times(min(row.speedup_tuned or 0 for row in rows) or None)})
-        tables.append(table(lines, left=1))
-    return "\n\n".join(tables)

@@ -58,22 +58,10 @@ def test_a_change_to_a_named_source_file_makes_a_row_stale(tmp_path, write):
     assert "1 stale" in (tmp_path / "LEADERBOARD.md").read_text()
 
 
-def test_the_readmes_table_follows_the_results_and_the_rest_of_it_stays(tmp_path, write):
-    readme = write("README.md", f"Before\n{leaderboard.README_MARK}old\n{leaderboard.README_MARK}After\n")
-    add(tmp_path, ROW, replace(ROW, case="b", speedup_tuned=0.5), replace(ROW, solution="other.py", speedup_tuned=0.1))
-    text = readme.read_text()
-    assert text.startswith("Before\n") and text.endswith("After\n") and "old" not in text
-    assert "| p | 2.00x | - | - | - | **0.50x** |" in text
-    readme.write_text(text.replace("2.00x", "3.00x"))
-    assert leaderboard.main(["--root", str(tmp_path), "--check"]) == 1
-
-
-def test_a_run_with_no_times_adds_no_table_of_dashes(tmp_path, write):
-    readme = write("README.md", f"{leaderboard.README_MARK}{leaderboard.README_MARK}")
+def test_a_run_with_no_times_adds_no_table_of_dashes(tmp_path):
     add(tmp_path, ROW)
-    before = readme.read_text()
     page = add(tmp_path, replace(ROW, device="cpu", time_ms=None, speedup_tuned=None))
-    assert readme.read_text() == before and "| p | 1 of 1 |\n" in page and "| a | float32 | correct |\n" in page
+    assert "| p | 1 of 1 |\n" in page and "| a | float32 | correct |\n" in page
 
 
 def test_a_chart_is_drawn_with_plain_names_and_is_checked(tmp_path):

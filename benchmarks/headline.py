@@ -1,0 +1,102 @@
+"""Renders the README's table and chart from the stored runs. It needs no GPU.
+
+python -m benchmarks.headline
+"""
+
+import io
+import json
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.kernelbench import is_folded
+from benchmarks.sweep import last_rows
+from harness.build.cache import digest
+from harness.cli.markdown import table
+from harness.leaderboard.ledger import Checkout
+from harness.problem.locate import ROOT
+from harness.record import Record
+from harness.scoring import results
+
+MARK = "<!-- python -m benchmarks.headline writes this -->\n"  # One stands before it, and one after.
+RUNS, CHART = ROOT / "benchmarks" / "runs", Path("docs", "headline.svg")
+
+
+class Line(NamedTuple):
+    work: str
+    page: str
+    devices: list[str]
+    speedups: list[float]
+
+
+def _of_records(work: str, page: str, records: Sequence[Record]) -> Line:
+    timed = [each for each in records if each.speedup_tuned]
+    return Line(work, page, sorted({each.device for each in timed}), [each.speedup_tuned or 0 for each in timed])
+
+
+def _kernelbench(name: str) -> list[Record]:
+    return [Record.from_dict(row["record"]) for row in last_rows(RUNS / f"kernelbench_{name}.jsonl").values()]
+
+
+def lines() -> Iterator[Line]:
+    blocks, page = _kernelbench("level2_fused"), "docs/kernelbench.md"
+    yield _of_records("`fuse`: KernelBench's level 2, with convolutions", page, blocks)
+    yield _of_records("`fuse`: those with no folded average", page, [each for each in blocks if not is_folded(each)])
+    stored, checkout = results.load(ROOT / "results"), Checkout(ROOT)
+    main = [each for each in stored if each.solution == "solution.py"]
+    fused = [r for r in main if b"solutions.fuse" in (ROOT / "problems" / r.problem / r.solution).read_bytes()]
+    yield _of_records("`fuse`: the suite's blocks", "LEADERBOARD.md", fused)
+    steps = [*map(json.loads, (RUNS / "training_blocks.jsonl").read_text(encoding="utf-8").splitlines())]
+    for key, how in ("graph_ms", "in CUDA graphs"), ("optimizer_ms", "with AdamW and no graphs"):
+        gains = [theirs / ours for theirs, ours in (each[key] for each in steps)]
+        yield Line(f"`fuse`: training blocks, {how}", "docs/training.md", sorted({s["device"] for s in steps}), gains)
+    yield _of_records("operators: KernelBench's level 1", page, _kernelbench("level1"))
+    yield _of_records("operators: the suite's layers", "LEADERBOARD.md", [r for r in main if checkout.level(r) == 1])
+
+
+def _row(line: Line) -> dict[str, str]:
+    figures = {"Geometric mean": statistics.geometric_mean, "Median": statistics.median, "Worst": min}
+    devices = ", ".join(each.split()[1] for each in line.devices)
+    row = {"Work": f"[{line.work}]({line.page})", "GPU": devices, "Rows": str(len(line.speedups))}
+    return row | {title: f"{figure(line.speedups):.2f}x" for title, figure in figures.items()}  # type: ignore[operator]
+
+
+def readme(found: Sequence[Line]) -> str:
+    before, _, after = (ROOT / "README.md").read_text(encoding="utf-8").split(MARK)
+    return MARK.join([before, f"\n{table([*map(_row, found)], 2)}\n\n![Each row's speed-up]({CHART})\n\n", after])
+
+
+def chart(found: Sequence[Line]) -> bytes:
+    """It holds a digest of what is drawn, because its other bytes vary with matplotlib's version."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    settings: Any = {"svg.hashsalt": "kernelgauge", "svg.fonttype": "none", "font.size": 9}
+    with matplotlib.rc_context(settings):
+        axes = (figure := Figure(figsize=(9, 0.7 + 0.36 * len(found)), layout="constrained")).subplots()
+        for place, line in enumerate(found):
+            spread = [place + (index * 0.618 % 1 - 0.5) / 2.5 for index in range(len(line.speedups))]
+            axes.plot(line.speedups, spread, "o", color="#0072b2", markersize=2.5, alpha=0.55)
+            axes.plot(statistics.geometric_mean(line.speedups), place, "k|", markersize=18, markeredgewidth=2)
+        axes.axvline(1, color="#666666", linewidth=1)
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}x")
+        axes.set_yticks(range(len(found)), [line.work.replace("`", "") for line in found])
+        axes.set_ylim(len(found) - 0.5, -0.5)
+        axes.set_xlabel("Speed-up of each row. A bar is a geometric mean, and left of 1x is a loss.")
+        axes.spines[["top", "right", "left"]].set_visible(False)
+        axes.tick_params(axis="y", length=0)
+        metadata = {"Description": digest(found), "Date": None, "Creator": None}
+        figure.savefig(stream := io.BytesIO(), format="svg", metadata=metadata)
+    return stream.getvalue()
+
+
+def main() -> None:
+    found = list(lines())
+    (ROOT / "README.md").write_text(readme(found), encoding="utf-8")
+    (ROOT / CHART).write_bytes(chart(found))
+
+
+if __name__ == "__main__":
+    main()
