@@ -16,6 +16,7 @@ from harness.build.cache import digest
 from harness.build.tokens import token_digest
 from harness.problem import helpers, lexer
 from harness.problem.locate import ROOT
+from harness.process.scratch import PREFIX
 
 LIBRARY = ROOT / "solutions"
 MAX_SOURCE_BYTES = 2 << 20
@@ -64,6 +65,17 @@ def _names_in(path: Path, text: bytes) -> list[tuple[str, ...]]:
 _names_in_library = functools.lru_cache(maxsize=512)(_names_in)  # Many solutions share those files.
 
 
+def _may_use(entry: Path, file: Path, library: Path | None) -> bool:
+    """What is named is read outside any sandbox, and is hashed, shipped to a cluster and shown in prompts.
+
+    So code that came as text can name only what came with it, and no code can name settings outside its folder.
+    """
+    if file.is_relative_to(entry.parent) or (library and file.is_relative_to(library.resolve())):
+        return True
+    scratch = next((folder for folder in entry.parents if folder.name.startswith(PREFIX)), None)
+    return file.suffix != ".toml" and (not scratch or file.is_relative_to(scratch))
+
+
 def used_files(path: Path, library: Path | None = LIBRARY) -> dict[Path, bytes]:
     """Reads `path` and the Python and CUDA files that it names, directly or not, beside it or in the `library`."""
     texts: dict[Path, bytes] = {}
@@ -91,8 +103,9 @@ def used_files(path: Path, library: Path | None = LIBRARY) -> dict[Path, bytes]:
             if library and names[-1].startswith("solutions/") and names[-1].endswith(".py"):
                 places.append(os.path.join(library, "__init__.py"))
             # Unlike Path.is_file, this does not raise for a name that is too long.
-            if place := next(filter(os.path.isfile, places), None):
-                pending.append(Path(place).resolve())
+            place = next(filter(os.path.isfile, places), None)
+            if place and _may_use(path.resolve(), found := Path(place).resolve(), library):
+                pending.append(found)
     return texts
 
 

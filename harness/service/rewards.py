@@ -34,7 +34,8 @@ def reward(records: Sequence[Record]) -> float | None:
         )
     if (grade.custom_share or 0) < LEAST_CUSTOM_SHARE:
         return 0.0
-    speedup = 0.0 if grade.under_floor else grade.eager or 0.0
+    is_doubted = grade.under_floor or any(record.time_confirmed is False for record in records)
+    speedup = 0.0 if is_doubted else grade.eager or 0.0
     return FOR_BEING_CORRECT + (1 - FOR_BEING_CORRECT) * speedup / (1 + speedup)
 
 

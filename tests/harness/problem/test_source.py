@@ -2,6 +2,7 @@ import pytest
 
 from harness import evaluate
 from harness.problem.source import used_files
+from harness.process.scratch import folder_in
 
 
 @pytest.mark.parametrize("name", ["code", "random", "tqdm"])
@@ -38,3 +39,12 @@ def test_a_module_of_the_library_that_has_a_file_does_not(write, tmp_path):
     write("solutions/__init__.py", "")
     module, entry = write("solutions/real.py", ""), write("problem/solution.py", "from solutions.real import f")
     assert set(used_files(entry, tmp_path / "solutions")) == {entry, module}
+
+
+def test_naming_a_users_file_does_not_get_it_hashed_shipped_or_shown(write, tmp_path):
+    secret, header, own = write("home/keys.toml", "key = 1"), write("home/a.h", ""), write("run/rates.toml", "")
+    code = f"names = {[str(secret), '../home/keys.toml', 'rates.toml', str(header)]}"
+    assert set(used_files(entry := write("run/solution.py", code))) == {entry, own, header}
+    with folder_in(tmp_path) as scratch:
+        (text := scratch / "solution.py").write_text(code + "\nmore = '../home/a.h'")
+        assert set(used_files(text)) == {text}

@@ -23,6 +23,7 @@ def record(**fields):
         ([{"speedup": 1.0}, {"speedup": 9.0}], 0.875),
         ([{}], 0.5),
         ([{"speedup": 1e6, "flags": ["under_floor"]}], 0.5),
+        ([{"speedup": 3.0, "time_confirmed": False}], 0.5),
         ([{"speedup": 3.0}, {"speedup": 3.0, "custom_share": 0.4}], 0),
         ([{"speedup": 3.0, "custom_share": 0.0}], 0),
         *[
