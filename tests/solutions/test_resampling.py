@@ -104,6 +104,12 @@ def test_any_other_call_keeps_its_values_and_strides(device, given, layout):
     torch.testing.assert_close(found, F.interpolate(x, **given), check_stride=True)
 
 
+def test_an_unchanged_size_is_left_to_pytorch(device):
+    model = solutions.fuse(Block(lambda x: F.interpolate(x, (4, 6), mode="bilinear")))
+    torch.testing.assert_close(model(x := arrange(torch.randn(2, 16, 4, 6, device=device), "last")), x)
+    assert "resample" not in solutions.report(model)
+
+
 @pytest.mark.parametrize("given", [{"mode": "nearest"}, {"mode": "bilinear", "align_corners": True}])
 def test_an_export_keeps_it_whole_too(given):
     model, x = nn.Upsample(scale_factor=2, **given), torch.randn(2, 16, 4, 6)
