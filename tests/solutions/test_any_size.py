@@ -39,11 +39,11 @@ class Watch:
 
         monkeypatch.setattr(compiling.Graph, "__init__", count)
         monkeypatch.setattr(Kernel, "launch", note)
-        monkeypatch.setattr(building, "build_all", lambda kernels, progress: self.prepare(kernels))
-        monkeypatch.setattr(ranges, "build_all", lambda kernels, progress: None)
+        monkeypatch.setattr(building, "build_available", lambda plans, progress: self.prepare(plans))
+        monkeypatch.setattr(ranges, "build_available", lambda plans, progress: None)
 
-    def prepare(self, kernels):
-        self.prepared.update(each.plan.source() for each in kernels)
+    def prepare(self, plans):
+        self.prepared.update(each.source() for each in plans)
 
 
 @pytest.fixture

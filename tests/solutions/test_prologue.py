@@ -63,7 +63,8 @@ def test_a_function_of_the_input_never_reaches_padding_or_spare_channels(device,
 
 def test_a_norms_second_pass_is_left_to_the_next_convolution_beside_a_skip_connection(device, fusing, monkeypatch):
     def function(first, norm, second, x):
-        return torch.cat([y := F.leaky_relu(norm(first(x))), second(y)], 1)
+        """Along this axis, the concatenation stays with PyTorch."""
+        return torch.cat([y := F.leaky_relu(norm(first(x))), second(y)], 3)
 
     fusing("staged")
     monkeypatch.setattr("solutions.graph.choice.alternatives.rerun_seems_quicker", lambda chosen: False)

@@ -215,7 +215,7 @@ def test_a_fused_row_outlives_a_rename_but_not_another_activation(bundled):
     solution = shutil.copytree(ROOT / problem, bundled.root / problem) / "solution.py"
     stored, (source,) = work()
     assert "0.1" in source  # The activation's slope is in the convolution's kernel.
-    bundled.edit("solutions/graph/rewriting.py", "_label", "_caption")
+    bundled.edit("solutions/graph/rewriting.py", "_settle", "_decide")
     assert work()[0] == stored
     bundled.edit("solutions/epilogue/source.py", "c_float(number)", "c_float(2 * number)")
     assert work()[0] != stored
