@@ -10,7 +10,7 @@ run: .venv/ready
 	$(BIN)/python -m harness.eval $(PROBLEM) $(ARGS)
 
 test: .venv/ready
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/python -m pip install -q -e '.[lint]'

@@ -75,4 +75,5 @@ def prepare(sources: Sources, headers: Iterable[Path], scratch: Path) -> tuple[l
     guard = [] if "clang" in toolchain.host_compiler_version() else ["-fstack-reuse=none"]
     flags = sources.preprocessor_flags()
     first = ["-include", "kg_runtime.h"] * ("-include" in flags)  # A header that the flags include needs it too.
-    return write_files(scratch, units), _FLAGS + guard + first + flags, [*map(str, folders)]
+    level = ["-O1"] * ("-O1" in sources.cflags)  # A source may ask for the quicker build.
+    return write_files(scratch, units), _FLAGS + level + guard + first + flags, [*map(str, folders)]

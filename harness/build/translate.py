@@ -1,5 +1,6 @@
 """Rewrites the parts of CUDA C++ that are not C++, line for line, so that the host compiler accepts them."""
 
+import functools
 import re
 
 # One that is never closed matches as `open`, so that the search for its end is not repeated from inside it.
@@ -51,6 +52,7 @@ def kernel_names(text: str) -> set[str]:
     return {name[1] for name in names if name}
 
 
+@functools.lru_cache(maxsize=256)  # Many builds share their headers.
 def translate(text: str) -> str:
     text = _DYNAMIC_SHARED.sub(_dynamic_shared, _launches(_entries(without_comments(text))))
     text = _static_shared(text)

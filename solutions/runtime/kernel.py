@@ -72,6 +72,7 @@ def library_of(stem: str, source: str, machine: Machine) -> str:
         f"{stem}_{hashlib.sha256(source.encode()).hexdigest()[:8]}",
         cpp_sources="",
         cuda_sources=source,
+        extra_cflags=["-O1"] * machine.emulated,  # On inputs that a CPU can take, a build costs more than a run.
         # The plan is for this very GPU, whatever TORCH_CUDA_ARCH_LIST says.
         extra_cuda_cflags=[*FLAGS, toolchain.gencode(machine.capability)],
         extra_include_paths=[str(ROOT)],

@@ -32,7 +32,9 @@ def _whole(x: torch.Tensor, y: torch.Tensor, mode: str, factors: Any) -> torch.T
     before, after = (math.prod(map(torch_private.example_of, each.shape)) for each in (x, y))
     pays = after <= MOST_READERS * before if y.requires_grad else after >= selection.LEAST_ELEMENTS
     # Eager PyTorch copies an input whose size stays, where a weight of zero would make NaN of an infinity.
-    if not (0 < before != after and pays and y.dtype in (*HALVES, torch.float32)) or is_channels_last(x) != is_channels_last(y):
+    if not (0 < before != after and pays and y.dtype in (*HALVES, torch.float32)) or is_channels_last(
+        x
+    ) != is_channels_last(y):
         return y
     return RESAMPLE(x.to(y.dtype), y.shape[2:], mode)
 
