@@ -26,7 +26,12 @@ def random_call(seed):
     draw, axes = random.Random(seed), seed % 3 + 1
     x = torch.randn(2, draw.choice((16, 24, 19)), *(draw.randint(1, 6) for _ in range(axes - 1)), draw.randint(2, 9))
     mode = ("nearest", LINEAR[axes - 1], "nearest-exact", LINEAR[axes - 1])[seed % 4]
-    sizes = {"size": [*(draw.randint(1, 9) for _ in range(axes - 1)), draw.randint(2, 12)]}
+    sizes = {
+        "size": [
+            *(draw.randint(1, 9) for _ in range(axes - 1)),
+            draw.choice([n for n in range(2, 13) if n != x.shape[-1]]),
+        ]
+    }
     corners = {"align_corners": True} if seed % 4 == 3 else {}
     return x, {"mode": mode, **corners, **draw.choice((sizes, sizes, {"scale_factor": draw.choice((2, 3.0))}))}
 

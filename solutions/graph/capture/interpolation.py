@@ -29,10 +29,11 @@ def _whole(x: torch.Tensor, y: torch.Tensor, mode: str, factors: Any) -> torch.T
         known = type(factor) in (int, float) and (factor % 1 == 0 or type(before) is int)
         if factor is not None and not (known and (factor % 1 == 0 or before * factor == after)):
             return y
-    before, after = (math.prod(map(torch_private.example_of, each.shape)) for each in (x, y))
+    sizes = [[*map(torch_private.example_of, each.shape)] for each in (x, y)]
+    before, after = map(math.prod, sizes)
     pays = after <= MOST_READERS * before if y.requires_grad else after >= selection.LEAST_ELEMENTS
     # Eager PyTorch copies an input whose size stays, where a weight of zero would make NaN of an infinity.
-    if not (0 < before != after and pays and y.dtype in (*HALVES, torch.float32)) or is_channels_last(
+    if not (before and sizes[0] != sizes[1] and pays and y.dtype in (*HALVES, torch.float32)) or is_channels_last(
         x
     ) != is_channels_last(y):
         return y
