@@ -33,11 +33,13 @@ def _whole(x: torch.Tensor, y: torch.Tensor, mode: str, factors: Any) -> torch.T
     before, after = map(math.prod, sizes)
     pays = after <= MOST_READERS * before if y.requires_grad else after >= selection.LEAST_ELEMENTS
     # Eager PyTorch copies an input whose size stays, where a weight of zero would make NaN of an infinity.
-    if not (before and sizes[0] != sizes[1] and pays and y.dtype in (*HALVES, torch.float32)) or is_channels_last(
-        x
-    ) != is_channels_last(y):
+    if not (before and sizes[0] != sizes[1] and pays and y.dtype in (*HALVES, torch.float32)):
         return y
-    return RESAMPLE(x.to(y.dtype), y.shape[2:], mode)
+    turns = is_channels_last(x) != is_channels_last(y)
+    if turns and not (y.dim() == 5 and y.is_contiguous()):
+        return y
+    ours = RESAMPLE(x.to(y.dtype), y.shape[2:], mode)
+    return ours.contiguous() if turns else ours  # The tracer of torch 2.11 makes each such volume contiguous.
 
 
 def _interpolate(*arguments: Any, **keywords: Any) -> torch.Tensor:
