@@ -44,7 +44,8 @@ def adopt(library: Path) -> None:
     """Takes the C++ as it was built elsewhere, unless this process has its own."""
     if not start.cache_info().currsize:
         spec: Any = importlib.util.spec_from_file_location(NAME, library)
-        _SHIPPED.append(importlib.util.module_from_spec(spec))
+        spec.loader.exec_module(shipped := importlib.util.module_from_spec(spec))
+        _SHIPPED.append(shipped)
         start()
 
 

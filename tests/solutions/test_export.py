@@ -16,6 +16,7 @@ from solutions.graph.exporting import archive
 from solutions.graph.exporting.encoding import decoded, encoded
 from solutions.graph.exporting.inputs import Input, Open
 from solutions.ops import fused
+from solutions.replay import native
 from solutions.runtime import torch_private
 from tests.solutions.serving import serve
 
@@ -157,3 +158,8 @@ def test_a_failed_export_says_why_and_leaves_an_older_file_whole(device, fusing,
     with pytest.raises(ValueError, match="writes to its input"):
         kernelgauge.export(nn.ReLU(inplace=True), inputs["x"], path)
     assert path.read_text() == "older" and list(tmp_path.iterdir()) == [path]
+
+
+def test_the_replay_module_that_a_file_brings_serves_with_no_compiler():
+    code = "from solutions.replay import native\nnative.adopt(sys.argv[1])\nprint(native.module().Tapes.__name__)"
+    assert serve(code, native.module().__file__, cache="/nowhere") == "Tapes\n"
