@@ -108,6 +108,6 @@ def load(path: str | os.PathLike[str], device: torch.device | str | None = None)
                 native.adopt(library)
         with package.compiled_model() as library, _on(device):
             runner = torch_private.packaged_runner(str(library), device)
-    fused.replay(blocks.values() if replays else ())
-    fused.BLOCKS.update(blocks | {name: fused.BLOCKS[name] for name in blocks.keys() & fused.BLOCKS.keys()})
+    registered = [fused.BLOCKS.setdefault(name, block) for name, block in blocks.items()]
+    fused.replay(registered if replays else ())
     return Exported(runner, manifest, device)

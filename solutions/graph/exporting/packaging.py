@@ -38,8 +38,10 @@ def _examples(example_inputs: Any) -> tuple[list[torch.Tensor], tuple[Any, ...],
 
 
 def _libraries(plans: Sequence[Plan], progress: bool) -> dict[str, str]:
-    build_all(map(Kernel, plans), progress)
-    return {digest_of(p.source()): library_of(Path(p.file).stem, p.source(), p.machine) for p in plans}
+    """Many plans share a source, above all those for a range of sizes."""
+    unlike = {digest_of(plan.source()): plan for plan in plans}
+    build_all(map(Kernel, unlike.values()), progress)
+    return {name: library_of(Path(p.file).stem, p.source(), p.machine) for name, p in unlike.items()}
 
 
 def export(model: nn.Module, example_inputs: Any, path: str | os.PathLike[str], dynamic_shapes: Any = None) -> None:
