@@ -1,9 +1,9 @@
 // What every launcher takes, and how it starts kernels. Each build checks the structs against runtime/structs.py.
 #pragma once
 
+#include <pthread.h>
+
 #include <cstddef>
-#include <map>
-#include <mutex>
 
 #include "numeric.cuh"
 
@@ -34,18 +34,19 @@ struct Operands {
 #define KG_LAUNCHER extern "C" __attribute__((visibility("default"))) const char*
 
 // Asking for shared memory costs the host microseconds, so this asks only for more than the kernel has had. The limit
-// belongs to the function on one device, and all threads share it.
+// belongs to the function on one device, and all threads share it. <map> and <mutex> would add a quarter to each build.
 template <auto kKernel>
 void allow_shared(int bytes) {
   if (bytes <= 48 << 10) return;
-  static std::mutex mutex;
-  static std::map<int, int> allowed;
+  static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+  static int allowed[128];  // torch names a device by a signed byte.
   int device = 0;
   cudaGetDevice(&device);
-  const std::lock_guard lock(mutex);
-  if (bytes <= allowed[device]) return;
-  if (cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes) == cudaSuccess)
+  pthread_mutex_lock(&mutex);
+  if (bytes > allowed[device] &&
+      cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes) == cudaSuccess)
     allowed[device] = bytes;
+  pthread_mutex_unlock(&mutex);
 }
 
 // Every kernel starts here. With kOverlap (sm_90 and later) it starts while the one before it runs, and must call
