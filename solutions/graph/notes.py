@@ -8,6 +8,7 @@ from torch import fx
 from solutions.geometry import Size
 from solutions.graph.candidates.blocks import Candidate, is_convolution
 from solutions.graph.candidates.regions import IDENTITIES
+from solutions.graph.canonical.pool_gradients import PLANNED
 from solutions.graph.nodes.editing import (
     VIEWS,
     kind_of,
@@ -46,7 +47,8 @@ def describe(candidate: Candidate, plans: list[Plan]) -> str:
 def _ends_chains(node: fx.Node) -> bool:
     if pads_space(node):
         return all(map(_ends_chains, node.users))
-    return node.op == "output" or node.target in (FUSED, CONCATENATED, RESAMPLE) or is_convolution(node)
+    ours = node.target in (FUSED, CONCATENATED, RESAMPLE) or PLANNED in node.meta
+    return ours or node.op == "output" or is_convolution(node)
 
 
 def left_to_pytorch(title: Note, reason: object) -> Note:

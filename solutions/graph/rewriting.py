@@ -15,6 +15,7 @@ from solutions.graph.candidates.bias import with_late_bias
 from solutions.graph.candidates.blocks import Candidate, candidates, check, is_convolution, is_in_memory
 from solutions.graph.canonical.concatenations import share_buffers
 from solutions.graph.canonical.decompositions import simplify
+from solutions.graph.canonical.pool_gradients import PLANNED
 from solutions.graph.capture import meetings
 from solutions.graph.choice import alternatives, ranking, timing
 from solutions.graph.choice.elementwise import choose as choose_pass
@@ -153,6 +154,11 @@ def _mark_recomputed(graph: fx.Graph, gradients: set[fx.Node]) -> None:
         node.meta[RECOMPUTED] = node not in gradients and node not in stored
 
 
+def _note_pool(node: fx.Node, found: Rewritten, name: str, plan: Plan) -> None:
+    found.notes.append(Note(None, f"{input_label(node)}: {name} became {plan.name}"))
+    found.plans.append(plan)
+
+
 def _pool(node: Any, found: Rewritten, device_type: str) -> None:
     (arguments, result), x = pools.pool_of(node), node.args[0]
     given, own = value_of(x), POOLING[arguments.kind]
@@ -166,8 +172,7 @@ def _pool(node: Any, found: Rewritten, device_type: str) -> None:
     y = own.describe(arguments, [fake_of(x)])
     choice = planner.choose(layer_of(arguments, layout_of(x), y, None, given.dtype, machine_of(given.device)), FAMILIES)
     if not (plan := choice.offer.plan()).general:
-        found.notes.append(Note(None, f"{input_label(node)}: {name_of(node)} became {plan.name}"))
-        found.plans.append(plan)
+        _note_pool(node, found, name_of(node), plan)
         (editor := Editor(node)).replace(result, editor.call(own.forward, x, *own.values(arguments)))
 
 
@@ -239,6 +244,8 @@ def rewrite(graph: fx.Graph, device_type: str) -> Rewritten:
         if value_of(node.args[0]).device.type == device_type:
             _backward(node, found)
     rewrite_each(graph, pools.KINDS, lambda node: _pool(node, found, device_type))
+    for node in (node for node in graph.nodes if PLANNED in node.meta):
+        _note_pool(node, found, *node.meta[PLANNED])
     tidy(graph)
     if found.verdicts:
         _passes(graph, found, device_type)

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from solutions.geometry import Refused
-from solutions.graph.canonical import decompositions, instances, layouts, masks, padding
+from solutions.graph.canonical import decompositions, instances, layouts, masks, padding, pool_gradients
 from solutions.graph.capture import captured, interpolation, joint, meetings, strided
 from solutions.graph.choice import saving
 from solutions.graph.nodes.editing import aten
@@ -45,7 +45,7 @@ class Traced:
         self.meets = False  # Whether a value meets its own total, in one pass or from one to the other.
         self._module, self._kind, self._replays, self._partitions = module, kind, replays, False
         table = decompositions.table()
-        if compiles and captured.has_gradients(module.graph):
+        if compiles and captured.has_gradients(module.graph) and captured.symbol_places(module.graph):
             table = table | torch_private.max_pools_that_save_bytes()
         try:
             with interpolation.kept_whole(module):
@@ -66,12 +66,16 @@ class Traced:
         self.forward = module
         return lambda values: self.passes.forward(values)
 
+    def _arrange_step(self, graph: fx.Graph, free: Collection[fx.Node]) -> None:
+        arrange(graph, free)
+        pool_gradients.take_pools(graph, self._kind)
+
     def _partition(self, module: fx.GraphModule, inputs: Any, **facts: Any) -> tuple[fx.GraphModule, ...]:
         self._partitions = True
         if self._replays or strided.names_strided(self._module.graph):
             raise Refused("the call needs gradients" + " and CUDA graphs" * self._replays)
         self.meets = meetings.meets_own_total(module.graph)
         savings = functools.partial(saving.savings, device_type=self._kind)
-        halves = joint.partition(module, inputs, arrange, savings, **facts)
+        halves = joint.partition(module, inputs, self._arrange_step, savings, **facts)
         self._partitions = False
         return halves

@@ -66,7 +66,7 @@ class MaxPool(Pool):
                 lambda ctx, values, result: self._save(ctx, values[0], result[1], values[2:]), self._spread
             ),
         )
-        self._backward = library.define(
+        self.backward = library.define(
             f"{name}_backward",
             f"(Tensor grad, Tensor choices, SymInt[] size, bool channels_last, {self.schema_fields}) -> Tensor",
             self._run_backward,
@@ -105,9 +105,16 @@ class MaxPool(Pool):
 
         def gradients(tensors: Tensors, _: int) -> Tensors:
             dy, _, choices = tensors
-            return [(self._run_backward if is_observed() else self._backward)(dy, choices, *of_x, *values)]
+            return [(self._run_backward if is_observed() else self.backward)(dy, choices, *of_x, *values)]
 
         return Passes(self.forward.name(), forward, gradients, keeps_input=False)
+
+    def choosing_layer(self, a: Arguments, x: Layout, y: Layout, like: torch.Tensor, indices: bool = False) -> Layer:
+        return _layer(a, x, y, like, Pooling("maximum", choices="written", indices=indices))
+
+    def gradient_layer(self, a: Arguments, dx: Layout, dy: Layout, like: torch.Tensor) -> Layer:
+        forward = _layer(a, dx, dy, like, Pooling("maximum", choices="read"))
+        return replace(forward, role="scatter", source=forward.target, target=forward.source)
 
     def _run_choosing(self, x: torch.Tensor, *values: Any) -> list[torch.Tensor]:
         return bound(self._bind_choosing, (x,), values)(x)
@@ -122,9 +129,7 @@ class MaxPool(Pool):
     def _bind_choosing(self, tensors: Tensors, values: Sequence[Any]) -> Callable[..., list[torch.Tensor]]:
         (x,), indices, arguments = tensors, values[0], self.arguments(values[1:])
         y, types = self.describe(arguments, tensors), (x.dtype, _choice_type(arguments, x), *[torch.int64] * indices)
-        launch = _launcher(
-            _layer(arguments, Layout.of(x), y, x, Pooling("maximum", choices="written", indices=indices))
-        )
+        launch = _launcher(self.choosing_layer(arguments, Layout.of(x), y, x, indices))
 
         def choose(x: torch.Tensor) -> list[torch.Tensor]:
             made = [x.new_empty_strided(y.size, y.stride, dtype=dtype) for dtype in types]
@@ -139,8 +144,7 @@ class MaxPool(Pool):
         check_shape("grad", dy, small.size)
         # The kernels reach both tensors by the same offsets.
         fits = Layout.of(dy).is_dense(not small.is_dense(False)) and Layout.of(dy).alignment >= small.alignment
-        forward = _layer(arguments, dx, small, dy, Pooling("maximum", choices="read"))
-        launch = _launcher(replace(forward, role="scatter", source=forward.target, target=forward.source))
+        launch = _launcher(self.gradient_layer(arguments, dx, small, dy))
 
         def spread(dy: torch.Tensor, choices: torch.Tensor) -> torch.Tensor:
             launch(Operands(dy if fits else small.empty(dy).copy_(dy), made := dx.empty(dy), choices=choices))
@@ -165,7 +169,7 @@ class MaxPool(Pool):
         ctx.values = x.shape, is_channels_last(x), *values
 
     def _spread(self, ctx: Any, dy: torch.Tensor | None, *_: None) -> list[torch.Tensor | None]:
-        return [None if dy is None else self._backward(dy, *ctx.saved_tensors, *ctx.values)]
+        return [None if dy is None else self.backward(dy, *ctx.saved_tensors, *ctx.values)]
 
     def _save_backward(self, ctx: Any, values: Sequence[Any], result: Any) -> None:
         ctx.save_for_backward(values[1])
@@ -179,7 +183,7 @@ class MaxPool(Pool):
         """This operator keeps no choices, so it makes them now."""
         (x,) = ctx.saved_tensors
         choices = self.choosing(x.detach(), False, *ctx.values)[1]
-        return [self._backward(dy, choices, x.shape, is_channels_last(x), *ctx.values)]
+        return [self.backward(dy, choices, x.shape, is_channels_last(x), *ctx.values)]
 
 
 MAX_POOL = MaxPool("max_pool", lambda a: (a.kernel_size, a.stride, a.padding, a.dilation, a.ceil_mode))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from solutions.geometry import Arguments, Layout, dense, is_channels_last, machine_of, windows_of
+from solutions.geometry import Arguments, Layer, Layout, dense, is_channels_last, machine_of, windows_of
 from solutions.ops import binding, library
 from solutions.ops.checks import check_alike, check_shape
 from solutions.ops.operator import Launch, Operator, Tensors, Values, layer_of
@@ -41,6 +41,10 @@ class AveragePool(Pool):
             lambda dy, size, channels_last, *values: dense(size, channels_last).empty(dy),
             library.Derivative(self._save_backward, lambda ctx, dx: [self.forward(dx, *ctx.values)]),
         )
+
+    def gradient_layer(self, a: Arguments, dx: Layout, dy: Layout, like: torch.Tensor) -> Layer:
+        forward = layer_of(a, dx, dy, None, like.dtype, machine_of(like.device))
+        return binding.gradient_layers(forward, forward.target, forward.source, (True, False, False))[0]
 
     def _bind_backward(self, tensors: Tensors, values: Sequence[Any]) -> binding.Backward:
         dy, dx, arguments = tensors[0], dense(*values[:2]), self.arguments(values[2:])

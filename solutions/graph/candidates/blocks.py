@@ -33,12 +33,14 @@ from solutions.ops.block import Block
 from solutions.ops.concatenation import CONCATENATED, PART
 from solutions.ops.convolution import DENSE, DEPTHWISE, TRANSPOSED
 from solutions.ops.fused import FUSED
-from solutions.ops.max_pooling import POOLING
+from solutions.ops.max_pooling import MAX_POOL, POOLING
+from solutions.ops.pooling import POOL
 from solutions.ops.resampling import RESAMPLE
 from solutions.runtime.plan import C_TYPES
 
 OURS = {each.forward: each for each in (DENSE, DEPTHWISE, TRANSPOSED)}
 _STORING = {FUSED, RESAMPLE, PART, CONCATENATED, *(each.forward for each in POOLING.values())}
+_STORING |= {POOL.backward, MAX_POOL.choosing, MAX_POOL.backward}
 ABILITIES = "pools", "pool", "across", "channel totals", "totals", "elementwise"
 # Each is given up in turn. The pools get a second chance, for a layer with more channels than a tile holds.
 RUNGS = [ABILITIES[first:] for first in range(len(ABILITIES) + 1)]

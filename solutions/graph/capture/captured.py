@@ -32,6 +32,13 @@ def has_gradients(graph: fx.Graph) -> bool:
     )
 
 
+def overhangs_in_training(graph: fx.Graph) -> bool:
+    """Says whether an average with `ceil_mode` needs a gradient, which PyTorch's compiler gets wrong."""
+    averages = (node for node in graph.nodes if getattr(node.target, "__name__", "").startswith("avg_pool"))
+    trained = (node for node in averages if example_of(node).requires_grad)
+    return any(node.args[4] if node.args[4:] else node.kwargs.get("ceil_mode") for node in trained)
+
+
 def require_fusable(graph: fx.Graph) -> None:
     tensors = filter(torch.is_tensor, map(example_of, graph.nodes))
     if not all(map(torch_private.is_plain_fake, tensors)) or any(map(_reads_a_value, graph.nodes)):

@@ -43,6 +43,16 @@ def _values_of(node: fx.Node) -> fx.Node:
     return next(iter(node.users))
 
 
+def window_arguments(kind: str, node: fx.Node, axes: int) -> Arguments:
+    """Takes an average or a max pool, or the gradient of an average."""
+    given = understood(node, f"grad_output {_UNDERSTOOD[kind]}")
+    size, stride = (per_axis("", each or given["kernel_size"], axes) for each in (None, given["stride"]))
+    arguments = Arguments(kind, size, stride, per_axis("", given["padding"], axes, 0), ceil_mode=given["ceil_mode"])
+    if kind == "pool":
+        return arguments._replace(count_include_pad=given["count_include_pad"], divisor=given["divisor_override"])
+    return arguments._replace(dilation=per_axis("", given["dilation"], axes))
+
+
 def pool_of(node: fx.Node) -> tuple[Arguments, fx.Node]:
     """Returns a pooling node's arguments, and the node that holds its values."""
     kind, axes = KINDS[kind_of(node)]
@@ -51,12 +61,7 @@ def pool_of(node: fx.Node) -> tuple[Arguments, fx.Node]:
         raise Refused("it is empty")
     if kind == "adaptive_pool":
         return Arguments(kind, output_size=tuple(given["output_size"])), result
-    size, stride = (per_axis("", each or given["kernel_size"], axes) for each in (None, given["stride"]))
-    arguments = Arguments(kind, size, stride, per_axis("", given["padding"], axes, 0), ceil_mode=given["ceil_mode"])
-    if kind == "pool":
-        counting = {"count_include_pad": given["count_include_pad"], "divisor": given["divisor_override"]}
-        return arguments._replace(**counting), result
-    return arguments._replace(dilation=per_axis("", given["dilation"], axes)), result
+    return window_arguments(kind, node, axes), result
 
 
 def _joinable_input(node: Any) -> fx.Node:
