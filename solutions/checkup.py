@@ -98,7 +98,9 @@ def _calls(case: Case, device: torch.device) -> tuple[Callable[[], torch.Tensor]
         return result
 
     def theirs(dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-        given = [each.detach().to(dtype) for each in (x, *weight)]
+        # In channels last on a GPU, torch 2.11 forgets the padding in the gradient of an average.
+        order = torch.contiguous_format if dtype == torch.float64 else torch.preserve_format
+        given = [each.detach().to(dtype, memory_format=order) for each in (x, *weight)]
         forward = functools.partial(stand_ins.layer, a, *given, *[None] * len(weight))
         if not case.place:
             return forward
