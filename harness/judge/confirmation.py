@@ -79,7 +79,8 @@ def unexplained(rounds: list[Round], claimed_ms: float, baseline_ms: float, on_g
 
     `baseline_ms` is what the baseline took while the claim was measured.
     """
-    overhead = median(each.overhead_ms for each in rounds)
+    # What a busy host adds to the baseline's requests must not excuse the solution's quickest.
+    overhead = sorted(each.overhead_ms for each in rounds)[len(rounds) // 4]
     slowdown, host = 1.0, 0.0
     if on_gpu:
         believed = median(each.baseline_host_ms for each in rounds) + MOST_HOST_MS

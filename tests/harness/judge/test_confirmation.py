@@ -61,7 +61,7 @@ def test_an_honest_win_is_confirmed(judge, backward):
     class Model(Model):
         def forward(self, x):
             y = self.conv(x)
-            return y + 0 * y.repeat(1, 1, 20, 20).sin().mean()
+            return y + 0 * y.repeat(1, 1, *[400 if y.is_cuda else 20] * 2).sin().mean()
     """
     solution = "class ModelNew(Model):\n    forward = lambda self, x: self.conv(x)"
     record = judge(solution, problem, backward=backward, **TIMED)
@@ -85,8 +85,18 @@ def test_only_a_time_that_beats_a_baseline_is_confirmed():
         ([Round(5.5, 0, 0.5, 4, 0)], True, [5]),
         ([Round(5.5, 15, 0.5, 4, 0.1)], True, [5]),
         ([Round(10.5, 10, 0.5, 8, 8)], False, [5]),
+        ([Round(5.5, 0, 0.5, 4, 0), *[Round(25, 0, 20, 4, 0)] * 2], True, [5, 24.5, 24.5]),
     ],
-    ids=["bursts", "slow_requests", "slow_launches", "busy_cpu", "forged", "forged_host_time", "forged_on_a_busy_cpu"],
+    ids=[
+        "bursts",
+        "slow_requests",
+        "slow_launches",
+        "busy_cpu",
+        "forged",
+        "forged_host_time",
+        "forged_on_a_busy_cpu",
+        "forged_amid_bursts",
+    ],
 )
 def test_a_busy_host_explains_a_time_and_a_forgery_does_not(rounds, on_gpu, seen):
     assert confirmation.unexplained(rounds, claimed_ms=1, baseline_ms=4, on_gpu=on_gpu) == seen
