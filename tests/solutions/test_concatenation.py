@@ -1,5 +1,6 @@
 """The kernels that make the parts of a concatenation write them into its result."""
 
+import functools
 import random
 
 import pytest
@@ -19,11 +20,11 @@ def conv(taken, made=16, axes=2):
     return getattr(nn, f"Conv{axes}d")(taken, made, 3, padding=1)
 
 
-def dense(first, *rest):
+def dense(first, *rest, activation=torch.relu):
     *layers, x = rest
-    seen = [first(x).relu()]
+    seen = [activation(first(x))]
     for layer in layers[:-1]:
-        seen.append(layer(torch.cat(seen, 1)).relu())
+        seen.append(activation(layer(torch.cat(seen, 1))))
     return seen[0] + layers[-1](torch.cat(seen, 1))
 
 
@@ -65,10 +66,12 @@ def test_any_family_writes_a_part_along_any_of_the_first_axes(device, seed, fusi
     settings = (2, 1, 1) if family == "phased" else (1, size // 2)
     layer = kind(16, 16, size, *settings, groups=16 if family == "stencil" else 1)
     x = torch.randn(2, 16, *[draw.randint(2, 5) for _ in range(axes - 1)], 16)
-    model = Block(lambda layer, x: torch.cat([y := layer(x), y.relu(), y, y.tanh()], dim), layer)
+    stores = family == "pointwise"  # That kernel takes 16 bits alone, and always stores a whole tensor too.
+    model = Block(lambda layer, x: (torch.cat([y := layer(x), y.relu(), y, y.tanh()], dim), *[-y] * stores), layer)
+    dtype = (torch.bfloat16, torch.float16)[seed // 6 % 2] if stores else DTYPES[seed // 6 % 3]
     fusing(family, "elementwise", seed=seed)
     layout = "first" if family == "flat" else draw.choice(("first", "last"))
-    assert "cat became" in check(model, x, device=device, dtype=DTYPES[seed // 6 % 3], layout=layout)
+    assert "cat became" in check(model, x, device=device, dtype=dtype, layout=layout)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +98,9 @@ def test_every_other_reader_gets_its_values_and_strides(device, fusing, as_if_la
 
 
 def test_a_training_step_gets_its_gradients(device, fusing):
-    report = check_step(dense_block(), torch.randn(2, 16, 8, 8), device, torch.bfloat16, "last", autocast=True)
+    """On so few positions, one value that a rounding moves across ReLU's kink makes an error ten times as large."""
+    model = dense_block(functools.partial(dense, activation=F.silu))
+    report = check_step(model, torch.randn(2, 16, 8, 8), device, torch.bfloat16, "last", autocast=True)
     assert "cat became" in report
 
 

@@ -152,7 +152,7 @@ def test_a_failed_export_says_why_and_leaves_an_older_file_whole(device, fusing,
     with pytest.raises(OSError, match="no room"):
         kernelgauge.export(model, inputs, path)
     with pytest.raises(ValueError, match="give its Dim a max"):
-        kernelgauge.export(model, inputs, path, {"x": {0: Dim.DYNAMIC}, "gain": {0: Dim.DYNAMIC}})
+        kernelgauge.export(nn.Tanh(), inputs["x"], path, [{0: Dim.DYNAMIC}])  # cuDNN's limits would bound a layer's.
     with pytest.raises(TypeError, match="only tensors, but has float"):
         kernelgauge.export(model, (inputs["x"], 2.0), path)
     with pytest.raises(ValueError, match="writes to its input"):

@@ -74,8 +74,8 @@ def test_it_stands_in_for_any_block(device, seed, fusing, missing, monkeypatch):
 
 @seeds(2, 8)
 def test_it_stands_in_for_partial_results_folded_averages_and_parts(device, seed, fusing, folding, missing):
-    test_chains.test_channels_that_no_tile_holds_are_reduced_in_parts(device, seed, fusing)
     test_folding.test_an_average_folds_through_scales_and_shifts(device, seed, folding)
+    test_chains.test_channels_that_no_tile_holds_are_reduced_in_parts(device, seed, fusing)
     test_concatenation.test_any_family_writes_a_part_along_any_of_the_first_axes(device, seed, fusing)
     assert len(missing) == 1
 

@@ -39,13 +39,15 @@ def random_call(seed):
 @seeds(8, 72)
 def test_any_interpolation_and_its_gradient_are_pytorchs(device, seed):
     x, given = random_call(seed)
-    model = Block(lambda layer, x: F.interpolate(layer(x), **given), identity(x.shape[1], x.dim() - 2)).to(device)
-    x, found = arrange(x.to(device), "first" if seed % 5 == 0 else "last").requires_grad_(), []
-    for run in model.requires_grad_(False).forward, lambda x: solutions.fuse(model)(x):
+    model = Block(lambda layer, x: F.interpolate(layer(x), **given), identity(x.shape[1], x.dim() - 2))
+    model, found = model.requires_grad_(False), []
+    # On a GPU, eager PyTorch may use TF32, and gives the gradient of a tie to another cell than its forward pass took.
+    for run, place in (model.forward, "cpu"), (lambda x: solutions.fuse(model.to(device))(x), device):
+        x = arrange(x.detach().to(place), "first" if seed % 5 == 0 else "last").requires_grad_()
         with torch.enable_grad():
             y = run(x)
         found.append((y, *torch.autograd.grad(y, x, y.detach().cos())))
-    torch.testing.assert_close(*found, rtol=1e-5, atol=2e-5)
+    torch.testing.assert_close(*found, rtol=1e-5, atol=2e-5, check_device=False)
     assert "resample" in layers_in_report(model)
 
 
