@@ -22,6 +22,7 @@ from solutions.graph.nodes.values import fake_of, is_number
 from solutions.graph.report import Report, parameters_of
 from solutions.graph.splice import hoisting
 from solutions.graph.splice.buffers import make_buffers
+from solutions.graph.splice.grouping import group_small_work
 from solutions.graph.splice.hoisting import Boxed
 from solutions.graph.splice.ranges import Range, open_factors
 from solutions.graph.splice.replaying import replayer
@@ -113,23 +114,26 @@ class Passes:
         options = (meetings.AS_EAGER if traced.meets else {}) | call.options
         self.range = Range(open_factors([each.graph for each in modules]), call.symbols, call.device)
         self._sharing = Sharing(forward.graph)
+        # Whether the host's share of a call is worth work of its own.
+        self._is_long = bool(traced.backward) or sum(map(is_convolution, forward.graph.nodes)) >= LEAST_REPLAYED
         plans = self._rewrite(modules)
         if misleads := not traced.backward and strided.misleads_inductor(forward.graph):
             report.remark(f"runs the rest uncompiled ({strided.MISREAD})")
         replayed = self._replayer(forward) if options.pop(CUDA_GRAPHS, False) else lambda run: run
-        if traced.backward and call.compiles:
+        hoisted, compiles = hoisting.hoist(forward.graph), call.compiles and not misleads
+        for each in modules if compiles and self._is_long else ():
+            group_small_work(each.graph)
+        if traced.backward and compiles:
             strided.hold_results(forward.graph)
-        hoisted = hoisting.hoist(forward.graph)
         # Inductor would put each convolution that is left into channels last, between copies that were not timed.
         options = {"layout_optimization": not self.range.blocks} | options
-        self._runs = [_compiled(each, options if call.compiles and not misleads else None, plans) for each in modules]
+        self._runs = [_compiled(each, options if compiles else None, plans) for each in modules]
         self._forward = replayed(hoisted(self._runs[0]))
 
     def _rewrite(self, modules: Sequence[fx.GraphModule]) -> list[Plan]:
         """Our kernels are then built while PyTorch compiles the rest."""
         kind, traced = self.call.device.type, [each.graph for each in modules]
-        layers = sum(is_convolution(node) for graph in traced for node in graph.nodes)
-        if replays := kind in replaying.DEVICES and (layers >= LEAST_REPLAYED or bool(self._as_traced)):
+        if replays := kind in replaying.DEVICES and self._is_long:
             native.start()
         found = rewritten(modules, self.call.device)
         self._sharing.drop_views(modules[0].graph)

@@ -265,10 +265,20 @@ def _inductor_settings(inlined_reads: int) -> dict[str, Any]:
     return {"realize_reads_threshold": reads, "comprehensive_padding": False}
 
 
+def _naming_operators_briefly() -> Any:
+    """torch 2.11 prints all that leads to an operator which it first meets. That doubles with each residual block."""
+    from unittest.mock import patch
+
+    from torch._inductor.exc import OperatorIssue
+
+    return patch.object(OperatorIssue, "operator_str", staticmethod(lambda target, *_: f"  target: {target}"))
+
+
 def compile_with_inductor(module: Any, examples: list[Any], inlined_reads: int = 0, **options: Any) -> Any:
     from torch._inductor import compile
 
-    return compile(module, examples, _inductor_settings(inlined_reads) | options)
+    with _naming_operators_briefly():
+        return compile(module, examples, _inductor_settings(inlined_reads) | options)
 
 
 def package_with_inductor(program: Any, path: str, inlined_reads: int, **options: Any) -> None:
@@ -276,9 +286,9 @@ def package_with_inductor(program: Any, path: str, inlined_reads: int, **options
     from torch._inductor import aoti_compile_and_package
 
     whole = {"aot_inductor.embed_kernel_binary": True, "aot_inductor.package_constants_in_so": True}
-    aoti_compile_and_package(
-        program, package_path=path, inductor_configs=_inductor_settings(inlined_reads) | whole | options
-    )
+    settings = _inductor_settings(inlined_reads) | whole | options
+    with _naming_operators_briefly():
+        aoti_compile_and_package(program, package_path=path, inductor_configs=settings)
 
 
 def packaged_runner(library: str, device: torch.device) -> Any:

@@ -40,7 +40,7 @@ MOST_STEPS = 100  # In a row.
 LEAST_JOINED = 3  # A value of this many tensors is stored, if a later pass needs it too.
 
 
-def _reads_memory(node: fx.Node) -> bool:
+def reads_memory(node: fx.Node) -> bool:
     """Says whether PyTorch's compiler would have to store the node's inputs."""
     ours = getattr(node.target, "namespace", "") == "kernelgauge" and node.target is not PART
     heavy = is_convolution(node) or node.target is BACKWARD or kind_of(node) in (aten.mm, aten.addmm, aten.bmm)
@@ -48,7 +48,7 @@ def _reads_memory(node: fx.Node) -> bool:
 
 
 def _is_read(node: fx.Node) -> bool:
-    return any(_is_read(user) if kind_of(user) in VIEWS else _reads_memory(user) for user in node.users)
+    return any(_is_read(user) if kind_of(user) in VIEWS else reads_memory(user) for user in node.users)
 
 
 def _is_total(node: fx.Node) -> bool:
@@ -116,7 +116,7 @@ class _Search:
         self._ready: dict[fx.Node, bool] = {}
         self._take(first)
         border = first.next
-        while not _reads_memory(border):
+        while not reads_memory(border):
             border = border.next
         for node in self._neighbours():
             # A later store would only lie in memory for longer.
@@ -135,7 +135,7 @@ class _Search:
         if node < self.first or constant_of(node) is not None:
             return True
         if node not in self._ready:
-            small = not (self._is_full(node) or _reads_memory(node) or any(map(self._is_full, node.all_input_nodes)))
+            small = not (self._is_full(node) or reads_memory(node) or any(map(self._is_full, node.all_input_nodes)))
             self._ready[node] = (
                 small and depth < MOST_STEPS and all(self._is_ready(each, depth + 1) for each in node.all_input_nodes)
             )
@@ -186,7 +186,7 @@ class _Search:
     def junctions(self) -> Iterator[fx.Node]:
         """Yields the steps that later passes should read, and not work out again, as a residual stream."""
         inside = {*self.steps, *self.sinks}
-        awaited = _leading_to({each for node in inside for each in node.all_input_nodes} - inside, min(inside))
+        awaited = leading_to({each for node in inside for each in node.all_input_nodes} - inside, min(inside))
         shared = {origin_of(node) for node in self.steps if node.users.keys() - inside}
         for node in sorted(shared & self.steps - {*self.sinks} - awaited):
             joins = len(self.read_by(node)) >= (2 if kind_of(node) is aten.add else LEAST_JOINED)
@@ -194,7 +194,7 @@ class _Search:
                 yield node
 
 
-def _leading_to(nodes: Iterable[fx.Node], earliest: fx.Node) -> set[fx.Node]:
+def leading_to(nodes: Iterable[fx.Node], earliest: fx.Node) -> set[fx.Node]:
     found = set(pending := [node for node in nodes if node >= earliest])
     while pending:
         pending += (new := {each for each in pending.pop().all_input_nodes if each >= earliest} - found)

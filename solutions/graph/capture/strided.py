@@ -5,6 +5,7 @@ and that of an input, which may differ from call to call. It also moves an input
 that changes nothing.
 """
 
+import operator
 from typing import Any
 
 import torch
@@ -54,7 +55,8 @@ def _may_lie_elsewhere(tensor: fx.Node) -> bool:
 def hold_results(graph: fx.Graph) -> None:
     """Inductor traces a graph again by its own rules, but a backward pass counts on the strides of what was saved."""
     for node in (output := graph.output_node()).all_input_nodes:
-        made = getattr(node.target, "namespace", "") == "aten" and owner_of(node) is node
+        call = node.all_input_nodes[0] if node.target is operator.getitem else node
+        made = getattr(call.target, "namespace", "") == "aten" and owner_of(node) is node
         if made and value_of(node).dim() > 2 and any(map(layout_of(node).is_dense, (False, True))):
             held = Editor(output).call(torch_private.stride_order_operator(), node, list(value_of(node).strides))
             output.replace_input_with(node, held)
