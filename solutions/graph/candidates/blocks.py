@@ -192,9 +192,13 @@ def candidates(node: Any, spared: Collection[fx.Node] = ()) -> Iterator[Candidat
     able = value_of(node).dtype in FLOATS and max(size[0], math.prod(size[2:])) < INT32_LIMIT
     prologue = prologue_of(node, is_in_memory) if able else None  # From any other value, it would save no pass.
     editor, bare = Editor(node), Crop(layer_arguments(node), (), [node])
-    for abilities in RUNGS if able else RUNGS[-1:]:
+    reduces = able  # Once a block reduces nothing, only the last rung can differ from it.
+    for abilities in (each for each in RUNGS if reduces or not each):
         crop = cropped(bare) if "elementwise" in abilities else bare
-        found = _candidate(crop, abilities, spared)
+        block = (found := _candidate(crop, abilities, spared)).block
+        reduces = bool(
+            block.pool or block.first.totals or any(map(block.first.is_across, range(len(block.first.steps))))
+        )
         if prologue:
             yield behind(prologue, found, sliced(editor, prologue.source, crop.read))
         yield _reading(found, sliced(editor, input_of(node), crop.read))

@@ -43,11 +43,14 @@ def _scale_and_shift(nodes: list[Any]) -> list[fx.Node]:
 
 
 def _replace(nodes: list[Any]) -> None:
-    whole, end = _scale_and_shift(nodes), 0
+    """Tracing a reshape is slow, so norms of one rank share theirs."""
+    whole, end, shaped = _scale_and_shift(nodes), 0, dict[int, list[fx.Node]]()
     for node in nodes:
         editor, (_, channels, *space) = Editor(node), value_of(node.args[0]).shape
-        own = (editor.call(aten.slice.Tensor, each, 0, end, end + channels) if nodes[1:] else each for each in whole)
-        scale, shift = (editor.reshaped(each, (channels, *[1] * len(space))) for each in own)
+        if len(space) not in shaped:
+            shaped[len(space)] = [editor.reshaped(each, (*value_of(each).shape, *[1] * len(space))) for each in whole]
+        own = shaped[len(space)]
+        scale, shift = (editor.call(aten.slice.Tensor, e, 0, end, end + channels) if nodes[1:] else e for e in own)
         result = editor.call(aten.add.Tensor, editor.call(aten.mul.Tensor, node.args[0], scale), shift)
         for user in [user for user in node.users if (user.target, user.args[1]) == (operator.getitem, 0)]:
             editor.replace(user, result)
