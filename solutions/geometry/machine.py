@@ -9,6 +9,7 @@ import torch
 from harness.build import dry_run
 
 MMA_SYNC = "KERNELGAUGE_MMA_SYNC"
+LEAST_SHARED_BYTES = 99 << 10  # That sm_86, sm_89 and sm_120 give a block.
 
 
 class Machine(NamedTuple):
@@ -28,6 +29,11 @@ class Machine(NamedTuple):
         return self.capability == (9, 0) and not self.as_older
 
     @property
+    def warps_sharing_columns(self) -> int:
+        """Counts the warps that one read of a product's columns from shared memory serves."""
+        return 4 if self.has_wgmma else 1
+
+    @property
     def overlaps_launches(self) -> bool:
         return self.capability >= (9, 0) and not self.as_older
 
@@ -40,10 +46,15 @@ class Machine(NamedTuple):
 EMULATED = Machine((9, 0), 3, 227 << 10, emulated=True)
 
 
+def _as_asked(machine: Machine) -> Machine:
+    older = machine._replace(shared_bytes=min(machine.shared_bytes, LEAST_SHARED_BYTES), as_older=True)
+    return older if MMA_SYNC in os.environ else machine
+
+
 @functools.cache
 def machine_of(device: torch.device) -> Machine:
     if device.type == "cpu":
-        return Machine(*dry_run.current.gpu) if dry_run.current else EMULATED
+        return _as_asked(Machine(*dry_run.current.gpu) if dry_run.current else EMULATED)
     if device.type != "cuda":
         raise ValueError(f"input must be on a CUDA device or the CPU, but is on {device}")
-    return Machine(*dry_run.Gpu.of(torch.cuda.get_device_properties(device)), as_older=MMA_SYNC in os.environ)
+    return _as_asked(Machine(*dry_run.Gpu.of(torch.cuda.get_device_properties(device))))

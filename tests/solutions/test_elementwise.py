@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import solutions
-from solutions.geometry import last_format
+from solutions.geometry import last_format, machine_of
 from solutions.graph.canonical import layouts
 from solutions.graph.choice import alternatives, ranking, timing
 from solutions.kernels.dense.staged import trays
@@ -101,9 +101,8 @@ def test_a_new_size_needs_no_new_graph(device, bare):
 
 @seeds(6, 36)
 def test_trays(device, seed, fusing, monkeypatch):
-    if device == "cuda" and torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("only Hopper has the staged kernel")
-    draw, axes, crew = random.Random(seed), 2 + (seed % 5 == 4), trays.Crew(1 + seed % 2)
+    apart = seed % 2 and machine_of(torch.device(device)).has_wgmma  # Only Hopper can trade registers.
+    draw, axes, crew = random.Random(seed), 2 + (seed % 5 == 4), trays.Crew(1 + apart)
     usual = trays.crews_for
     monkeypatch.setattr(trays, "crews_for", lambda layer: (crew,) if any(usual(layer)) else usual(layer))
     monkeypatch.setattr(ranking, "measuring_saves", lambda option: seed % 4 // 2 * (DTYPES[seed % 3] == torch.float32))

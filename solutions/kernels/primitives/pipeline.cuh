@@ -1,7 +1,8 @@
-// Hopper's barriers in shared memory, its bulk copy and its trade of registers between warpgroups, with host twins.
+// Barriers in shared memory (sm_80 and later), and Hopper's bulk copy and trade of registers, with host twins.
 #pragma once
 
 #include "copy.cuh"
+#include "pass.cuh"
 
 #ifndef KG_EMULATED
 
@@ -37,6 +38,17 @@ struct alignas(16) Barrier {
   }
   // Traps after millions of tries, where a fault would otherwise hang the GPU.
   __device__ __forceinline__ void await(uint32_t parity) {
+    // Before Hopper no instruction suspends a warp here, and one that only spun would take the others' turns.
+    if constexpr (!kHasWgmma) {
+      asm volatile(
+          "{ .reg .pred done, more; .reg .u32 tries; mov.u32 tries, 0;"
+          "AGAIN: mbarrier.test_wait.parity.shared.b64 done, [%0], %1; @done bra END; nanosleep.u32 32;"
+          "add.u32 tries, tries, 1; setp.lt.u32 more, tries, 0x10000000; @more bra AGAIN; trap;"
+          "END: }" ::"r"(shared_address(this)),
+          "r"(parity)
+          : "memory");
+      return;
+    }
     asm volatile(
         "{ .reg .pred done, more; .reg .u32 tries; mov.u32 tries, 0;"
         "AGAIN: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @done bra END;"
@@ -68,11 +80,16 @@ __device__ __forceinline__ bool any_in_block(bool own) {
   return any;
 }
 
-// Every warpgroup of a block that started with 128 registers a thread must call it, for 512 in all.
+// Every warpgroup of a block that started with 128 registers a thread must call it, for 512 in all. Other GPUs
+// cannot trade.
 template <int kRegisters>
 __device__ __forceinline__ void keep_registers() {
-  if constexpr (kRegisters < 128) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
-  if constexpr (kRegisters > 128) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+  if constexpr (!kHasWgmma)
+    return;
+  else if constexpr (kRegisters < 128)
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+  else if constexpr (kRegisters > 128)
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 #else

@@ -132,7 +132,7 @@ class Tiling(Offer):
         columns = self.columns * (3 if self.layer.splits else 1)
         tensor = products * columns / 2
         # A warp's load meets 8 lines whatever its width.
-        l1 = products * columns / 4 + self.loads * self.tiles * THREADS / 2
+        l1 = products * columns / self.layer.machine.warps_sharing_columns + self.loads * self.tiles * THREADS / 2
         shared_by_taps = 1 if self.skips else min(self.layer.windows[2].size, 2)
         l2 = (self.stage_bytes + products * 2048 / shared_by_taps) / r.l2_bytes_per_clock
         busy = norm(tensor, l1, l2)

@@ -220,7 +220,7 @@ class Tiling(Offer):
         w, itemsize = self.axes[2], self.layer.itemsize
         taps = sum(self.d.count) / len(self.d.count) * sum(self.h.count) / len(self.h.count) * w.window.size
         # A product takes half a clock a column, unless reading its operands at 128 bytes a clock takes longer.
-        product = max(self.columns / 2, 16 + self.columns / 4)
+        product = max(self.columns / 2, 16 + self.columns / self.layer.machine.warps_sharing_columns)
         multiply = self.slabs * taps * self.chunks // 2 * self.run * self.threads // 128 * product
         # L2 moves about a sector of 32 bytes a clock, and a narrow access still takes a clock a line.
         row_sectors = ceil_div(8 * self.run * itemsize, 32) + (0 if self.whole_rows else min(w.span, 2))

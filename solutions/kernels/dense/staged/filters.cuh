@@ -1,6 +1,6 @@
 // How the weights of gemm.cu get into a stage.
 //
-// With kPacks a first kernel lays them out, so that one bulk copy fills a stage. A layer whose blocks have one item
+// With kPacks a first kernel lays them out, so that plain copies fill a stage. A layer whose blocks have one item
 // each would spend much of its time on that launch, so there the loaders copy channels-last weights as they lie.
 #pragma once
 
@@ -55,6 +55,21 @@ __global__ void __launch_bounds__(128) pack_stages(const T* weight, Extent strid
   const int line = row * Rows::kChunks + chunk, stage = (pass * kTapGroups + tap_group) * kSlabs + slab;
   vector.store(reinterpret_cast<T*>(packed + stage * kWeightVectors +
                                     ((line / 2 * Along::kTaps + j) * 2 + line % 2) * kColumns + column));
+}
+
+// Hopper's first loader starts one bulk copy. Elsewhere the team copies, and arrives with its tile if that is copied
+// too.
+constexpr int kPackedArrivals = kHasWgmma ? 1 : Rows::kAsynchronous ? 0 : kTeamThreads;
+
+__device__ __forceinline__ void copy_packed(const Ring& ring, const uint4* packed) {
+  if constexpr (kHasWgmma) {
+    ring.full().arrive_after_copy(ring.stage(), packed, kWeightVectors);
+  } else {
+#pragma unroll 8
+    for (int index = Ring::team_thread(); index < kWeightVectors; index += kTeamThreads)
+      copy_async(ring.stage() + index, packed + index);
+    if (kPackedArrivals) ring.full().arrive_after_copies();
+  }
 }
 
 // Unpacked, a stage holds [row of taps][tap][set of chunks][column][chunk of the set].

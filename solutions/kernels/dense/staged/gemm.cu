@@ -1,4 +1,4 @@
-// Convolution on Hopper, as an implicit GEMM whose taps share a tile of the source. Either tensor may be in either
+// Convolution as an implicit GEMM whose taps share a tile of the source. Either tensor may be in either
 // layout. With kScatters the taps are reversed and the weights' axes exchanged: an input gradient of stride 1.
 //
 // A block loops over items (a tile of cells, kColumns channels). A stage holds one slab of the source's channels at the
@@ -7,7 +7,7 @@
 // A row of the product is a run of kRun adjacent cells, each with sums of its own. It lies along w, so that a thread
 // can store vectors in channels first, or with kRunsDown along h. Rows come into registers with `ldmatrix`, once for
 // all the cells and taps of that axis which meet at a point. A `wgmma` takes as long for 8 columns as for 32, so with
-// kNarrow the products are `mma.sync`.
+// kNarrow the products are `mma.sync`, as they always are on other GPUs.
 //
 // Wide layers are bound by the tensor cores, and narrow ones by memory or by shared memory.
 #include "kernels/primitives/pass.cuh"
@@ -53,6 +53,7 @@ namespace {
 
 using Points = Tile<Rows>;
 constexpr int kCopierRegisters = 56;  // Of a loader that holds only addresses.
+constexpr int kMostUnrolled = 2560;   // Columns of all the products with `mma.sync` in a stage.
 
 static_assert(kWeightVectors + Rows::kSize <= kStageVectors && kRuns <= 64 * kConsumers && kTapGroups <= 32);
 static_assert(Rows::kInterleave == kRunW * W::kCellPitch);
@@ -66,10 +67,10 @@ __device__ __forceinline__ void load(const Params& p, Ring& ring) {
         const auto await_room = [&] {
           ring.await_empty();
           if constexpr (!kPacks) return copy_filters(ring.stage(), p.weight, item, Place::of_tap_group(taps), slab);
-          if (Ring::team_thread() > 0) return;
+          if (kHasWgmma && Ring::team_thread() > 0) return;
           const int stage = ((item.group * kColumnBlocks + item.column_block) * kTapGroups + taps) * kSlabs + slab;
           await_predecessor();
-          ring.full().arrive_after_copy(ring.stage(), p.weight + stage * kWeightVectors, kWeightVectors);
+          copy_packed(ring, p.weight + stage * kWeightVectors);
         };
         Points(p.source, item.n, item.group, slab, at).load(ring.stage() + kWeightVectors, await_room, p.visitor);
         Rows::kAsynchronous ? ring.full().arrive_after_copies() : ring.publish();
@@ -97,6 +98,14 @@ __device__ constexpr int tap_between(int i, int f) {
   return reach >= 0 && reach % Along::kTapPitch == 0 && reach / Along::kTapPitch < Along::kTaps
              ? reach / Along::kTapPitch
              : -1;
+}
+
+// The first tap through which any cell of a run meets that point.
+__device__ __forceinline__ int first_tap_at(int f) {
+  int first = -1;
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) first = tap_between(i, f) < 0 ? first : tap_between(i, f);
+  return first;
 }
 
 // Adds one stage. `own_row` is where the lane's run starts in it.
@@ -132,6 +141,25 @@ __device__ __forceinline__ void add(const uint4* stage, int own_row, Sums<kRun>&
               mma<T>(sums.of[i][0] + 4 * piece, rows[f], columns[j] + 2 * piece);
       }
     }
+  } else if constexpr (!kHasWgmma) {
+    constexpr int kTogether = kSteps * Along::kTaps * kRun * kColumns <= kMostUnrolled ? kSteps : 1;
+#pragma unroll kTogether
+    for (int turn = 0; turn < kSteps; ++turn) {
+      const int step = kTogether < kSteps ? forget_value(turn) : turn;
+      uint32_t rows[kUsedPoints][4];
+#pragma unroll
+      for (int j = 0; j < Along::kTaps; ++j) {
+        const uint32_t* met[kRun];
+#pragma unroll
+        for (int f = 0; f < kUsedPoints; ++f) {
+          if (first_tap_at(f) == j) load_rows(step, f, rows[f]), round_fragment(rows[f]);
+#pragma unroll
+          for (int i = 0; i < kRun; ++i)
+            if (tap_between(i, f) == j) met[i] = rows[f];
+        }
+        sums.template add_to_all<false>([&](int i) KG_INLINE { return met[i]; }, weights(step, j));
+      }
+    }
   } else {
     sums.template each_fragment<kSteps * kUsedPoints>(
         [&](int f, uint32_t (&rows)[4]) KG_INLINE { load_rows(f / kUsedPoints, f % kUsedPoints, rows); },
@@ -164,7 +192,7 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring, uint4* spa
     }
     item.each_stage(p.source.image, [&](int, int) {
       ring.await_full();
-      if constexpr (!kPacks && !kNarrow) WarpgroupProduct<T, 8>::publish();
+      if constexpr (!kPacks && !kNarrow) ProductOf<8>::publish();
       add<kColumns>(ring.stage(), own_row, sums);
       ring.release();
       ring.advance();
@@ -198,7 +226,7 @@ __global__ void __launch_bounds__(kThreads, 1) staged_gemm(const Params p) {
 #ifdef KG_TRAYS
   if (threadIdx.x < kConsumers) Tray(spare, threadIdx.x).reset();
 #endif
-  Ring ring(shared, kPacks + kTeamThreads);
+  Ring ring(shared, kPacks * kPackedArrivals + kTeamThreads);
   if (kApart && Ring::warpgroup() == 3) {
 #ifdef KG_TRAYS
     keep_registers<2 * kLoaderRegisters - kCopierRegisters>();
@@ -239,6 +267,6 @@ KG_LAUNCHER launch(const Call* call, const Settings* s, const Operands* o, cudaS
                       Divisor(s->tiles_w)};
   if constexpr (kPacks)
     start<pack_stages>(ceil_div(vectors, 128), 128, 0, stream, o->weight, s->weight_stride, packed, vectors);
-  start<staged_gemm, bool(kPacks)>(s->blocks, kThreads, kSharedBytes + kSpareBytes, stream, params);
+  start<staged_gemm, kPacks && kOverlapsLaunches>(s->blocks, kThreads, kSharedBytes + kSpareBytes, stream, params);
   return launch_error();
 }

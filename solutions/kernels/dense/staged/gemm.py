@@ -15,6 +15,7 @@ from solutions.kernels.dense.staged.cuts import NO_POOL, Cut, Cuts, Taps, cuts_o
 from solutions.kernels.dense.staged.ring import (
     LOADER_REGISTERS,
     RESERVED_REGISTERS,
+    WARP_REGISTERS,
     Products,
     Ring,
     chunk_choices,
@@ -122,14 +123,17 @@ class Tiling(Offer):
         steps = ceil_div(math.prod(cut.taps.size for cut in self.cuts) // along * self.chunks, 2)
         batch = 2 if self.run * self.columns > 128 else 4
         fragments = steps * len(self.used_points)
-        return Products(fragments, steps * along * self.run, self.columns, batch, self.columns <= 16)
+        found = Products(fragments, steps * along * self.run, self.columns, batch, self.columns <= 16)
+        return found if self.layer.machine.has_wgmma else found._replace(batch=len(self.used_points), sharing=self.run)
 
     @cached_property
     def ring(self) -> Ring[Tile]:
-        held = 8 * self.products.batch
+        held, along = 8 * self.products.batch + RESERVED_REGISTERS, self.cuts[2 - self.runs_down]
         if self.products.narrow:
-            held = 4 * len(self.used_points) + self.cuts[2 - self.runs_down].taps.size * self.columns // 4
-        registers = self.run * self.columns // 2 + held + RESERVED_REGISTERS
+            held = 4 * len(self.used_points) + along.taps.size * self.columns // 4 + RESERVED_REGISTERS
+        elif self.products.sharing:  # A point is held from the first tap that meets it to the last.
+            held = 4 * (self.run if along.cell_pitch == along.tap_pitch else len(self.used_points)) + WARP_REGISTERS
+        registers = self.run * self.columns // 2 + held
         own = self.consumers, registers, self.spare_bytes, self.apart, trays.CREW_REGISTERS
         return Ring(self.layer.machine, (self.tile,), self.weight_vectors, *own)
 
@@ -256,13 +260,14 @@ class Tiling(Offer):
         roomy = (
             self.consumers == 2
             and self.direct
+            and self.layer.machine.has_wgmma
             and 2 * self.ring.loader_registers >= LOADER_REGISTERS + trays.CREW_REGISTERS
         )
         return whole_vectors and bool(fusion.source) and (roomy or not self.apart)
 
     def fits(self) -> bool:
         products = self.products
-        unrolled = products.total * products.pieces * (not products.narrow)
+        unrolled = products.total * products.pieces * (not (products.narrow or products.sharing))
         if unrolled > MOST_PRODUCTS or math.prod(cut.groups for cut in self.cuts) > MOST_TAP_GROUPS:
             return False
         if (
@@ -409,7 +414,7 @@ def tilings(layer: Layer) -> Iterator[Tiling]:
         widths, spreading = column_choices(each.target_channels), _spreading_widths(each)
         kinds = itertools.product(MOST_SUMS, runs, sorted({*widths, *spreading}), may_copy, trays.crews_for(each))
         for consumers, (run, down), columns, direct, crew in kinds:
-            if crew == Crew.APART and not (direct and consumers == 2):
+            if crew == Crew.APART and not (direct and consumers == 2 and layer.machine.has_wgmma):
                 continue
             too_short = run * columns < 64 and run < min(4, windows[2 - down].out_extent // 8)
             if run * columns // 2 > MOST_SUMS[consumers] or (too_short and columns not in spreading):

@@ -1,4 +1,5 @@
-// How the staged kernels divide a block's four warpgroups. kConsumers of them multiply, and kLoaders load.
+// How the staged kernels divide a block's warpgroups. kConsumers of them multiply, and kLoaders load. Hopper has four,
+// which trade registers. Other GPUs multiply with `mma.sync`, and have three where the consumers need the registers.
 //
 // Stages pass between them through a ring in shared memory. The loaders form kTeams teams, which take turns.
 #pragma once
@@ -19,11 +20,14 @@ using plan::kColumns, plan::kBatch;
 
 namespace {
 
-constexpr int kThreads = 512, kTeamThreads = 128 * kLoaders / kTeams;
+constexpr int kThreads = kHasWgmma ? 512 : 128 * (kConsumers + kLoaders), kTeamThreads = 128 * kLoaders / kTeams;
 constexpr int kLoaderRegisters = (512 - kConsumers * kConsumerRegisters) / (4 - kConsumers);
 constexpr int kSharedBytes = 16 * (2 * kStages + kStages * kStageVectors);
 // A parity tells only two phases apart, so no team may get a whole round ahead.
 static_assert(kTeams <= kStages);
+
+template <int N>
+using ProductOf = std::conditional_t<kHasWgmma, WarpgroupProduct<T, N>, WarpProduct<T, N>>;
 
 class Ring {
   uint4* shared;
@@ -37,7 +41,7 @@ class Ring {
   __device__ __forceinline__ Ring(uint4* shared, int arrivals) : shared(shared) {
     if (threadIdx.x == 0)
       for (int i = 0; i < 2 * kStages; ++i) (&empty())[i].reset(i % 2 ? arrivals : 128 * kConsumers);
-    WarpgroupProduct<T, 8>::publish();
+    ProductOf<8>::publish();
     __syncthreads();
   }
 
@@ -70,7 +74,7 @@ __device__ __forceinline__ void round_fragment(uint32_t (&rows)[4]) {
 template <int kCount>
 struct Sums {
   static constexpr int kPiece = (kColumns & -kColumns) < 128 ? kColumns & -kColumns : 128, kPieces = kColumns / kPiece;
-  using Product = WarpgroupProduct<T, kPiece>;
+  using Product = ProductOf<kPiece>;
   float of[kCount][kPieces][kPiece / 2];
 
   // In the thread's upper or lower row, and its `j`th column.
@@ -84,6 +88,20 @@ struct Sums {
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece)
       Product::template multiply_held<kAcross>(of[i][piece], rows, B{b.at(piece * kPiece, 0)});
+  }
+
+  // With `mma.sync`, each warp reads the columns itself, so it does that once for `rows_of(i)` of all its sums.
+  template <bool kAcross, class Fragments, class B>
+  __device__ __forceinline__ void add_to_all(Fragments rows_of, B b) {
+    const int lane = threadIdx.x % 32;
+    uint32_t columns[kColumns == 8 ? 2 : 4];
+#pragma unroll
+    for (int j = 0; j < kColumns / 8; ++j) {
+      const uint4* own = b.at(8 * j + lane / 16 * 8 % kColumns + lane % 8, lane / 8 % 2);
+      if (j % 2 == 0) kAcross ? load_transposed(columns, own) : load_matrices(columns, own);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) mma<T>(&at(i, 0, 2 * j), rows_of(i), columns + j % 2 * 2);
+    }
   }
 
   // Calls `load(f, rows)` and then `multiply(f, rows)` for each fragment. One batch is loaded while another runs.

@@ -14,6 +14,7 @@ from solutions.runtime import Rates, constants_of, norm
 L1_BYTES = 256 << 10  # With shared memory, which takes one of these sizes.
 CARVE_OUTS = tuple(kilobytes << 10 for kilobytes in (64, 100, 132, 164, 196, 228))
 RESERVED_REGISTERS = 26  # ptxas keeps the operands of `wgmma` out of these.
+WARP_REGISTERS = 24  # With `mma.sync`, for the columns, the addresses and the counters.
 LOADER_REGISTERS = 56  # For addresses alone.
 LEAST_HELD_WORDS = 16
 OPERAND_TRIP = 0.3  # The wait for a prologue's operands, which come from L2, as a share of that for the source.
@@ -42,19 +43,25 @@ class Products(NamedTuple):
     columns: int
     batch: int
     narrow: bool = False
+    sharing: int = 0  # Without `wgmma`, the products for which a warp reads their columns once.
 
     @property
     def pieces(self) -> int:
         return self.columns // min(self.columns & -self.columns, 128)
 
     def tensor_clocks(self, r: Rates) -> float:
-        if self.narrow:
+        if self.narrow or self.sharing:
             return self.total * self.columns / 8 * r.narrow_product
         return self.total * max(self.columns / 2, self.pieces * r.least_product) * r.tensor
 
+    @property
+    def column_reads(self) -> float:
+        """Counts reads of 128 bytes."""
+        return self.total * self.columns / (self.sharing or 4)
+
     def rough_stage_clocks(self, consumers: int, loaded_vectors: float, r: Rates) -> float:
         """Estimates a stage without working its tile out."""
-        reading = self.fragments * 16 + self.total * self.columns / 4
+        reading = self.fragments * 16 + self.column_reads
         return norm(consumers * max(self.tensor_clocks(r), reading), loaded_vectors) + loaded_vectors / 4 + r.stage
 
 
@@ -71,7 +78,8 @@ class Ring(Generic[Kind]):
 
     @property
     def loaders(self) -> int:
-        return 4 - self.consumers - self.senders
+        crowded = not self.machine.has_wgmma and self.needed_registers > 128
+        return 1 if crowded else 4 - self.consumers - self.senders
 
     @cached_property
     def asynchronous(self) -> bool:
@@ -98,18 +106,22 @@ class Ring(Generic[Kind]):
 
     @cached_property
     def consumer_registers(self) -> int:
+        if not self.machine.has_wgmma:
+            return 512 // (self.consumers + self.loaders) // 8 * 8
         loader = LOADER_REGISTERS if self.asynchronous else 104
         left = 512 - self.loaders * loader - self.senders * max(loader, self.sender_registers)
         return max(ceil_div(self.needed_registers, 8), left // self.consumers // 8) * 8
 
     @cached_property
     def loader_registers(self) -> int:
+        if not self.machine.has_wgmma:
+            return self.consumer_registers
         return (512 - self.consumers * self.consumer_registers) // (4 - self.consumers)
 
     @property
     def fits(self) -> bool:
         least = LOADER_REGISTERS + LEAST_HELD_WORDS * (not self.asynchronous)
-        return self.loader_registers >= least and self.stages >= 2
+        return self.loader_registers >= least and self.consumer_registers >= self.needed_registers and self.stages >= 2
 
     def held(self, tile: Tile) -> int:
         return tile.held(self.team_threads, self.loader_registers - 38 - 6 * len(self.tiles))
@@ -117,7 +129,7 @@ class Ring(Generic[Kind]):
     def stage_clocks(self: "Ring[Tile]", products: Products, r: Rates) -> float:
         tensor = products.tensor_clocks(r)
         first = self.tiles[0]
-        reads = (products.fragments * 16 * first.conflicts + products.total * products.columns / 4) * r.wavefront
+        reads = (products.fragments * 16 * first.conflicts + products.column_reads) * r.wavefront
         preparing = r.rounding * (first.itemsize == 4 and first.asynchronous) + r.swizzling * (first.width > 1)
         batches = ceil_div(products.fragments, products.batch)
         alone = max(tensor, batches * r.batch + products.fragments * preparing) + r.stage

@@ -50,7 +50,7 @@ def staged_view(layer: Layer) -> Layer | None:
         view = View(batch_as_depth=True)
         views.insert(0, replace(layer, windows=windows, source=source, target=target, view=view, fusion=fusion))
     near = (v for v in views if all(_fits_int32(v.windows, side, v.itemsize) for side in (v.source, v.stored)))
-    return next(near, None) if layer.machine.has_wgmma else None
+    return next(near, None)
 
 
 def row_overhead(cuts: Cuts, *sides: Layout) -> float:

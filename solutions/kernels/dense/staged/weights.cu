@@ -1,4 +1,4 @@
-// The gradient of a convolution's weights on Hopper, as an implicit GEMM whose taps share a tile of the big side.
+// The gradient of a convolution's weights, as an implicit GEMM whose taps share a tile of the big side.
 // Either tensor may be in either layout. A prologue runs on the big side, so that an activation need not be saved.
 //
 // Rows of the product are units: one tap of a group in one chunk of the big side's channels. Columns are channels of
@@ -135,7 +135,7 @@ __device__ __forceinline__ void load(const Params& p, Ring& ring) {
     Tile<Rows>(p.big, n, block.group, block.slab, first_point(cell, block.taps))
         .load(ring.stage(), [&] { ring.await_empty(); }, visitor_of(p));
     Tile<Columns, false>(p.small, n, block.group, block.column_block, cell).load(ring.stage() + Rows::kSize, [] {});
-    if (!Columns::kAsynchronous) WarpgroupProduct<T, 8>::publish();
+    if (!Columns::kAsynchronous) ProductOf<8>::publish();
     if (Rows::kAsynchronous || Columns::kAsynchronous) ring.full().arrive_after_copies();
     if (!Rows::kAsynchronous || !Columns::kAsynchronous) ring.publish();
   }
@@ -234,12 +234,24 @@ struct Gradients {
               Unit(tile, kWords ? lane / 8 : i % 2).index == kUnits)
             rows[i] = ones;
       };
-      sums.template each_fragment<kTogether * kTiles>(load_rows, [&](int f, const uint32_t (&rows)[4]) KG_INLINE {
+      const auto columns = [&](int step) KG_INLINE {
         constexpr int kWidth = Tile<Columns>::kWidth, kPitch = Columns::kChunkPitch;
         using B = std::conditional_t<kWords, Operand<8, kPitch>, OperandAcross<kWidth, kPitch>>;
-        sums.template add<!kWords>(f % kTiles, rows,
-                                   B{stage + Rows::kSize + (first + f / kTiles) * (kWords ? 2 * kPitch : 16 * kWidth)});
-      });
+        return B{stage + Rows::kSize + (first + step) * (kWords ? 2 * kPitch : 16 * kWidth)};
+      };
+      if constexpr (kHasWgmma) {
+        sums.template each_fragment<kTogether * kTiles>(load_rows, [&](int f, const uint32_t (&rows)[4]) KG_INLINE {
+          sums.template add<!kWords>(f % kTiles, rows, columns(f / kTiles));
+        });
+      } else {
+#pragma unroll
+        for (int step = 0; step < kTogether; ++step) {
+          uint32_t rows[kTiles][4];
+#pragma unroll
+          for (int i = 0; i < kTiles; ++i) load_rows(step * kTiles + i, rows[i]), round_fragment(rows[i]);
+          sums.template add_to_all<!kWords>([&](int i) KG_INLINE { return rows[i]; }, columns(step));
+        }
+      }
     }
   }
 
@@ -301,7 +313,7 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring, int tiles)
   const auto each_tile = [&](auto add) KG_INLINE {
     for (int i = 0; i < tiles; ++i, ring.advance()) {
       ring.await_full();
-      if (Columns::kAsynchronous) WarpgroupProduct<T, 8>::publish();
+      if (Columns::kAsynchronous) ProductOf<8>::publish();
       add(i);
       ring.release();
     }

@@ -77,13 +77,16 @@ class Tiling(Offer):
     @cached_property
     def products(self) -> Products:
         count = self.steps * self.tiles
+        if not self.layer.machine.has_wgmma:
+            return Products(count, count, self.columns, self.tiles, sharing=self.tiles)
         return Products(count, count, self.columns, 2 if self.columns >= 64 or self.tiles * self.columns > 256 else 4)
 
     @cached_property
     def ring(self) -> Ring[Tile]:
         tiles = self._tile(True, self.chunks), self._tile(False, self.columns * self.layer.itemsize // 16)
         others = max(RESERVED_REGISTERS, 18 + self.tiles * (3 if self.layer.wanted.bias == "big" else 1))
-        registers = self.tiles * self.columns // 2 + 8 * self.products.batch + others
+        held = 4 * self.tiles + 4 if self.products.sharing else 8 * self.products.batch
+        registers = self.tiles * self.columns // 2 + held + others
         return Ring(self.layer.machine, tiles, 0, self.consumers, registers)
 
     @cached_property
