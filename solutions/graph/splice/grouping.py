@@ -17,6 +17,7 @@ from solutions.graph.nodes.slices import owner_of
 from solutions.graph.nodes.values import Value
 
 MOST_SMALL, MOST_CAST = 1 << 16, 1 << 23  # Elements.
+MOST_TOGETHER = 24  # Triton takes ten times as long to compile four times as many.
 MOVABLE = {*STEPS, aten.new_empty_strided, aten.full, aten.sum, aten.mean}
 
 
@@ -77,10 +78,12 @@ def group_small_work(graph: fx.Graph) -> None:
             if (node := base_of(view)) in origins and _is_stored_alone(node):
                 reads[node].append((reader, view))
     end = min([graph.output_node(), *graph.find_nodes(op="call_function", target=aten.copy_.default)])
-    groups: dict[Any, dict[fx.Node, Any]] = defaultdict(dict)
+    groups: dict[Any, list[Any]] = defaultdict(list)
     for node, own in reads.items():
         if node < end and all(reader < end or reader.op == "output" for reader, _ in own):
-            groups[own[0][0].op != "output" and origins[node], value_of(node).device][node] = own
-    for group in (each for each in groups.values() if len(each) > 1):
-        _store_together(min(end, *(own[0][0] for own in group.values())), group)
+            groups[own[0][0].op != "output" and origins[node], value_of(node).device].append((node, own))
+    for group in groups.values():
+        for first in range(0, len(group) - 1, MOST_TOGETHER):
+            part = dict(group[first : first + MOST_TOGETHER])
+            _store_together(min(end, *(own[0][0] for own in part.values())), part)
     tidy_all(graph)
