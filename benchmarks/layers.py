@@ -41,6 +41,9 @@ LAYERS: dict[str, dict[str, Any]] = {
     "res2net_104": dict(input=(32, 104, 28, 28), out_channels=104, kernel_size=3, padding=2, dilation=2),
     "unet_planar": dict(input=(2, 32, 20, 160, 160), out_channels=32, kernel_size=(1, 3, 3), padding=(0, 1, 1)),
     "unet_down": dict(input=(2, 32, 64, 64, 64), out_channels=64, kernel_size=3, stride=2, padding=1),
+    "vae_512": dict(input=(4, 512, 128, 128), out_channels=512, kernel_size=3, padding=1),
+    "vae_256": dict(input=(4, 256, 256, 256), out_channels=256, kernel_size=3, padding=1),
+    "vae_128": dict(input=(4, 128, 512, 512), out_channels=128, kernel_size=3, padding=1),
 }
 
 
