@@ -145,9 +145,9 @@ class _Writer:
             held = carried
 
         first_total = self.first + len(chain.operands) + len(chain.outputs)
-        totals = [each for each in enumerate(chain.totals, first_total) if self.by_channel[each[1][0]]]
+        totals = [each for each in enumerate(chain.totals, first_total) if not chain.is_across(each[1][0])]
         starts = [f"auto total{p} = census.template start<{_kind(k)}>({p - first_total}, j);" for p, (_, k) in totals]
-        inner = [*self.stores(True), *(f"total{place}.add(census, i, v{index});" for place, (index, _) in totals)]
+        inner = [*self.stores(True), *(f"total{p}.add(census, i, {self.name(index)});" for p, (index, _) in totals)]
         inner += [f"t.at(i, j) = v{chain.kept};"] * (chain.kept is not None)
         ends = [f"total{place}.write(census, tensors[{place}], j);" for place, _ in totals]
         yield "const CensusOf<Tile> census(t);" * bool(totals)
@@ -160,7 +160,7 @@ class _Writer:
         for place, (index, _) in enumerate(chain.totals, first_total):
             words = self.steps[index].inputs if self.steps[index].operation == WORDS else [index]
             written = f"write_part(tensors[{place}], t, i, {{{', '.join(map(self.name, words))}}});"
-            yield f"{CELLS} {written} }}" * (not self.by_channel[index])
+            yield f"{CELLS} {written} }}" * chain.is_across(index)
 
 
 def tensors_of(chain: Chain) -> int:

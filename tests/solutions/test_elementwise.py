@@ -167,3 +167,16 @@ def test_a_layer_keeps_the_change_of_layout_that_follows_it_even_if_a_pass_could
     check(model, x := torch.randn(2, 8, 6, 8), device="cpu", dtype=torch.bfloat16, layout="last")
     moved = {each.candidate.block.target.channels_last: sum(each.passes) for each in found if each.passes}
     assert moved[False] == 2 * x.numel() and moved[True] > 4 * moved[False]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda layer, x, mask: (layer(x), (mask * 2).tanh().sum((0, 2, 3))),
+        lambda layer, x, mask: layer(x).amax(1, keepdim=True).mean((2, 3)),
+    ],
+    ids=["one channel", "across one channel"],
+)
+def test_a_total_over_space_of_what_does_not_vary_by_channel(device, function):
+    x, mask = torch.randn(2, 16, 8, 64), torch.randn(2, 1, 8, 64)
+    assert "totals.cu" in check(Block(function, nn.Conv2d(16, 1, 3, padding=1)), x, mask, device=device)

@@ -234,6 +234,8 @@ class Region:
         if reduced[POSITION] == self.grid.positions > 1:
             if "totals" not in abilities:
                 raise Refused("no kernel for this layer reduces over space as quickly")
+            if Chain(self.steps.frozen()).is_across(value.index):  # As a total, that step would mean one of channels.
+                value = lowering.apply("as_float32", value)
             self.totals[node] = Total(value.index, kind or "moments", atoms)
         elif reduced != (1, channels, 1):
             raise Refused("it reduces a part of the channels or of space")
