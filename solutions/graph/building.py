@@ -122,7 +122,7 @@ class Passes:
         replayed = self._replayer(forward) if options.pop(CUDA_GRAPHS, False) else lambda run: run
         hoisted, compiles = hoisting.hoist(forward.graph), call.compiles and not misleads
         for each in modules if compiles and self._is_long else ():
-            group_small_work(each.graph)
+            options = group_small_work(each.graph) | options
         if traced.backward and compiles:
             strided.hold_results(forward.graph)
         # Inductor would put each convolution that is left into channels last, between copies that were not timed.

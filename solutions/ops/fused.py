@@ -110,6 +110,7 @@ def replay(blocks: Iterable[Repertoire]) -> None:
 
 
 def _run(x: torch.Tensor, weight: torch.Tensor, bias: Any, operands: Tensors, sizes: list[int], name: str) -> Any:
+    operands, sizes = operands or [], sizes or []  # AOTInductor gives None for an empty list.
     tensors, key = (x, weight, bias, *operands), (name, *sizes)
     try:
         if not BLOCKS[name].replays or is_observed():
@@ -125,7 +126,7 @@ def _run(x: torch.Tensor, weight: torch.Tensor, bias: Any, operands: Tensors, si
 def _run_into(
     x: torch.Tensor, weight: torch.Tensor, bias: Any, operands: Tensors, results: Tensors, *rest: Any
 ) -> None:
-    _run(x, weight, bias, [*operands, *results], *rest)
+    _run(x, weight, bias, [*(operands or ()), *results], *rest)
 
 
 def _fake(x: torch.Tensor, weight: torch.Tensor, bias: Any, operands: Tensors, sizes: list[int], name: str) -> Any:

@@ -1,6 +1,8 @@
 """The one way to define an operator: its schema, its fake kernel, its derivative and its autocast rule."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ _bits = torch_private.bits_of_keys
 _PASSED_KEYS = _bits(torch_private.key_set("CPU", "CUDA", "ADInplaceOrView", "BackendSelect"))
 _OTHER_KEYS = _bits(torch_private.AFTER_AUTOGRAD) & ~_PASSED_KEYS
 _PLAIN_KEYS = _PASSED_KEYS | _bits(torch_private.key_set("AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA"))
+_failures: ContextVar[list[Exception]] = ContextVar("failures")
 
 
 class Derivative(NamedTuple):
@@ -54,6 +57,29 @@ def is_plain_call(tensors: Sequence[Any]) -> bool:
     return not keys & ~_PLAIN_KEYS
 
 
+@contextlib.contextmanager
+def raising_failures() -> Iterator[None]:
+    """Raises the first error of any of our operators inside it. AOTInductor's code only logs that, and goes on."""
+    token = _failures.set(failures := list[Exception]())
+    try:
+        yield
+    finally:
+        _failures.reset(token)
+        if failures:
+            raise failures[0]
+
+
+def _watched(run: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*values: Any) -> Any:
+        try:
+            return run(*values)
+        except Exception as error:
+            _failures.get([]).append(error)
+            raise
+
+    return call
+
+
 def define(
     name: str,
     signature: str,
@@ -66,7 +92,7 @@ def define(
 ) -> Any:
     """Without a `fake` kernel, compilers and autograd look into `run` and see the operators that it calls."""
     LIBRARY.define(name + signature, tags=(*tags, torch.Tag.pt2_compliant_tag))
-    LIBRARY.impl(name, run, "CompositeExplicitAutograd" if fake else "CompositeImplicitAutograd")
+    LIBRARY.impl(name, _watched(run), "CompositeExplicitAutograd" if fake else "CompositeImplicitAutograd")
     operator = getattr(torch.ops.kernelgauge, name).default
     if fake:
         torch.library.register_fake(operator, fake, lib=LIBRARY)

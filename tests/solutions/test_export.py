@@ -2,6 +2,7 @@
 
 import copy
 import json
+import unittest.mock
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -26,10 +27,11 @@ class Net(nn.Module):
         super().__init__()
         self.first, self.norm = nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16)
         self.second, self.head = nn.Conv2d(32, 16, 3, padding=1), nn.Linear(16, 4)
+        self.bare = nn.Conv2d(16, 16, 1, bias=False)  # Its chain has no operands.
 
     def forward(self, x, gain):
         y = self.norm(self.first(x)).relu()
-        y = self.second(torch.cat([y, y.tanh()], 1)) * gain
+        y = self.second(torch.cat([y, self.bare(y).tanh()], 1)) * gain
         return {"classes": self.head(y.mean((2, 3))), "map": y}
 
 
@@ -114,6 +116,10 @@ def test_one_file_serves_every_size_in_its_range(device, fusing, tmp_path, monke
         loaded(**given(device, 6))
     with pytest.raises(TypeError, match="takes x, gain"):
         loaded(*calls[0].values())
+
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError, match="no room"):
+        patch.setattr(fused, "_call", unittest.mock.Mock(side_effect=torch.OutOfMemoryError("no room")))
+        loaded(**calls[0])
 
     torch.save((calls, results), tmp_path / "calls.pt")
     assert serve(SERVED, path, tmp_path / "calls.pt", cache="/nowhere") == "False\n"

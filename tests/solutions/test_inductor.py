@@ -11,10 +11,14 @@ import solutions
 from solutions.graph import compiling
 from solutions.graph.canonical import decompositions
 from solutions.graph.capture import meetings
+from solutions.graph.splice import grouping
+from solutions.ops import replaying
 from solutions.runtime.kernel import Kernel
 from tests.solutions.gradients import check_step
 from tests.solutions.small_models import FUSED, Net, assert_alike, compare, image
-from tests.solutions.test_chains import Block
+from tests.solutions.test_chains import Block, identity
+
+ROUTINE = {"layout_optimization", *grouping.AS_ORDERED}
 
 
 @pytest.fixture(autouse=True)
@@ -25,8 +29,8 @@ def inductor(fusing, monkeypatch):
     monkeypatch.setattr(
         compiling.torch_private,
         "compile_with_inductor",
-        lambda *given, layout_optimization=True, **options: (
-            found.append(options) or compile_(*given, layout_optimization=layout_optimization, **options)
+        lambda *given, **options: (
+            found.append({k: options[k] for k in options.keys() - ROUTINE}) or compile_(*given, **options)
         ),
     )
     torch.compiler.reset()
@@ -170,6 +174,20 @@ def test_both_passes_of_a_training_step_are_compiled(device, inductor):
     assert report.count("gradient) on") == 6 and "uncompiled" not in report and inductor == [meetings.AS_EAGER] * 2
 
 
+def test_what_is_saved_keeps_its_strides_where_those_are_open(device):
+    def function(layer, x, other):
+        return layer(x), F.avg_pool2d(other, 3, 2, ceil_mode=True).flip(3).exp()
+
+    plain, found = Block(function, identity(8, 2)).to(device), []
+    other = torch.randn(2, 4, 9, 12, device=device, requires_grad=True)
+    torch._dynamo.mark_dynamic(other, 3)
+    for model in torch.compile(plain, backend=compiling.backend), plain:
+        with torch.enable_grad():
+            y = model(image(device), other)[1]
+        found.append((y, *torch.autograd.grad(y, other, y.detach())))
+    torch.testing.assert_close(*found, check_stride=True)
+
+
 def test_a_backward_pass_frees_what_was_saved_as_it_goes(device, monkeypatch):
     def launch(kernel, *tensors):
         alive.append(sum(not each.expired() for each in saved))
@@ -179,6 +197,7 @@ def test_a_backward_pass_frees_what_was_saved_as_it_goes(device, monkeypatch):
         saved.extend([StorageWeakRef(tensor.untyped_storage())] * (tensor.shape == x.shape))
         return tensor
 
+    monkeypatch.setattr(replaying, "DEVICES", ())  # A tape would launch unseen.
     model, x = solutions.fuse(residual_network().to(device)), image(device)
     saved, alive, usual = [], [], Kernel.launch
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from solutions.geometry import factors_in, filled
 from solutions.graph.nodes.editing import Editor, aten, kind_of, layout_of, value_of
 from solutions.graph.nodes.slices import STRIDED, is_exposed, owner_of
 from solutions.graph.nodes.values import fake_of
@@ -52,14 +53,23 @@ def _may_lie_elsewhere(tensor: fx.Node) -> bool:
     return False
 
 
+def _held(editor: Editor, node: fx.Node) -> fx.Node:
+    """Inductor's own operator for this cannot order strides that are open."""
+    strides = value_of(node).strides
+    if not factors_in(strides):
+        return editor.call(torch_private.stride_order_operator(), node, list(strides))
+    order = sorted(range(len(strides)), key=lambda dim: -filled(strides[dim]))
+    dense = editor.call(aten.clone.default, editor.permuted(node, order), memory_format=torch.contiguous_format)
+    return editor.permuted(dense, [order.index(dim) for dim in range(len(order))])
+
+
 def hold_results(graph: fx.Graph) -> None:
     """Inductor traces a graph again by its own rules, but a backward pass counts on the strides of what was saved."""
     for node in (output := graph.output_node()).all_input_nodes:
         call = node.all_input_nodes[0] if node.target is operator.getitem else node
         made = getattr(call.target, "namespace", "") == "aten" and owner_of(node) is node
         if made and value_of(node).dim() > 2 and any(map(layout_of(node).is_dense, (False, True))):
-            held = Editor(output).call(torch_private.stride_order_operator(), node, list(value_of(node).strides))
-            output.replace_input_with(node, held)
+            output.replace_input_with(node, _held(Editor(output), node))
 
 
 def misleads_inductor(graph: fx.Graph) -> bool:

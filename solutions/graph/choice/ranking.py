@@ -121,6 +121,10 @@ def _only_totals(block: Block) -> bool:
     return bool(kinds) and not (block.pool or chain.outputs) and (is_plain or (kinds == {"sum"} and tensors < 2))
 
 
+def _overlaps(block: Block) -> bool:
+    return any(each.size > each.stride for each in (block.pool.windows if block.pool else ()))
+
+
 def _passes(block: Block, whole: Candidate, layer: Layer) -> tuple[int, ...]:
     """Counts the bytes of the passes before and after the block, which `whole` would spare."""
     found = []
@@ -130,6 +134,8 @@ def _passes(block: Block, whole: Candidate, layer: Layer) -> tuple[int, ...]:
         unread = filled(tuple(set(_after(whole.block).operands) - set(_after(block).operands)))
         written = 0 if _only_totals(whole.block) else _stored_bytes(whole.block)
         found.append(_stored_bytes(block) + written + sum(tensor.nbytes for tensor in unread))
+        if _overlaps(whole.block) and not block.pool and block.first.instructions < whole.block.first.instructions:
+            found.append(2 * _stored_bytes(block))  # PyTorch's compiler stores what several windows read.
         if not written and block.target.channels_last != whole.block.target.channels_last:
             found.append(TURNING * 2 * _stored_bytes(block))
         found += [0] * (len(whole.block.last.totals) - len(block.last.totals))  # Each total has a launch that joins it.

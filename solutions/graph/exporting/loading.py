@@ -14,6 +14,7 @@ from solutions.graph.exporting import archive
 from solutions.graph.exporting.encoding import decoded
 from solutions.graph.exporting.inputs import Input
 from solutions.ops import fused
+from solutions.ops.library import raising_failures
 from solutions.ops.repertoire import Repertoire
 from solutions.replay import native
 from solutions.runtime import kernel, store, torch_private
@@ -83,7 +84,7 @@ class Exported:
         symbols: dict[str, tuple[int, str]] = {}
         tensors = [each.fitted(x, self.device, symbols) for each, x in zip(self._inputs, values, strict=True)]
         # The lock is held only while the launches are queued, on the calling thread's stream.
-        with self._lock, torch.no_grad(), torch_private.without_autocast(), _on(self.device):
+        with self._lock, torch.no_grad(), torch_private.without_autocast(), _on(self.device), raising_failures():
             results = self._runner.run(tensors)
         return torch_private.unflatten(results, self._returned)
 

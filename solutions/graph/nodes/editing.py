@@ -114,11 +114,12 @@ class Editor:
     def _evaluated(self, expression: Any) -> fx.Node:
         graph, symbols = self.place.graph, symbols_in(self.place.graph)
         proxies = {symbol: fx.Proxy(node, fx.proxy.GraphAppendingTracer(graph)) for symbol, node in symbols.items()}
+        last = self.place.prev
         with graph.inserting_before(self.place):
             node = torch_private.worked_out(expression, proxies).node
-        if node.op != "placeholder":
-            node.meta["val"] = torch_private.worked_out(expression, {s: fake_of(n) for s, n in symbols.items()})
-            note_edited(node)
+        while (last := last.next) is not self.place:  # The partitioner needs the value of each step.
+            last.meta["val"] = last.target(*fx.map_arg(last.args, fake_of))  # type: ignore[operator]
+            note_edited(last)
         return node
 
     def reshaped(self, node: fx.Node, size: Sequence[int]) -> fx.Node:

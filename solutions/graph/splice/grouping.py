@@ -18,6 +18,8 @@ from solutions.graph.nodes.values import Value
 
 MOST_SMALL, MOST_CAST = 1 << 16, 1 << 23  # Elements.
 MOST_TOGETHER = 24  # Triton takes ten times as long to compile four times as many.
+# Inductor's option. In torch 2.11, it fails to reorder the loops of a `foreach` that it has fused with a step.
+AS_ORDERED = {"loop_ordering_after_fusion": False}
 MOVABLE = {*STEPS, aten.new_empty_strided, aten.full, aten.sum, aten.mean}
 
 
@@ -70,8 +72,11 @@ def _store_together(place: fx.Node, reads: dict[fx.Node, list[tuple[fx.Node, fx.
             reader.replace_input_with(view, views[view])
 
 
-def group_small_work(graph: fx.Graph) -> None:
-    """Joins what waits for one call, before the first that reads it. What is only returned comes last, all at once."""
+def group_small_work(graph: fx.Graph) -> dict[str, Any]:
+    """Joins what waits for one call, before the first that reads it. What is only returned comes last, all at once.
+
+    Returns the options that Inductor then needs.
+    """
     origins, reads = _origins(graph), defaultdict(list)
     for reader in filter(reads_memory, graph.nodes):
         for view in reader.all_input_nodes:
@@ -87,3 +92,4 @@ def group_small_work(graph: fx.Graph) -> None:
             part = dict(group[first : first + MOST_TOGETHER])
             _store_together(min(end, *(own[0][0] for own in part.values())), part)
     tidy_all(graph)
+    return AS_ORDERED if any(len(group) > 1 for group in groups.values()) else {}
