@@ -1,16 +1,16 @@
-"""Renders the README's table and chart from the stored runs. It needs no GPU.
+"""Renders the README's table and chart, and the docs' tables of networks, from the stored runs. It needs no GPU.
 
 python -m benchmarks.headline
 """
 
 import io
-import json
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.kernelbench import is_folded
+from benchmarks.networks import tables
 from benchmarks.sweep import last_rows
 from harness.build.cache import digest
 from harness.cli.markdown import table
@@ -20,7 +20,13 @@ from harness.record import Record
 from harness.scoring import results
 
 MARK = "<!-- python -m benchmarks.headline writes this -->\n"  # One stands before it, and one after.
-RUNS, CHART = ROOT / "benchmarks" / "runs", Path("docs", "headline.svg")
+CHART = Path("docs", "headline.svg")
+STEPS = {
+    "training": ("training of networks", "docs/training.md"),
+    "training_blocks": ("training of blocks", "docs/training.md"),
+    "inference": ("inference of networks", "docs/fusion.md"),
+}
+TABLES = {"docs/training.md": ("training", "training_blocks"), "docs/fusion.md": ("inference", "inference_mma_sync")}
 
 
 class Line(NamedTuple):
@@ -36,10 +42,15 @@ def _of_records(work: str, page: str, records: Sequence[Record]) -> Line:
 
 
 def _kernelbench(name: str) -> list[Record]:
-    return [Record.from_dict(row["record"]) for row in last_rows(RUNS / f"kernelbench_{name}.jsonl").values()]
+    return [Record.from_dict(row["record"]) for row in last_rows(tables.RUNS / f"kernelbench_{name}.jsonl").values()]
 
 
 def lines() -> Iterator[Line]:
+    for name, (work, page) in STEPS.items():
+        steps = tables.stored(name)
+        for key in (key for key in tables.TIMES if key in steps[0]):
+            devices = sorted({each["device"] for each in steps})
+            yield Line(f"`fuse`: {work}, {tables.TIMES[key]}", page, devices, tables.speedups(steps, key))
     blocks, page = _kernelbench("level2_fused"), "docs/kernelbench.md"
     yield _of_records("`fuse`: KernelBench's level 2, with convolutions", page, blocks)
     yield _of_records("`fuse`: those with no folded average", page, [each for each in blocks if not is_folded(each)])
@@ -47,10 +58,6 @@ def lines() -> Iterator[Line]:
     main = [each for each in stored if each.solution == "solution.py"]
     fused = [r for r in main if b"solutions.fuse" in (ROOT / "problems" / r.problem / r.solution).read_bytes()]
     yield _of_records("`fuse`: the suite's blocks", "LEADERBOARD.md", fused)
-    steps = [*map(json.loads, (RUNS / "training_blocks.jsonl").read_text(encoding="utf-8").splitlines())]
-    for key, how in ("graph_ms", "in CUDA graphs"), ("optimizer_ms", "with AdamW and no graphs"):
-        gains = [theirs / ours for theirs, ours in (each[key] for each in steps)]
-        yield Line(f"`fuse`: training blocks, {how}", "docs/training.md", sorted({s["device"] for s in steps}), gains)
     yield _of_records("operators: KernelBench's level 1", page, _kernelbench("level1"))
     yield _of_records("operators: the suite's layers", "LEADERBOARD.md", [r for r in main if checkout.level(r) == 1])
 
@@ -62,9 +69,14 @@ def _row(line: Line) -> dict[str, str]:
     return row | {title: f"{figure(line.speedups):.2f}x" for title, figure in figures.items()}  # type: ignore[operator]
 
 
-def readme(found: Sequence[Line]) -> str:
-    before, _, after = (ROOT / "README.md").read_text(encoding="utf-8").split(MARK)
-    return MARK.join([before, f"\n{table([*map(_row, found)], 2)}\n\n![Each row's speed-up]({CHART})\n\n", after])
+def pages(found: Sequence[Line]) -> Iterator[tuple[Path, str]]:
+    """Yields each page that has marks, with the text that it should have."""
+    made = {page: [*map(tables.table_of, names)] for page, names in TABLES.items()}
+    made["README.md"] = [f"{table([*map(_row, found)], 2)}\n\n![Each row's speed-up]({CHART})"]
+    for page, texts in made.items():
+        parts = (ROOT / page).read_text(encoding="utf-8").split(MARK)
+        parts[1::2] = (f"\n{text}\n\n" for text in texts)
+        yield ROOT / page, MARK.join(parts)
 
 
 def chart(found: Sequence[Line]) -> bytes:
@@ -94,7 +106,8 @@ def chart(found: Sequence[Line]) -> bytes:
 
 def main() -> None:
     found = list(lines())
-    (ROOT / "README.md").write_text(readme(found), encoding="utf-8")
+    for path, text in pages(found):
+        path.write_text(text, encoding="utf-8")
     (ROOT / CHART).write_bytes(chart(found))
 
 

@@ -13,7 +13,8 @@ README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 def test_the_table_and_the_chart_agree_with_the_stored_runs():
     found = list(headline.lines())
-    assert headline.readme(found) == README, "run `python -m benchmarks.headline`"
+    for path, text in headline.pages(found):
+        assert path.read_text(encoding="utf-8") == text, "run `python -m benchmarks.headline`"
     assert digest(found) in (ROOT / headline.CHART).read_text(encoding="utf-8")
 
 
