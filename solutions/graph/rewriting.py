@@ -46,7 +46,6 @@ from solutions.ops.repertoire import Repertoire
 from solutions.ops.resampling import RESAMPLE
 from solutions.runtime import Plan, contest, planner, selection, torch_private
 from solutions.runtime.contest import Contest
-from solutions.runtime.plan import C_TYPES
 
 EXPLAIN = "KERNELGAUGE_EXPLAIN"
 MEASURING = ", for the statistics"
@@ -162,8 +161,7 @@ def _note_pool(node: fx.Node, found: Rewritten, name: str, plan: Plan) -> None:
 def _pool(node: Any, found: Rewritten, device_type: str) -> None:
     (arguments, result), x = pools.pool_of(node), node.args[0]
     given, own = value_of(x), POOLING[arguments.kind]
-    if given.device.type != device_type or given.dtype not in C_TYPES:
-        raise Refused("we have no kernel for its device or type")
+    pools.require_kernel(x, device_type)
     if not is_in_memory(x) or given.dim() != pools.KINDS[kind_of(node)][1] + 2:
         raise Refused("its input has no batch, or is not in memory")
     if factors_in(layout_of(x)):

@@ -186,6 +186,10 @@ def behind(prologue: Prologue, found: Candidate, source: fx.Node) -> Candidate:
     return own._replace(block=own.block._replace(prologue=prologue.chain), nodes=[*prologue.nodes, *own.nodes])
 
 
+def _reduces(block: Block) -> bool:
+    return bool(block.pool or block.first.totals or any(map(block.first.is_across, range(len(block.first.steps)))))
+
+
 def candidates(node: Any, spared: Collection[fx.Node] = ()) -> Iterator[Candidate]:
     """The first holds all that could be fused, apart from the `spared` nodes. They may repeat."""
     size = value_of(node).shape
@@ -193,12 +197,12 @@ def candidates(node: Any, spared: Collection[fx.Node] = ()) -> Iterator[Candidat
     prologue = prologue_of(node, is_in_memory) if able else None  # From any other value, it would save no pass.
     editor, bare = Editor(node), Crop(layer_arguments(node), (), [node])
     reduces = able  # Once a block reduces nothing, only the last rung can differ from it.
-    for abilities in (each for each in RUNGS if reduces or not each):
+    for abilities in RUNGS:
+        if abilities and not reduces:
+            continue
         crop = cropped(bare) if "elementwise" in abilities else bare
-        block = (found := _candidate(crop, abilities, spared)).block
-        reduces = bool(
-            block.pool or block.first.totals or any(map(block.first.is_across, range(len(block.first.steps))))
-        )
+        found = _candidate(crop, abilities, spared)
+        reduces = _reduces(found.block)
         if prologue:
             yield behind(prologue, found, sliced(editor, prologue.source, crop.read))
         yield _reading(found, sliced(editor, input_of(node), crop.read))

@@ -4,8 +4,10 @@ PyTorch's compiler takes many times as long where windows overlap. It also divid
 wrong count, and leaves a large window to a kernel that forgets the padding in channels last.
 """
 
+import functools
 import math
 import operator
+from collections.abc import Callable, Container
 from typing import Any
 
 from torch import fx
@@ -33,7 +35,6 @@ from solutions.ops.max_pooling import MAX_POOL
 from solutions.ops.pooling import POOL
 from solutions.runtime import planner
 from solutions.runtime.kernel import Kernel, build_all
-from solutions.runtime.plan import C_TYPES
 
 PLANNED = "planned"  # Under this key, a call of our operator has its former name and its plan.
 AVERAGES = {aten.avg_pool2d_backward: 2, aten.avg_pool3d_backward: 3}
@@ -42,11 +43,6 @@ MAXIMA = {
     aten.max_pool3d_with_indices: aten.max_pool3d_with_indices_backward,
 }
 MOST_COMPILED_TAPS = 25  # The compiler makes a kernel of its own for a window of so many.
-
-
-def _require_ours(x: fx.Node, device_type: str) -> None:
-    if (own := value_of(x)).device.type != device_type or own.dtype not in C_TYPES or not own.numel():
-        raise Refused("it is empty, or we have no kernel for its device or type")
 
 
 def _plan(call: fx.Node, former: fx.Node, layer: Layer, must: bool = False) -> None:
@@ -69,7 +65,7 @@ def _average(node: Any, device_type: str) -> None:
     """Windows that lie side by side stay with the compiler, which needs no pass for them."""
     (dy, x), axes, editor = node.args[:2], AVERAGES[kind_of(node)], Editor(node)
     a = pools.window_arguments("pool", node, axes)
-    _require_ours(x, device_type)
+    pools.require_kernel(x, device_type)
     if not (must := _is_misjudged(a)) and (factors_in(layout_of(x)) or a.kernel_size == a.stride):
         raise Refused("the compiler is as quick, or our operator would be planned for each size")
     fitted(a, value_of(x).example[-axes:])
@@ -87,15 +83,15 @@ def _readers(node: fx.Node) -> list[fx.Node]:
     return [each for own in passed for each in own]
 
 
-def _maximum(node: Any, device_type: str) -> None:
+def _maximum(node: Any, device_type: str, met: Callable[[], Container[fx.Node]]) -> None:
     x, axes, editor = node.args[0], pools.KINDS[kind_of(node)][1], Editor(node)
     a = pools.window_arguments("max_pool", node, axes)
-    _require_ours(x, device_type)
+    pools.require_kernel(x, device_type)
     values, indices = ([user for user in node.users if user.args[1] == place] for place in (0, 1))
     gradients = [user for each in indices for user in _readers(each)]
     if not gradients or any(kind_of(each) is not MAXIMA[kind_of(node)] for each in gradients):
         raise Refused("it has no gradient, or its indices are used")
-    if factors_in(layout_of(x)) or value_of(x).dim() != axes + 2 or node in meetings.met_totals(node.graph):
+    if factors_in(layout_of(x)) or value_of(x).dim() != axes + 2 or node in met():
         raise Refused("its sizes are open, it has no batch, or its values meet their maxima")
     fitted(a, value_of(x).shape[2:])
     big, small = (dense(value_of(each).shape, layout_of(x).channels_last) for each in (x, indices[0]))
@@ -113,5 +109,6 @@ def _maximum(node: Any, device_type: str) -> None:
 
 def take_pools(joint: fx.Graph, device_type: str) -> None:
     rewrite_each(joint, AVERAGES, lambda node: _average(node, device_type))
-    rewrite_each(joint, MAXIMA, lambda node: _maximum(node, device_type))
+    met = functools.cache(lambda: set(meetings.met_totals(joint)))
+    rewrite_each(joint, MAXIMA, lambda node: _maximum(node, device_type, met))
     tidy(joint)

@@ -24,6 +24,7 @@ from solutions.graph.nodes.editing import (
 )
 from solutions.graph.nodes.grid import Grid, probe_of
 from solutions.ops.block import Pool
+from solutions.runtime.plan import C_TYPES
 
 _NAMES = {"avg_pool{}d": "pool", "max_pool{}d_with_indices": "max_pool", "_adaptive_avg_pool{}d": "adaptive_pool"}
 KINDS = {getattr(aten, name.format(axes)): (kind, axes) for name, kind in _NAMES.items() for axes in (2, 3)}
@@ -35,6 +36,12 @@ _UNDERSTOOD = {
     "max_pool": f"{_WINDOW} dilation",
     "adaptive_pool": "output_size",
 }
+
+
+def require_kernel(x: fx.Node, device_type: str) -> None:
+    """Takes a pool's input."""
+    if (own := value_of(x)).device.type != device_type or own.dtype not in C_TYPES or not own.numel():
+        raise Refused("it is empty, or we have no kernel for its device or type")
 
 
 def _values_of(node: fx.Node) -> fx.Node:
