@@ -170,7 +170,7 @@ class Compiler:
         except Refused as why:
             if strided.names_strided(module.graph):
                 self.report.remark(f"left to eager PyTorch ({why}, and {strided.MISREAD})")
-            elif captured.overhangs_in_training(module.graph):
+            elif captured.trains_misjudged_average(module.graph):
                 self.report.remark(f"left to eager PyTorch ({why}, and its compiler gets an average's gradient wrong)")
             else:
                 self.report.remark(f"left to PyTorch ({why})")

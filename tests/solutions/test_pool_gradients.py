@@ -55,9 +55,14 @@ def test_what_the_compiler_gets_wrong_runs_our_operator_at_any_size(device, pool
     assert left and torch.ops.aten.avg_pool2d_backward.default not in left
 
 
-def test_a_step_that_we_do_not_take_keeps_that_from_the_compiler(device, monkeypatch):
+@pytest.mark.parametrize(
+    "pool",
+    [nn.AvgPool2d(3, 2, ceil_mode=True), nn.AvgPool2d(7, 1, 3), lambda x: F.avg_pool2d(x, (5, 7), padding=(0, 2))],
+    ids=["overhanging", "large", "keywords"],
+)
+def test_a_step_that_we_do_not_take_keeps_that_from_the_compiler(device, pool, monkeypatch):
     monkeypatch.setattr(compiling, "COMPILED", ("cuda", "cpu"))
-    fused = solutions.fuse(copy.deepcopy(model := Block(nn.AvgPool2d(3, 2, ceil_mode=True))))
+    fused = solutions.fuse(copy.deepcopy(model := Block(pool)))
     with torch.enable_grad():
         assert_eagers(model, fused, torch.randn(2, 16, 8, 8), device)
     assert "left to eager PyTorch (it needs gradients, and has no convolution" in layers_in_report(fused)

@@ -5,7 +5,6 @@ wrong count, and leaves a large window to a kernel that forgets the padding in c
 """
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Container
 from typing import Any
@@ -13,8 +12,8 @@ from typing import Any
 from torch import fx
 
 from harness.build import NoCompiler
-from solutions.geometry import Arguments, Layer, dense, factors_in, filled
-from solutions.graph.capture import meetings
+from solutions.geometry import Layer, dense, factors_in, filled
+from solutions.graph.capture import captured, meetings
 from solutions.graph.nodes import pools
 from solutions.graph.nodes.editing import (
     Editor,
@@ -42,7 +41,6 @@ MAXIMA = {
     aten.max_pool2d_with_indices: aten.max_pool2d_with_indices_backward,
     aten.max_pool3d_with_indices: aten.max_pool3d_with_indices_backward,
 }
-MOST_COMPILED_TAPS = 25  # The compiler makes a kernel of its own for a window of so many.
 
 
 def _plan(call: fx.Node, former: fx.Node, layer: Layer, must: bool = False) -> None:
@@ -57,16 +55,13 @@ def _plan(call: fx.Node, former: fx.Node, layer: Layer, must: bool = False) -> N
     call.meta[PLANNED] = name_of(former), plan
 
 
-def _is_misjudged(a: Arguments) -> bool:
-    return a.ceil_mode or (any(a.padding) and math.prod(a.kernel_size) > MOST_COMPILED_TAPS)
-
-
 def _average(node: Any, device_type: str) -> None:
     """Windows that lie side by side stay with the compiler, which needs no pass for them."""
     (dy, x), axes, editor = node.args[:2], AVERAGES[kind_of(node)], Editor(node)
     a = pools.window_arguments("pool", node, axes)
     pools.require_kernel(x, device_type)
-    if not (must := _is_misjudged(a)) and (factors_in(layout_of(x)) or a.kernel_size == a.stride):
+    must = captured.is_misjudged(axes, a.kernel_size, a.padding, a.ceil_mode)
+    if not must and (factors_in(layout_of(x)) or a.kernel_size == a.stride):
         raise Refused("the compiler is as quick, or our operator would be planned for each size")
     fitted(a, value_of(x).example[-axes:])
     batch = (1,) * (value_of(x).dim() == axes + 1)

@@ -1,5 +1,6 @@
 """Reads a graph as Dynamo has captured it, before it is traced to ATen operators."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from solutions.geometry import Refused
 from solutions.runtime import torch_private
 
 PLAIN = torch.Tensor, torch.nn.Parameter, torch_private.FakeTensor
+AVERAGES = {f"avg_pool{axes}d": axes for axes in (1, 2, 3)}
+MOST_COMPILED_TAPS = 25  # The compiler makes a kernel of its own for a window of so many.
 DROPOUTS: dict[Any, tuple[str, ...]] = {
     torch.nn.functional.dropout: ("input", "p", "training"),
     torch.dropout: ("input", "p", "train"),
@@ -32,11 +35,20 @@ def has_gradients(graph: fx.Graph) -> bool:
     )
 
 
-def overhangs_in_training(graph: fx.Graph) -> bool:
-    """Says whether an average with `ceil_mode` needs a gradient, which PyTorch's compiler gets wrong."""
-    averages = (node for node in graph.nodes if getattr(node.target, "__name__", "").startswith("avg_pool"))
-    trained = (node for node in averages if example_of(node).requires_grad)
-    return any(node.args[4] if node.args[4:] else node.kwargs.get("ceil_mode") for node in trained)
+def is_misjudged(axes: int, kernel_size: Any, padding: Any = 0, ceil_mode: Any = False, **_: Any) -> bool:
+    """Says whether PyTorch's compiler can get an average's gradient wrong. A size that may change counts as large."""
+    sizes = [each if isinstance(each, int) else math.inf for each in torch_private.leaves(kernel_size)]
+    taps = math.prod(sizes * (axes // len(sizes)))
+    return bool(ceil_mode or (any(torch_private.leaves(padding)) and taps > MOST_COMPILED_TAPS))
+
+
+def trains_misjudged_average(graph: fx.Graph) -> bool:
+    def given(node: fx.Node) -> dict[str, Any]:
+        return dict(zip(("input", "kernel_size", "stride", "padding", "ceil_mode"), node.args, strict=False))
+
+    named = ((node, AVERAGES.get(getattr(node.target, "__name__", "").partition(".")[0])) for node in graph.nodes)
+    trained = ((node, axes) for node, axes in named if axes and example_of(node).requires_grad)
+    return any(is_misjudged(axes, **given(node), **node.kwargs) for node, axes in trained)
 
 
 def require_fusable(graph: fx.Graph) -> None:
