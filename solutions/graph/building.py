@@ -15,12 +15,12 @@ from solutions.epilogue import totals
 from solutions.geometry import Refused
 from solutions.graph import rewriting
 from solutions.graph.candidates.blocks import is_convolution
-from solutions.graph.capture import effects, meetings, strided
+from solutions.graph.capture import effects, joint, meetings, strided
 from solutions.graph.capture.sharing import Sharing
 from solutions.graph.nodes.editing import VIEWS, kind_of
 from solutions.graph.nodes.values import fake_of, is_number
 from solutions.graph.report import Report, parameters_of
-from solutions.graph.splice import hoisting
+from solutions.graph.splice import hoisting, taping
 from solutions.graph.splice.buffers import make_buffers
 from solutions.graph.splice.grouping import group_small_work
 from solutions.graph.splice.hoisting import Boxed
@@ -90,7 +90,7 @@ def _compiled(module: fx.GraphModule, options: dict[str, Any] | None, plans: Seq
     options = needed | options
     fakes = [fake_of(node) for node in module.graph.find_nodes(op="placeholder")]
     try:
-        with torch_private.floats_left_open():
+        with torch_private.floats_left_open(), torch_private.wrapping_generated_code(taping.watched):
             return torch_private.compile_with_inductor(
                 torch_private.taking_a_list(module), fakes, inlined_reads(plans), **options
             )
@@ -116,10 +116,12 @@ class Passes:
         self._sharing = Sharing(forward.graph)
         # Whether the host's share of a call is worth work of its own.
         self._is_long = bool(traced.backward) or sum(map(is_convolution, forward.graph.nodes)) >= LEAST_REPLAYED
+        if plays := call.device.type in replaying.DEVICES and self._is_long:
+            native.start()
         plans = self._rewrite(modules)
         if misleads := not traced.backward and strided.misleads_inductor(forward.graph):
             report.remark(f"runs the rest uncompiled ({strided.MISREAD})")
-        replayed = self._replayer(forward) if options.pop(CUDA_GRAPHS, False) else lambda run: run
+        replayed = self._replayer(forward) if options.pop(CUDA_GRAPHS, False) else None
         hoisted, compiles = hoisting.hoist(forward.graph), call.compiles and not misleads
         for each in modules if compiles and self._is_long else ():
             options = group_small_work(each.graph) | options
@@ -127,14 +129,14 @@ class Passes:
             strided.hold_results(forward.graph)
         # Inductor would put each convolution that is left into channels last, between copies that were not timed.
         options = {"layout_optimization": not self.range.blocks} | options
-        self._runs = [_compiled(each, options if compiles else None, plans) for each in modules]
-        self._forward = replayed(hoisted(self._runs[0]))
+        first, *rest = (_compiled(each, options if compiles else None, plans) for each in modules)
+        self._runs = [replayed(hoisted(first)) if replayed else hoisted(first), *rest]
+        if plays and not replayed:
+            self._play_from_tapes(modules, misleads)
 
     def _rewrite(self, modules: Sequence[fx.GraphModule]) -> list[Plan]:
         """Our kernels are then built while PyTorch compiles the rest."""
         kind, traced = self.call.device.type, [each.graph for each in modules]
-        if replays := kind in replaying.DEVICES and self._is_long:
-            native.start()
         found = rewritten(modules, self.call.device)
         self._sharing.drop_views(modules[0].graph)
         self._tokens = effects.drop_tokens(modules[0].graph)
@@ -150,11 +152,18 @@ class Passes:
         builder = ThreadPoolExecutor(1)
         self.pending.append(builder.submit(build_available, plans, kind == "cuda").result)
         builder.shutdown(wait=False)
-        if replays:
-            self.pending.append(functools.partial(fused.replay, self.range.blocks))
         return plans
 
-    def _replayer(self, module: fx.GraphModule) -> Callable[[Any], Any]:
+    def _play_from_tapes(self, modules: Sequence[fx.GraphModule], misleads: bool) -> None:
+        """Where a pass cannot have one tape, each of its blocks has its own."""
+        apart = functools.partial(fused.replay, self.range.blocks)
+        if misleads or any(joint.is_more_than_a_call(node) for each in modules for node in each.graph.nodes):
+            self.pending.append(apart)
+        else:
+            self.pending.append(native.module)
+            self._runs = [taping.Taped(each, self.call.device, apart) for each in self._runs]
+
+    def _replayer(self, module: fx.GraphModule) -> Callable[[Boxed], Boxed] | None:
         inputs = self.call.graph.find_nodes(op="placeholder")
         try:
             if len(inputs) != len(module.graph.find_nodes(op="placeholder")):
@@ -163,10 +172,10 @@ class Passes:
             return replayer(module, state, self.call.device)
         except Refused as why:
             self.report.remark(f"runs without the CUDA graphs that its mode asks for ({why})")
-            return lambda run: run
+            return None
 
     def forward(self, values: list[Any]) -> Any:
-        results = self._forward(*(values := values[self._tokens :]))
+        results = self._runs[0](list(values := values[self._tokens :]))
         return results if self._sharing.is_settled else self._sharing.finish(results, values)
 
     def backward(self, values: list[Any]) -> Any:

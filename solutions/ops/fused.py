@@ -147,3 +147,4 @@ FUSED_INTO = library.define(
     _run_into,
     lambda *values: None,
 )
+RUNS: dict[Any, Callable[..., Any]] = {FUSED: _run, FUSED_INTO: _run_into}

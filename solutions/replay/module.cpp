@@ -85,6 +85,22 @@ py::object run_tapes(Tapes& tapes, const py::handle& operands, int64_t variant) 
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
+// Empties the list. What was recorded had been through autocast already.
+py::object run_tape(const Tape& tape, const py::list& operands) {
+  HANDLE_TH_ERRORS
+  Tape::Held held;
+  for (at::Tensor& each : tensors_of(operands)) held.push_back(std::move(each));
+  operands.attr("clear")();
+  const Tensors results = [&] {
+    const py::gil_scoped_release unlocked;
+    const at::NoGradGuard untracked;
+    const c10::impl::ExcludeDispatchKeyGuard uncast(c10::autocast_dispatch_keyset);
+    return tape.run(std::move(held));
+  }();
+  return py::cast(results);
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
 // Returns the output, or a pair if there is a further one.
 py::object call_layer(const Handle& layer, const at::Tensor& x, const Parameter& weight, const Parameter& bias) {
   HANDLE_TH_ERRORS
@@ -108,18 +124,23 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("allocation", [](Numbers size, Numbers stride, at::ScalarType dtype) {
     return Step{Allocation{std::move(size), std::move(stride), dtype}};
   });
+  module.def("view", [](Numbers size, Numbers stride, int64_t offset) {
+    return Step{View{std::move(size), std::move(stride), offset}};
+  });
   module.def("launch",
              [](uintptr_t launcher, Numbers call, Numbers settings, Numbers words, Numbers places, std::string file) {
                return Step{Launch{reinterpret_cast<decltype(Launch::launcher)>(launcher), std::move(call),
                                   std::move(settings), std::move(words), std::move(places), std::move(file)}};
              });
   module.def("operator", [](py::object function) { return Step{Operator(callback(std::move(function), tensors_of))}; });
+  py::class_<Tape, std::shared_ptr<Tape>>(module, "Tape", py::module_local())
+      .def(py::init<at::Device, int, std::vector<Step>, Slots>())
+      .def_readonly("steps", &Tape::steps)
+      .def("__call__", run_tape);
   py::class_<Tapes, std::shared_ptr<Tapes>>(module, "Tapes", py::module_local())
       .def(py::init([](py::object record) {
-        return std::make_shared<Tapes>(callback(std::move(record), [](const py::object& recorded) {
-          auto [slots, steps, outputs] = recorded.cast<std::tuple<int, std::vector<Step>, Slots>>();
-          return std::make_shared<const Tape>(Tape{slots, std::move(steps), std::move(outputs)});
-        }));
+        return std::make_shared<Tapes>(callback(
+            std::move(record), [](const py::object& recorded) { return recorded.cast<std::shared_ptr<Tape>>(); }));
       }))
       .def("__call__", run_tapes);
   py::class_<Handle>(module, "Layer", py::module_local())

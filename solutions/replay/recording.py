@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ Function = Callable[[Tensors, int], Tensors]
 Node = Callable[..., Any]  # It takes the input, and then the weights and the bias if the layer has them.
 
 _ALLOCATORS = (torch.ops.aten.new_empty.default, torch.ops.aten.new_empty_strided.default)
-_ONE_MODE = threading.RLock()  # A dispatch mode saves and restores flags that all threads share.
+ONE_MODE = threading.RLock()  # A dispatch mode saves and restores flags that all threads share.
 
 
 def bits(wanted: Sequence[bool]) -> int:
@@ -35,38 +35,53 @@ def address_of(kernel: Kernel) -> int | None:
     return ctypes.cast(kernel.build(), ctypes.c_void_p).value
 
 
-def _as_recorded(tensor: Any, layout: Layout | None) -> Any:
+def _as_recorded(tensor: Any, layout: Layout) -> Any:
     """Restores the recorded strides. Later steps count on those, which a change of PyTorch's settings could alter."""
-    if layout is None or tensor.stride() == layout.stride:
+    if tensor.stride() == layout.stride:
         return tensor
     return layout.empty(tensor).copy_(tensor)
 
 
-def _listed(result: Any) -> Tensors:
-    return result if isinstance(result, tuple | list) else [result]
+def tensors_in(values: Any) -> list[torch.Tensor]:
+    return [each for each in torch_private.leaves(values) if isinstance(each, torch.Tensor)]
 
 
-def _caller(operator: Any, arguments: Sequence[Any], keywords: dict[str, Any], results: Tensors) -> Any:
-    """Returns a function that repeats the call with other tensors in place of those among the arguments."""
-    places = [index for index, each in enumerate(arguments) if isinstance(each, torch.Tensor)]
-    constants = [None if index in places else each for index, each in enumerate(arguments)]
-    layouts = [None if each is None else Layout(tuple(each.shape), each.stride()) for each in results]
+class _Gaps(list[Any]):
+    """A list in which `...` stands for a tensor."""
+
+    @classmethod
+    def of(cls, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return ...
+        return cls(map(cls.of, value)) if tensors_in(value) else value
+
+    def filled(self, tensors: Iterator[Any]) -> list[Any]:
+        return [next(tensors) if e is ... else e.filled(tensors) if type(e) is _Gaps else e for e in self]
+
+
+def _caller(function: Any, arguments: Sequence[Any], keywords: dict[str, Any], result: Any) -> Any:
+    """Returns a function that repeats the call on other tensors, and gives the tensors among its results."""
+    gaps, names, count = _Gaps(map(_Gaps.of, [*arguments, *keywords.values()])), list(keywords), len(arguments)
+    layouts = [Layout(tuple(each.shape), each.stride()) for each in tensors_in(result)]
+    several = isinstance(result, tuple | list)
 
     def call(operands: Tensors) -> Tensors:
-        filled = constants.copy()
-        for place, operand in zip(places, operands, strict=True):
-            filled[place] = operand
-        return list(map(_as_recorded, _listed(operator(*filled, **keywords)), layouts))
+        filled = gaps.filled(iter(operands))
+        found = function(*filled[:count], **dict(zip(names, filled[count:], strict=True)))
+        tensors = [each for each in found if isinstance(each, torch.Tensor)] if several else [found]
+        return list(map(_as_recorded, tensors, layouts))
 
     return call
 
 
-class _Recorder(torch_private.TorchDispatchMode):
-    def __init__(self, operands: Tensors) -> None:
+class Recorder(torch_private.TorchDispatchMode):
+    """It raises KeyError for a tensor that is neither an operand nor the result of a step."""
+
+    def __init__(self, operands: Tensors, device: torch.device) -> None:
         super().__init__()
         # Each is a step or a kernel that is not built yet, with the slots that it reads and writes.
         self.actions: list[tuple[Any, list[int], list[int]]] = []
-        self.count, self._device = 0, operands[0].device
+        self.count, self.device = 0, device
         self._slots = WeakIdKeyDictionary()  # Weak, so that recording takes no more memory than the call.
         self._assign(operands)
 
@@ -85,14 +100,35 @@ class _Recorder(torch_private.TorchDispatchMode):
     def add_launch(self, kernel: Kernel, operands: Operands, *further: torch.Tensor) -> None:
         self.add(kernel, (*operands, kernel.scratch(operands.source), *further), ())
 
+    def add_allocation(self, made: torch.Tensor) -> None:
+        self.add(native.module().allocation(made.shape, made.stride(), made.dtype), (), [made])
+
+    def add_view(self, base: torch.Tensor, view: torch.Tensor) -> None:
+        offset = view.storage_offset() - base.storage_offset()
+        self.add(native.module().view(view.shape, view.stride(), offset), [base], [view])
+
+    def add_call(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any], result: Any) -> None:
+        step = native.module().operator(_caller(function, arguments, keywords, result))
+        self.add(step, tensors_in([arguments, [*keywords.values()]]), tensors_in(result))
+
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         result = operator(*arguments, **(keywords := keywords or {}))
-        if operator in _ALLOCATORS and result.device == self._device:
-            self.add(native.module().allocation(result.shape, result.stride(), result.dtype), (), [result])
+        if operator in _ALLOCATORS and result.device == self.device:
+            self.add_allocation(result)
+        elif operator is torch.ops.aten.as_strided.default:  # Its own offset counts from the start of the storage.
+            self.add_view(arguments[0], result)
         else:
-            step = native.module().operator(_caller(operator, arguments, keywords, _listed(result)))
-            self.add(step, [each for each in arguments if isinstance(each, torch.Tensor)], _listed(result))
+            self.add_call(operator, arguments, keywords, result)
         return result
+
+    def tape(self, results: Tensors) -> Any:
+        build_all([action for action, _, _ in self.actions if isinstance(action, Kernel)], progress=False)
+        steps = [_step(*each) for each in self.actions]
+        kept = set(outputs := self.slots_of(results)) | {-1}
+        for step in reversed(steps):
+            step.frees = sorted({*step.reads, *step.writes} - kept)
+            kept.update(step.frees)
+        return native.module().Tape(self.device, self.count, steps, outputs)
 
 
 def _step(action: Any, reads: list[int], writes: list[int]) -> Any:
@@ -105,20 +141,13 @@ def _step(action: Any, reads: list[int], writes: list[int]) -> Any:
 
 
 @torch_private.disable_dynamo
-def _record(function: Function, operands: Tensors, number: int) -> tuple[int, list[Any], list[int]]:
+def _record(function: Function, operands: Tensors, number: int) -> Any:
     # One tensor in two places must not share a slot: the next call may bring two.
     operands = [None if each is None else each.detach() for each in operands]
-    recorder = _Recorder(operands)
-    with _ONE_MODE, observed(recorder.add_launch), recorder:
+    recorder = Recorder(operands, operands[0].device)
+    with ONE_MODE, observed(recorder.add_launch), recorder:
         results = function(operands, number)
-    # Outside the lock, so that other threads can build meanwhile.
-    build_all([action for action, _, _ in recorder.actions if isinstance(action, Kernel)], progress=False)
-    steps = [_step(*each) for each in recorder.actions]
-    kept = set(outputs := recorder.slots_of(results)) | {-1}
-    for step in reversed(steps):
-        step.frees = sorted({*step.reads, *step.writes} - kept)
-        kept.update(step.frees)
-    return recorder.count, steps, outputs
+    return recorder.tape(results)  # Outside the lock, so that other threads can build meanwhile.
 
 
 def tapes(function: Function) -> Callable[[Tensors, int], Any]:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/Context.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/empty_strided.h>
@@ -59,6 +60,12 @@ struct Allocation {
   at::ScalarType dtype;
 };
 
+// Its offset counts from the first element of the tensor that it reads. Autograd does not know it for a view.
+struct View {
+  Numbers size, stride;
+  int64_t offset;
+};
+
 // A launcher of primitives/launch.cuh, and its three structs. The addresses of a step's tensors go into the third.
 struct Launch {
   const char* (*launcher)(const void*, const void*, const void*, const void*);
@@ -70,21 +77,22 @@ using Operator = std::function<Tensors(const Tensors&)>;
 
 // Tensors live in numbered slots, the first of which are the operands. Slot -1 is None.
 struct Step {
-  std::variant<Allocation, Launch, Operator> action;
+  std::variant<Allocation, View, Launch, Operator> action;
   std::vector<int> reads, writes, frees;
 };
 
 struct Tape {
+  using Held = c10::SmallVector<at::Tensor, 16>;
+  at::Device device;
   int slots;
   std::vector<Step> steps;
   std::vector<int> outputs;
 
-  Tensors run(c10::ArrayRef<at::Tensor> given) const {
-    const at::Device device = given[0].device();
+  // It lets go of each operand after its last use.
+  Tensors run(Held held) const {
     const c10::DeviceGuard guard(device);
     const void* const stream =
         device.is_cuda() ? c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle() : nullptr;
-    c10::SmallVector<at::Tensor, 16> held(given.begin(), given.end());
     held.resize(slots);
     const auto gather = [&](const std::vector<int>& wanted) {
       Tensors found;
@@ -95,6 +103,10 @@ struct Tape {
     for (const Step& step : steps) {
       if (const auto* made = std::get_if<Allocation>(&step.action)) {
         held[step.writes[0]] = at::empty_strided(made->size, made->stride, at::device(device).dtype(made->dtype));
+      } else if (const auto* view = std::get_if<View>(&step.action)) {
+        const at::AutoDispatchBelowADInplaceOrView untracked;
+        const at::Tensor& base = held[step.reads[0]];
+        held[step.writes[0]] = base.as_strided(view->size, view->stride, base.storage_offset() + view->offset);
       } else if (const auto* launch = std::get_if<Launch>(&step.action)) {
         c10::SmallVector<int64_t, 32> operands(launch->words.begin(), launch->words.end());
         for (size_t i = 0; i < step.reads.size(); ++i)
@@ -135,7 +147,7 @@ class Tapes {
       if (tapes_.size() >= kMost) tapes_.swap(dropped);
       tapes_.emplace(std::move(numbers), tape);
     }
-    return tape->run(operands);
+    return tape->run({operands.begin(), operands.end()});
   }
 
  private:

@@ -32,7 +32,7 @@ _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
 @contextlib.contextmanager
-def observed(observer: Observer) -> Iterator[None]:
+def observed(observer: Observer | None) -> Iterator[None]:
     """Inside it, each launch goes to `observer` and no kernel is built or run, so outputs hold no values."""
     token = _observer.set(observer)
     try:

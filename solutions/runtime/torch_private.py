@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import floordiv, or_
 from typing import Any, NamedTuple
 
@@ -281,6 +281,20 @@ def compile_with_inductor(module: Any, examples: list[Any], inlined_reads: int =
         return compile(module, examples, _inductor_settings(inlined_reads) | options)
 
 
+def wrapping_generated_code(wrap: Callable[[Any], Any]) -> Any:
+    """Inside it, each function that Inductor generates or finds in its cache goes through `wrap`."""
+    from unittest.mock import patch
+
+    from torch._inductor.output_code import CompiledFxGraph
+
+    def post_compile(graph: Any, *arguments: Any, **keywords: Any) -> Any:
+        graph.current_callable = wrap(graph.current_callable)
+        return usual(graph, *arguments, **keywords)
+
+    usual = CompiledFxGraph.post_compile
+    return patch.object(CompiledFxGraph, "post_compile", post_compile)
+
+
 def package_with_inductor(program: Any, path: str, inlined_reads: int, **options: Any) -> None:
     """Has AOTInductor write a package, in which one library holds the weights and all of Inductor's kernels."""
     from torch._inductor import aoti_compile_and_package
@@ -330,7 +344,7 @@ def uncapturable_node(module: Any) -> Any:
 
 
 def cuda_graphs(graph: Any, fixed: list[int], written: list[int], device: int) -> Any:
-    """Returns a decorator for a function with this graph's inputs and results. The `fixed` inputs are not copied."""
+    """Returns a decorator for a function of a list of this graph's inputs. The `fixed` ones are not copied."""
     from torch._inductor.cudagraph_trees import cudagraphify_impl
     from torch._inductor.cudagraph_utils import get_placeholder_info
 
@@ -343,10 +357,9 @@ def cuda_graphs(graph: Any, fixed: list[int], written: list[int], device: int) -
         def consume(inputs: list[Any]) -> Any:
             given = inputs.copy()
             inputs.clear()
-            return list(function(*given))
+            return list(function(given))
 
-        replay = cudagraphify_impl(consume, examples, fixed, is_backward=False, is_inference=True, **facts)
-        return lambda *inputs: replay(list(inputs))
+        return cudagraphify_impl(consume, examples, fixed, is_backward=False, is_inference=True, **facts)
 
     return decorate
 

@@ -153,13 +153,6 @@ def test_a_chain_of_a_thousand_steps_is_left_to_pytorch(device, bare):
     assert not passes(check(Block(function, nn.Conv2d(8, 8, 1)), torch.randn(2, 8, 6, 8), device=device))
 
 
-def test_a_training_step_is_played_from_tapes(device, launches):
-    model = nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 1, bias=False))
-    with torch.enable_grad():
-        check_step(model, torch.randn(2, 8, 6, 8), device, torch.bfloat16, "last")
-    assert all(each.replays for each in fused.BLOCKS.values()) and launches.count("elementwise/walk.cu") >= 6
-
-
 def test_a_layer_keeps_the_change_of_layout_that_follows_it_even_if_a_pass_could_take_its_totals(monkeypatch):
     found, verdict_on = [], timing.verdict_on
     monkeypatch.setattr(timing, "verdict_on", lambda node, options: found.extend(options) or verdict_on(node, options))

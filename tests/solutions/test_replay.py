@@ -187,7 +187,7 @@ def test_a_tape_keeps_apart_operands_that_were_one_tensor_and_frees_as_it_goes()
     tapes, (a, b) = recording.tapes(function), torch.randn(2, 4)
     assert not tapes([a, a], 3)[0].any()
     torch.testing.assert_close([tapes([a, b], 3), tapes([a, b], 2)], [function([a, b], n) for n in (3, 2)])
-    assert [step.frees for step in recording._record(function, [a, b], 3)[1]] == [[0, 1], [2]]
+    assert [step.frees for step in recording._record(function, [a, b], 3).steps] == [[0, 1], [2]]
     assert tapes([a, torch._neg_view(b)], 3) is None
 
 

@@ -22,14 +22,18 @@ Savings = Callable[[fx.Graph, fx.Graph], Mapping[str, bool]]
 Arrange = Callable[[fx.Graph, Collection[fx.Node]], None]  # It may give all tensors other strides, and those results.
 
 
+def is_more_than_a_call(node: Any) -> bool:
+    """Says whether the node is a higher-order operator or a collective."""
+    return torch_private.is_higher_order(node.target) or "c10d" in getattr(node.target, "namespace", "")
+
+
 def _require_plain(graph: fx.Graph) -> None:
-    """Inductor could not trace the first kind again, as it must once a graph has been rewritten.
+    """Inductor could not trace a higher-order operator again, as it must once a graph has been rewritten.
 
     Collectives must come in one order in all processes, and each process times its own rewrites.
     """
-    for node in graph.nodes:
-        if torch_private.is_higher_order(node.target) or "c10d" in getattr(node.target, "namespace", ""):
-            raise Refused(f"it needs the gradient of a graph with {node.target.__name__}")
+    for node in filter(is_more_than_a_call, graph.nodes):
+        raise Refused(f"it needs the gradient of a graph with {node.target.__name__}")
 
 
 def _save_what_meets_its_total(graph: fx.Graph, gradients: set[fx.Node]) -> None:

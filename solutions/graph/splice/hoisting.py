@@ -4,6 +4,7 @@ That code checks each of its inputs on every call, and launches a kernel for eac
 network's inputs belong to its batch norms.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -53,12 +54,12 @@ def _hoist_updates(graph: fx.Graph, places: dict[fx.Node, int]) -> tuple[list[in
     return counted, copied
 
 
-def hoist(graph: fx.Graph) -> Callable[[Boxed], Callable[..., Any]]:
+def hoist(graph: fx.Graph) -> Callable[[Boxed], Boxed]:
     """Changes the graph's inputs and results. Returns what makes a function of the old ones from one of the new."""
     places = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
     groups, (counted, copied) = _hoist_joins(graph, places), _hoist_updates(graph, places)
     if not (moved := {*counted, *(index for group in groups for index in group)}) and not copied:
-        return lambda run: lambda *values: run(list(values))
+        return lambda run: run
     tidy_all(graph)
     kept = [index for node, index in places.items() if node.users or index not in moved]
     for node in (node for node, index in places.items() if index in moved and not node.users):
@@ -72,4 +73,4 @@ def hoist(graph: fx.Graph) -> Callable[[Boxed], Callable[..., Any]]:
             torch_private.copy_to_each([values[i] for i in copied], results[-len(copied) :])
         return results[: len(results) - len(copied)]
 
-    return lambda run: lambda *values: call(run, values)
+    return lambda run: functools.partial(call, run)

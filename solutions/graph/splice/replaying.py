@@ -1,19 +1,17 @@
 """Replays a compiled graph as a CUDA graph, by the trees that `torch.compile` uses for the same mode."""
 
 from collections.abc import Callable, Collection
-from typing import Any
 
 import torch
 from torch import fx
 
 from solutions.geometry import Refused
 from solutions.graph.nodes.editing import aten
+from solutions.graph.splice.hoisting import Boxed
 from solutions.runtime import torch_private
 
-Run = Callable[..., Any]
 
-
-def replayer(module: fx.GraphModule, state: Collection[int], device: torch.device) -> Callable[[Run], Run]:
+def replayer(module: fx.GraphModule, state: Collection[int], device: torch.device) -> Callable[[Boxed], Boxed]:
     """Takes a graph, and the places of its parameters and buffers. Raises Refused if it cannot be captured."""
     inputs = module.graph.find_nodes(op="placeholder")
     values = torch_private.leaves([node.meta.get("val") for node in module.graph.nodes])
