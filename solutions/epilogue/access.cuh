@@ -45,8 +45,9 @@ __device__ __forceinline__ void store_if(bool wanted, const Packed<Element, kCou
 }
 
 // With kVectors the tensor is aligned, and has a vector of up to 16 bytes wherever the target has one, along each axis
-// that it varies along.
-template <class Element, Pitch kSample, Pitch kChannel, Pitch kPosition, bool kVectors>
+// that it varies along. kQueued numbers the operands that lie just as the target does. Where a tile has kQueues, each
+// of its cells has a place in shared memory for a vector of those.
+template <class Element, Pitch kSample, Pitch kChannel, Pitch kPosition, bool kVectors, int kQueued = -1>
 struct Access {
   static __device__ constexpr int vector(Pitch pitch, int count) {
     return !kVectors || pitch == kNone ? 1 : count * sizeof(Element) < 16 ? count : 16 / sizeof(Element);
@@ -67,7 +68,11 @@ struct Access {
     constexpr int kCells = vector(kPosition, Tile::kCellVector), kChannels = vector(kChannel, Tile::kChannelVector);
     const Element* first = address(tensor, t, i - i % kCells, j - j % kChannels);
     const int own = i % kCells + j % kChannels;
-    if constexpr (sizeof(Element) > 1) {
+    if constexpr (Tile::kQueues && kQueued >= 0) {
+      const uint4 vector = *t.part->queued(i, kQueued);
+      const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
+      return element_of<Element>(words, j);
+    } else if constexpr (sizeof(Element) > 1) {
       return element_of<Element>(load_unchanging<Element, kCells * kChannels>(first).word, own);
     } else if constexpr (kCells * kChannels > 1) {
       const auto bytes = load_unchanging<uint16_t, kCells * kChannels / 2>(reinterpret_cast<const uint16_t*>(first));

@@ -70,6 +70,10 @@ class Chain(NamedTuple):
     def instructions(self) -> int:
         return sum(OPERATIONS[step.operation].instructions for step in self.steps if step.operation in OPERATIONS)
 
+    def operands_like(self, target: Strided | None) -> list[int]:
+        """Lists the operands that have the target's type and layout."""
+        return [index for index, each in enumerate(self.operands) if each == target]
+
     def is_across(self, step: int) -> bool:
         return self.steps[step].operation in (*ACROSS, WORDS)
 

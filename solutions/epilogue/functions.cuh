@@ -75,6 +75,16 @@ __device__ __forceinline__ float gelu(float x) {
   return fmaf(a, 0.5f - exp2(a * slope - 1), 0.5f * x);
 }
 
+// Formula 26.2.17 of Abramowitz and Stegun. GELU's slope passes through zero, where the fit above would be too coarse.
+// The compiler shares the exponential with the density in that slope.
+__device__ __forceinline__ float normal_cdf(float x) {
+  const float t = normal_reciprocal(1 + 0.2316419f * fabsf(x));
+  const float ratio =
+      t * (0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576013f + t * 0.530702714f))));
+  const float tail = exp2(x * x * (-0.5f * kLog2E)) * ratio;
+  return x < 0 ? tail : 1 - tail;
+}
+
 // Saturation makes 0 of NaN, which the product brings back.
 __device__ __forceinline__ float hardswish(float x) { return x * __saturatef(x * (1.f / 6) + 0.5f); }
 

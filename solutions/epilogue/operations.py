@@ -44,6 +44,7 @@ OPERATIONS = {
     "softplus": Operation("fast::softplus({})", 12),
     "mish": Operation("fast::mish({})", 9),
     "gelu": Operation("fast::gelu({})", 9),
+    "normal_cdf": Operation("fast::normal_cdf({})", 12),
     "hardswish": Operation("fast::hardswish({})", 2),
     "log": Operation("logf({})", 22),
     "log2": Operation("log2f({})", 23),

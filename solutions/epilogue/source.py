@@ -41,6 +41,7 @@ class _Writer:
         self.chain, self.steps, self.first, self.target = chain, chain.steps, first, target
         self.by_cell, self.by_channel = zip(*chain.variation(), strict=True)
         self.readers = Counter([*(index for step in chain.steps for index in step.inputs), *chain.results])
+        self.queued = chain.operands_like(target)
         self.stages: list[int] = []
         for step in chain.steps:
             self.stages.append(max((self.stages[i] for i in step.inputs), default=0) + (step.operation in ACROSS))
@@ -49,10 +50,12 @@ class _Writer:
         step, per_cell = self.steps[index], self.by_cell[index] and not self.by_channel[index]
         return _literal(step.number) if step.operation == "constant" else f"v{index}" + "[i]" * per_cell
 
-    def access(self, tensor: Strided) -> str:
+    def access(self, tensor: Strided, operand: int | None = None) -> str:
         axes = zip(tensor.layout.size, tensor.layout.stride, strict=True)
         pitches = ["kNone" if size == 1 else "kUnit" if stride == 1 else "kAny" for size, stride in axes]
-        return f"Access<{ELEMENTS[tensor.dtype]}, {', '.join(pitches)}, {int(tensor.has_vectors_of(self.target))}>"
+        given = [ELEMENTS[tensor.dtype], *pitches, int(tensor.has_vectors_of(self.target))]
+        given += [self.queued.index(operand)] if operand in self.queued else []
+        return f"Access<{', '.join(map(str, given))}>"
 
     def site(self, index: int) -> str:
         return f"t, {'i' if self.by_cell[index] else 0}, {'j' if self.by_channel[index] else 0}"
@@ -61,7 +64,7 @@ class _Writer:
         operation, inputs, number = self.steps[index]
         if operation == "operand":
             tensor = self.chain.operands[int(number)]
-            return f"{self.access(tensor)}::load(tensors[{self.first + int(number)}], {self.site(index)})"
+            return f"{self.access(tensor, int(number))}::load(tensors[{self.first + int(number)}], {self.site(index)})"
         if operation == "inside":
             return "t.cells[i].real && t.channel(j).real"
         if operation in ACROSS:
@@ -175,17 +178,22 @@ def source_of(prologue: Chain, first: Chain, pool: str, second: Chain, target: S
     ahead = "\n".join(writers[1].prefetches())
     last = second if pool else first
     kinds = " ".join(f"visit({_kind(kind)}(), {slot});" for slot, (_, kind) in enumerate(last.totals))
+    queued = " ".join(f"visit({starts[0] + index}, {slot});" for slot, index in enumerate(writers[1].queued))
     includes = "".join(f'#include "epilogue/{name}.cuh"\n' for name in HEADERS)
     return f"""#define KG_FUSED
 {includes}namespace {{
 struct Fused {{
 static constexpr bool kExists = true, kStores = {int(last.kept is not None)};
 static constexpr bool kPrologue = {int(not prologue.is_empty)}, kPrefetches = {int(bool(ahead))};
+static constexpr bool kMoments = {int(any(kind == "moments" for _, kind in last.totals))};
 static constexpr int kTensors = {starts[2]}, kTotals = {len(last.totals)};
 using Pool = {_kind(pool or "sum")};
 
 template <class Visit>
 static __device__ __forceinline__ void each_total(Visit visit) {{ {kinds} }}
+
+template <class Visit>
+static __device__ __forceinline__ void each_queued(Visit visit) {{ {queued} }}
 
 template <Moment kMoment, class Tile>
 static __device__ __forceinline__ void run(const Tile& t, const Strided* tensors) {{

@@ -45,7 +45,7 @@ struct TileShape {
   using Sharers = Threads;
   static constexpr int kCells = kCellCount, kChannels = kChannelCount;
   static constexpr int kCellVector = kAlongCells, kChannelVector = kAlongChannels;
-  static constexpr bool kFragments = kAreFragments;
+  static constexpr bool kFragments = kAreFragments, kQueues = false;
 };
 
 // `at(i, j)` is the value of `cells[i]` in `channel(j)`, which the chain may overwrite. Its totals go to a Part, or on

@@ -15,22 +15,25 @@ BATCH = 8  # Partial results that a thread loads together.
 LEAST_OWN_PARTS = 16  # Of a thread, before another launch pays.
 
 
-def _plan(kind: str, partial: Layout, target: Layout, machine: Machine) -> Plan:
+def _plan(kind: str, count: int, partial: Layout, target: Layout, machine: Machine) -> Plan:
     """A block takes as many channels as leave each thread one batch, and in channels last at least a sector of them."""
     (_, c, length), last = partial.size, partial.channels_last
     lanes = 1 << (ceil_div(length // target.size[2], BATCH) - 1).bit_length()
     channels = min(1 << (c - 1).bit_length(), max(THREADS // lanes, 8 if last else 1))
     constants = {"kKind": list(TOTAL_WORDS).index(kind), "kThreads": THREADS, "kChannels": channels}
-    constants |= {"kChannelsLast": last, "kBatch": BATCH}
+    constants |= {"kChannelsLast": last, "kBatch": BATCH, "kCount": count}
     call = Call(Tensor.of(partial.as_volume()), Tensor.of(target.as_volume()), machine.multiprocessors)
     return Plan(FILE, torch.float32, machine, constants, None, call=call)
 
 
-def plans(kind: str, partial: Layout, machine: Machine) -> list[tuple[Plan, Layout]]:
-    """Returns one or two launches, each with its target. The last target has one result for each sample and channel."""
+def plans(kind: str, partial: Layout, machine: Machine, count: int = 1) -> list[tuple[Plan, Layout]]:
+    """Returns one or two launches for `count` totals, each with the layout of a total's target.
+
+    The last target has one result for each sample and channel.
+    """
     (n, c, length), words, last = partial.size, TOTAL_WORDS[kind], partial.channels_last
     channels = min(c, 8 if last else 1)
     useful = ceil_div(8 * machine.multiprocessors, n * ceil_div(c, channels))
     pieces = min(useful, length // words * channels // (THREADS * LEAST_OWN_PARTS))
     layouts = [partial, *[dense((n, c, pieces * words), last)] * (pieces > 1), dense((n, c, words), False)]
-    return [(_plan(kind, source, target, machine), target) for source, target in itertools.pairwise(layouts)]
+    return [(_plan(kind, count, source, target, machine), target) for source, target in itertools.pairwise(layouts)]

@@ -27,6 +27,7 @@ class Fusion(NamedTuple):
     stores: bool = True  # Whether the kernel stores its target.
     other_bytes: int = 0  # Those that the device code itself reads and writes.
     streams: int = 0  # Its tensors that vary by position.
+    like_target: int = 0  # The operands among those that have the target's type and layout.
     widest_item: int = 0  # The bytes of an element of the widest of those.
     strays: bool = False  # Whether any of those lies otherwise than the target.
     instructions: int = 0  # Those that it takes for each sum.

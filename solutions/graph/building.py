@@ -161,7 +161,8 @@ class Passes:
             self.pending.append(apart)
         else:
             self.pending.append(native.module)
-            self._runs = [taping.Taped(each, self.call.device, apart) for each in self._runs]
+            pairs = zip(self._runs, modules, strict=True)
+            self._runs = [taping.Taped(run, self.call.device, apart, module.buffers()) for run, module in pairs]
 
     def _replayer(self, module: fx.GraphModule) -> Callable[[Boxed], Boxed] | None:
         inputs = self.call.graph.find_nodes(op="placeholder")

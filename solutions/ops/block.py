@@ -1,6 +1,7 @@
 """Describes a convolution together with the chains that are fused with it. Its sizes may be open."""
 
 import math
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -32,6 +33,14 @@ def _entry(prologue: Chain) -> PrologueCost:
 class Pool(NamedTuple):
     kind: str  # "sum", "max" or "min".
     windows: tuple[Window, ...]  # One for each axis of the convolution.
+
+
+class Join(NamedTuple):
+    """Joins the partial results of some totals."""
+
+    places: list[int]  # Among the chain's totals.
+    partial: Layout  # That of each one's partial results.
+    launches: list[tuple[Plan, Layout]]
 
 
 class Block(NamedTuple):
@@ -82,6 +91,7 @@ class Block(NamedTuple):
             stores=self.last.kept is not None,
             other_bytes=sum(tensor.nbytes for tensor in further),
             streams=len(large),
+            like_target=len(self.last.operands_like(target)),
             widest_item=max((each.dtype.itemsize for each in large), default=0),
             strays=not all(each.has_vectors_of(target) for each in large),
             instructions=self.first.instructions,
@@ -108,31 +118,34 @@ class Block(NamedTuple):
         """Takes the target, the input, the weights, the bias, and the chains' operands and outputs."""
         bound.convolve(*tensors)
 
-    def _total(self, step: int, words: int, last: bool) -> Layout:
+    def _total(self, across: bool, words: int, last: bool) -> Layout:
         """Lays a total's words out for each channel, for each sample and channel, or for each sample and position."""
         samples, channels, positions = as_rows(self.target).size
-        if self.last.is_across(step):
+        if across:
             return dense((samples, positions, words), last)
         return dense((1 if self.joins_samples else samples, channels, words), last)
 
     def results(self) -> list[tuple[Layout, torch.dtype]]:
         """Describes what the operator returns: the kept value, the other outputs, and the words of each total."""
-        sums = [(self._total(step, TOTAL_WORDS[kind], False), torch.float32) for step, kind in self.last.totals]
+        words = ((self.last.is_across(step), TOTAL_WORDS[kind]) for step, kind in self.last.totals)
+        sums = [(self._total(*each, False), torch.float32) for each in words]
         kept = [(self.target, self.dtype)] * (self.last.kept is not None)
         return [*kept, *(each for _, each in self.last.outputs), *sums]
 
-    def joins(self, choice: planner.Choice) -> list[tuple[Layout, list[tuple[Plan, Layout]]]]:
-        """Returns the layout of each total's partial results, and the launches that join them."""
-        offer, found = choice.offer, []
-        for step, kind in self.last.totals:
-            words = TOTAL_WORDS[kind] * (offer.channel_partials if self.last.is_across(step) else offer.partials)
-            samples = offer.partial_samples if self.joins_samples and not self.last.is_across(step) else 1
-            partial = joined = self._total(step, samples * words, offer.partials_last)
+    def joins(self, choice: planner.Choice) -> list[Join]:
+        """Totals of one kind along one axis share their launches."""
+        offer, found, alike = choice.offer, [], defaultdict(list)
+        for place, (step, kind) in enumerate(self.last.totals):
+            alike[kind, self.last.is_across(step)].append(place)
+        for (kind, across), places in alike.items():
+            words = TOTAL_WORDS[kind] * (offer.channel_partials if across else offer.partials)
+            samples = offer.partial_samples if self.joins_samples and not across else 1
+            partial = joined = self._total(across, samples * words, offer.partials_last)
             if samples > 1:  # The kernel tells them apart, and the join does not.
                 (_, channels, _), (_, *strides) = joined.size, joined.stride
                 partial = Layout((samples, channels, words), (words * strides[1], *strides))
-            found.append((partial, totals.plans(kind, joined, offer.layer.machine)))
+            found.append(Join(places, partial, totals.plans(kind, joined, offer.layer.machine, len(places))))
         return found
 
     def plans(self, choice: planner.Choice) -> list[Plan]:
-        return [*choice.plans(), *(plan for _, launches in self.joins(choice) for plan, _ in launches)]
+        return [*choice.plans(), *(plan for join in self.joins(choice) for plan, _ in join.launches)]

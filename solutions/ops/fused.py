@@ -39,23 +39,28 @@ def register(block: Block, pick: Pick) -> str:
 def launcher(block: Block, choice: Choice) -> Call:
     """The operands must be laid out as the block says, and so must the results if it is given them to fill."""
     stores, results = block.last.kept is not None, block.results()
-    joins = [(partial, [(Kernel(plan), to) for plan, to in launches]) for partial, launches in block.joins(choice)]
-    made = [*results[: len(results) - len(joins)], *((partial, torch.float32) for partial, _ in joins)]
+    joins, plain = block.joins(choice), len(results) - len(block.last.totals)
+    partials = {place: (join.partial, torch.float32) for join in joins for place in join.places}
+    made = [*results[:plain], *(partials[place] for place in sorted(partials))]
     layouts = [each.layout for each in block.operands] + [layout for layout, _ in made[stores:]]
     words = [word for layout in layouts for word in (None, *layout.stride)]
     bound = binding.Pass(choice, [*block.output.as_volume().size[2:], *(words or [0] * 4)])
 
-    count, plain = len(block.operands), len(made) - len(joins)
+    count, joining = len(block.operands), []
+    for join in joins:
+        places = [plain + place for place in join.places]
+        joining += [(places, Kernel(plan, [None] * 2 * len(places)), to) for plan, to in join.launches]
 
     def call(x: torch.Tensor, weight: torch.Tensor, bias: Any, *further: torch.Tensor) -> list[torch.Tensor]:
         found = list((given := further[count:])[:plain])
         found += [x.new_empty_strided(each.size, each.stride, dtype=dtype) for each, dtype in made[len(found) :]]
         block.run(bound, found[0], x, weight, bias, *further[:count], *found[stores:])
-        for index, (_, launches) in enumerate(joins, plain):
-            for kernel, layout in launches:
-                joined = given[index] if given and kernel is launches[-1][0] else layout.empty(found[index])
-                kernel.launch(Operands(found[index], joined))
-                found[index] = joined
+        for places, kernel, layout in joining:
+            ends = given and layout == results[places[0]][0]
+            targets = [given[index] if ends else layout.empty(found[index]) for index in places]
+            kernel.launch(Operands(found[places[0]], targets[0]), *(found[index] for index in places), *targets)
+            for index, target in zip(places, targets, strict=True):
+                found[index] = target
         return found
 
     return call

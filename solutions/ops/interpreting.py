@@ -20,6 +20,7 @@ NEUTRAL = {"sum": 0, "max": -math.inf, "min": math.inf}
 # Any other operation has the name of a function of `torch` or of `torch.nn.functional`.
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "where": lambda condition, a, b: torch.where(condition != 0, a, b),
+    "normal_cdf": torch.special.ndtr,
     "as_float32": Tensor.float,
     "as_bfloat16": Tensor.bfloat16,
     "as_float16": Tensor.half,

@@ -64,8 +64,9 @@ py::object call_signature(const py::handle& settings, const py::args& operands) 
     if (!each.is_none() && !THPVariable_CheckExact(each.ptr())) return py::none();
     tensors.push_back(each.is_none() ? at::Tensor() : THPVariable_Unpack(each.ptr()));
   }
-  Numbers key = signature(tensors);
-  if (key.empty() || !tensors[0].defined() || !add_setting(settings.ptr(), key)) return py::none();
+  Numbers key = signature(tensors), setting;
+  if (key.empty() || !tensors[0].defined() || !add_setting(settings.ptr(), setting)) return py::none();
+  key.insert(key.end(), setting.begin(), setting.end());
   const at::DeviceType device = tensors[0].device().type();
   key.push_back(at::autocast::is_autocast_enabled(device) ? int64_t(at::autocast::get_autocast_dtype(device)) : -1);
   key.push_back(at::GradMode::is_enabled());

@@ -168,6 +168,8 @@ FUNCTIONS = [
     lambda x: torch.fmax(x, x.sqrt()) + torch.fmin(x.sqrt(), x),
     lambda x: x * ((x > 1) ^ (x > 3).logical_xor(x.floor())),
     lambda x: F.gelu(x, approximate="tanh"),
+    lambda x: torch.ops.aten.gelu_backward(x, x),
+    lambda x: torch.ops.aten.gelu_backward(x, x, approximate="tanh"),
     lambda x: F.softplus(x, 3, 5),
     lambda x: F.threshold(x, 0.5, -2),
     lambda x: F.prelu(x, x.new_tensor([0.25, -1])),

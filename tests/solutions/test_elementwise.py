@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import random
 
 import pytest
@@ -122,6 +123,66 @@ def test_trays(device, seed, fusing, monkeypatch):
     check(model, x, device=device, dtype=DTYPES[seed % 3], layout="last")
     first = next(iter(fused.BLOCKS.values()))
     assert first.choice(first.block, torch.device(device)).offer.crew == crew
+
+
+@seeds(4, 24)
+def test_a_crew_that_works_apart_queues_its_operands(device, seed, fusing, monkeypatch):
+    def function(layer, x, *others):
+        y = functools.reduce(lambda y, other: y.tanh() + other, others, layer(x))
+        return y, *torch.var_mean(y, dims), y.sum(dims), (y * others[0]).sum(dims)
+
+    if not machine_of(torch.device(device)).has_wgmma:
+        pytest.skip("only Hopper can trade registers")
+    usual, draw, dims = trays.crews_for, random.Random(seed), (0, 2, 3)[seed % 2 :]
+    monkeypatch.setattr(trays, "crews_for", lambda layer: (trays.Crew.APART,) if any(usual(layer)) else usual(layer))
+    fusing("staged", seed=seed)
+    layer = nn.Conv2d(16, draw.choice((32, 88, 144, 264)), draw.randint(1, 3))
+    x = torch.randn(draw.randint(2, 3), 16, draw.randint(9, 30), draw.randint(9, 30))
+    others = torch.randn(1 + seed % 3, *layer(x).shape)
+    check(Block(function, layer), x, *others, device=device, dtype=DTYPES[seed // 2 % 3], layout="last")
+    first = next(iter(fused.BLOCKS.values()))
+    assert first.choice(first.block, torch.device(device)).offer.tray.queued == len(others)
+
+
+def test_totals_of_one_kind_are_joined_in_one_launch(device, launches):
+    def function(layer, x):
+        return (y := layer(x)).sum((2, 3)), y.amax((2, 3)), y.sin().sum((2, 3)), y.abs().sum((2, 3))
+
+    check(Block(function, nn.Conv2d(8, 8, 1)), torch.randn(2, 8, 6, 8), device=device)
+    assert launches.count("epilogue/totals.cu") == 2 * 2  # In each of two calls.
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_the_gradients_of_a_linear_layers_activation_and_bias_share_a_pass(device, approximate):
+    def function(layer, first, second, x):
+        return second(F.gelu(first(layer(x).permute(0, 2, 3, 1)), approximate=approximate))
+
+    model = Block(function, nn.Conv2d(8, 8, 1), nn.Linear(8, 24), nn.Linear(24, 8))
+    with torch.enable_grad():
+        report = check_step(model, torch.randn(2, 8, 6, 8), device, torch.bfloat16, "last")
+    assert "gelu_backward, sum" in passes(report)
+
+
+def test_a_group_norm_on_a_concatenation_stores_no_copy_and_nothing_in_float32(device):
+    def function(first, norm, second, shortcut, x):
+        y = torch.cat([first(x), x.tanh()], 1)
+        return second(F.silu(norm(y))) + shortcut(y.contiguous())
+
+    def keep(tensor):
+        saved.extend([tensor] * (tensor.shape == (2, 32, 6, 8)))
+        return tensor
+
+    layers = nn.Conv2d(16, 16, 1), nn.GroupNorm(4, 32), nn.Conv2d(32, 16, 1), nn.Conv2d(32, 16, 1)
+    model, x, saved = Block(function, *layers), torch.randn(2, 16, 6, 8), []
+    with torch.enable_grad():
+        report = check_step(model, x, device, torch.bfloat16, "last")
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            model(arrange(x.to(device, torch.bfloat16), "last").requires_grad_())
+    assert saved and not any(torch.equal(*pair) for pair in itertools.combinations(saved, 2))
+    stored = {
+        dtype for each in fused.BLOCKS.values() for own, dtype in each.block.results() if own.elements >= x.numel()
+    }
+    assert stored == {torch.bfloat16} and any(each.endswith("sub, sub") for each in passes(report))
 
 
 def test_a_layer_of_16_bits_can_still_run_twice_for_its_statistics(device, monkeypatch):

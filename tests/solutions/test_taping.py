@@ -12,6 +12,7 @@ import solutions
 from solutions.graph import building, compiling
 from solutions.graph.splice import taping
 from solutions.ops import fused, replaying
+from solutions.replay import native
 from tests.solutions.gradients import step
 from tests.solutions.small_models import FUSED, Net, assert_alike, compare, image
 from tests.solutions.test_chains import Block
@@ -94,11 +95,11 @@ def test_views_and_writes_follow_an_input_that_moves(device, passes):
 
 def test_inputs_that_were_one_tensor_may_become_two(device, passes):
     def run(values):
-        return [values[0] - values[1], 7]
+        return [values[0] - values[-1], 7]
 
     taped, (a, b) = taping.Taped(run, torch.empty(0, device=device).device, None), torch.randn(2, 4, device=device)
-    assert not any(taped([a, a])[0].any() for _ in range(2))
-    torch.testing.assert_close(taped([a, b]), run([a, b]))
+    assert native.module() and not any(taped([a] * 500)[0].any() for _ in range(2))
+    torch.testing.assert_close(taped([a] * 499 + [b]), run([a, b]))
     assert taped.runs == 2
 
 

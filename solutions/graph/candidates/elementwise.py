@@ -6,6 +6,7 @@ are in memory. So what lies between two passes is computed twice and not stored,
 
 import contextlib
 import heapq
+import math
 from collections.abc import Collection, Iterable, Iterator
 from itertools import filterfalse
 from typing import Any
@@ -28,7 +29,7 @@ from solutions.graph.nodes.editing import RESHAPES, VIEWS, Editor, Refused, aten
 from solutions.graph.nodes.grid import Grid
 from solutions.graph.nodes.lowering import LOWERINGS
 from solutions.graph.nodes.passes import BACKWARD
-from solutions.graph.nodes.pools import REDUCTIONS
+from solutions.graph.nodes.pools import REDUCTIONS, reduced_dims
 from solutions.graph.nodes.rounding import HALVES, IDENTITIES, MOMENTS, origin_of
 from solutions.graph.nodes.values import Value
 from solutions.ops.concatenation import PART
@@ -48,7 +49,7 @@ def reads_memory(node: fx.Node) -> bool:
 
 
 def _is_read(node: fx.Node) -> bool:
-    return any(_is_read(user) if kind_of(user) in VIEWS else reads_memory(user) for user in node.users)
+    return any(_is_read(user) if kind_of(user) in (*VIEWS, aten.slice) else reads_memory(user) for user in node.users)
 
 
 def _is_total(node: fx.Node) -> bool:
@@ -74,16 +75,23 @@ def sink_values(node: Any, stored: Collection[fx.Node]) -> Any:
 
 
 class _Pass(Region):
-    """Its values lie in the grid's own order, whatever their shapes. It has no use for the root."""
+    """Its values lie in the root's order, whatever their shapes. It has no other use for the root.
 
-    def __init__(self, root: fx.Node, first: fx.Node, dtype: torch.dtype, stored: Collection[fx.Node]) -> None:
-        grid = Grid(tuple(value_of(root).shape))
-        super().__init__(root, grid, grid.probe(), dtype, rounded=stored)
+    With `in_rows` the root's last dimension holds the channels, as around a linear layer, and all others the positions.
+    """
+
+    def __init__(
+        self, root: fx.Node, first: fx.Node, dtype: torch.dtype, stored: Collection[fx.Node], in_rows: bool
+    ) -> None:
+        shape = value_of(root).shape
+        grid = Grid((1, shape[-1], math.prod(shape[:-1])) if in_rows else tuple(shape))
+        probe = grid.probe().permute([0, 2, 1]).view(shape) if in_rows else grid.probe()
+        super().__init__(root, grid, probe, dtype, rounded=stored)
         self.editor, self.held = Editor(first), {}
 
     def add(self, node: Any) -> None:
         value = node.args[0] if _is_total(node) else node
-        probe = self.grid.probe().view(value_of(value).shape)
+        probe = self.probe.view(value_of(value).shape)
         if not _is_total(node):
             return self._hold(node, Held(self._recomputed(node, probe), probe, value_of(node).dtype))
         if value_of(value).dtype not in FLOATS:
@@ -202,21 +210,29 @@ def leading_to(nodes: Iterable[fx.Node], earliest: fx.Node) -> set[fx.Node]:
     return found
 
 
+def _is_in_rows(sinks: Collection[Any]) -> bool:
+    """Says whether the pass stores a matrix and sums its rows, as for the gradient of a linear layer's bias."""
+    totals = [*filter(_is_total, sinks)]
+    of_rows = (value_of(each.args[0]).dim() == 2 and reduced_dims(each) == [0] for each in totals)
+    return 0 < len(totals) < len(sinks) and all(of_rows)
+
+
 def candidate(first: fx.Node, stored: Collection[fx.Node]) -> Candidate:
     """Returns the pass that makes this sink, and as many later ones as can share its reads."""
     search = _Search(first, stored)
     read = [each for each in search.read() if value_of(each).dtype in FLOATS]
-    if not (root := next((each for each in read if value_of(each).dim() > 2), None)):
+    in_rows = _is_in_rows(search.sinks)
+    if not (root := next((each for each in read if value_of(each).dim() > 2 - in_rows), None)):
         raise Refused("it reads no tensor with channels and space")
     dtype = next((value_of(each).dtype for each in read if value_of(each).dtype in HALVES), torch.float32)
-    region = _Pass(root, first, dtype, {*search.junctions(), *filterfalse(_is_total, search.sinks)})
+    region = _Pass(root, first, dtype, {*search.junctions(), *filterfalse(_is_total, search.sinks)}, in_rows)
     nodes = sorted({*search.steps, *search.sinks})
     for node in nodes:
         region.add(node)
     chain, operands, _ = region.chain()
     if chain.instructions > MOST_INSTRUCTIONS or len(operands) > MOST_OPERANDS or not operands:
         raise Refused("the chain is longer than pays")
-    target = dense(region.grid.size, layout_of(root).channels_last)
+    target = dense(region.grid.size, in_rows or layout_of(root).channels_last)
     given = tuple(map(layout_of, operands))
     block = Elementwise(Arguments("elementwise"), dtype, given[0], given[0], target, target, chain, given=given)
     block = block._replace(joins_samples=region.joins_samples)

@@ -25,7 +25,7 @@ from solutions.graph.nodes.editing import (
 from solutions.graph.nodes.grid import CHANNEL, POSITION, SAMPLE, Atom, Grid, probe_of
 from solutions.graph.nodes.passes import RECOMPUTED
 from solutions.graph.nodes.pools import REDUCTIONS, reduced_dims
-from solutions.graph.nodes.rounding import IDENTITIES, MOMENTS, roundings
+from solutions.graph.nodes.rounding import HALVES, IDENTITIES, MOMENTS, roundings
 from solutions.graph.nodes.values import is_number
 from solutions.ops.concatenation import PART
 
@@ -101,7 +101,9 @@ class Region:
         scale = self._value(scale, probe) if isinstance(scale, fx.Node) else scale
         self._hold(root, Held(lowering.Value(self.steps, 0) * scale, probe, value_of(root).dtype))
 
-    def grow(self, abilities: Collection[str], spared: Collection[fx.Node] = ()) -> "Region":
+    def grow(
+        self, abilities: Collection[str], spared: Collection[fx.Node] = (), put_off: Collection[fx.Node] = ()
+    ) -> "Region":
         """Returns the cut that holds all that can follow the root, and rounds where its values must be settled."""
         joined: list[fx.Node] = []
         later: set[fx.Node] = set()  # What depends on the chain's results, and so cannot be one of its operands.
@@ -113,7 +115,7 @@ class Region:
                 try:
                     if node in spared:
                         raise Refused("the next convolution takes it")
-                    self._join(node, abilities, not later.isdisjoint(inputs))
+                    self._join(node, abilities, node in put_off or not later.isdisjoint(inputs))
                     joined.append(node)
                 except Refused as reason:
                     self.left[node] = str(reason)
@@ -121,6 +123,9 @@ class Region:
                 waiting.update(node.users)
             elif any(each in self.held or each in later for each in inputs):
                 later.add(node)
+        if widening := [*filter(self._only_widens, joined)]:
+            again = type(self)(self.root, self.grid, self.probe, self.dtype, self.scale)
+            return again.grow(abilities, spared, {*put_off, *widening})
         if not (rounded := roundings({node: held.dtype for node, held in self.held.items()}, self.left, self.totals)):
             return self
         settled = type(self)(self.root, self.grid, self.probe, self.dtype, self.scale, rounded)
@@ -128,6 +133,14 @@ class Region:
             settled._join(node, abilities, waits=False)
         settled.left = self.left
         return settled
+
+    def _only_widens(self, node: fx.Node) -> bool:
+        """Says whether the step would be stored in float32, for a pass that could as well work it out of 16 bits."""
+        if kind_of(node) not in lowering.LOWERINGS or any(self.left.get(user) != WAITS for user in node.users):
+            return False
+        full = [each for each in node.all_input_nodes if value_of(each).numel() == value_of(node).numel()]
+        halves = len(full) == 1 and full[0] in self.held and self.held[full[0]].dtype in HALVES
+        return halves and self.held[node].dtype == torch.float32
 
     def take(self, nodes: Iterable[fx.Node], editor: Editor) -> "Region":
         """Holds these elementwise nodes and no others, or raises Refused. `editor` makes what their operands need."""

@@ -35,11 +35,11 @@ COMPOSITES = """
     hardshrink softshrink addcmul addcdiv lerp nan_to_num logit isinf std std_mean aminmax nansum glu
     native_batch_norm_backward cudnn_batch_norm_backward native_group_norm_backward native_layer_norm_backward
     _fused_rms_norm_backward _softmax_backward_data _log_softmax_backward_data native_dropout_backward
-    threshold_backward leaky_relu_backward _prelu_kernel_backward elu_backward gelu_backward silu_backward mish_backward
+    threshold_backward leaky_relu_backward _prelu_kernel_backward elu_backward silu_backward mish_backward
     hardtanh_backward hardswish_backward hardsigmoid_backward sigmoid_backward tanh_backward softplus_backward
     log_sigmoid_backward logit_backward hardshrink_backward softshrink_backward glu_backward
 """
-BROADCASTING = LOWERINGS.keys() - {aten._prelu_kernel}
+BROADCASTING = LOWERINGS.keys() - {aten._prelu_kernel, aten.gelu_backward}
 EXTREMES = {aten.max: aten.amax.default, aten.min: aten.amin.default}
 SIZES = aten.sym_size, aten.sym_numel, aten.sym_stride, aten.sym_storage_offset
 FILLED = {

@@ -17,7 +17,7 @@ from solutions.graph.nodes.editing import VIEWS, Editor, Refused, aten, kind_of,
 from solutions.graph.nodes.lowering import LOWERINGS
 from solutions.graph.nodes.passes import BACKWARD
 from solutions.graph.nodes.rounding import IDENTITIES, MOMENTS
-from solutions.graph.nodes.slices import SPLITS, STRIDED, owner_of
+from solutions.graph.nodes.slices import SPLITS, STRIDED, is_exposed, owner_of
 from solutions.graph.nodes.values import Value, fake_of
 from solutions.ops.resampling import RESAMPLE
 
@@ -69,6 +69,12 @@ def _should_be_last(node: fx.Node) -> bool:
     return follows and owner_of(node) is node and _is_image(node) and not _is_last(node)
 
 
+def _is_private(node: fx.Node) -> bool:
+    """Says whether no caller has the tensor. One who has may write to it, while a copy of it must not change."""
+    owner = owner_of(node)
+    return owner.op == "call_function" and kind_of(owner) is not aten.copy_ and not is_exposed(owner)
+
+
 def _traced_again(node: Any) -> None:
     if kind_of(node) in (aten.view, aten._unsafe_view):
         try:
@@ -99,6 +105,8 @@ def prefer_channels_last(graph: fx.Graph, free: Collection[fx.Node] = ()) -> Non
         if node in feeding and _should_be_last(node):
             source = node.args[0] if kind_of(node) is aten.clone else node
             new = editor.call(aten.clone.default, source, memory_format=last_format(fake_of(node)))
+            if value_of(source) == value_of(new) and fixed.isdisjoint(users) and _is_private(source):
+                new = source  # The model made it contiguous, and that is now undone.
         if value_of(new) == before:
             continue
         changed.add(new)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from itertools import filterfalse
 from typing import Any, NamedTuple
 
@@ -131,7 +132,7 @@ def _passes(block: Block, whole: Candidate, layer: Layer) -> tuple[int, ...]:
     if block.prologue != whole.block.prologue:
         found.append(2 * layer.source.elements * layer.itemsize)
     if _after(block) != _after(whole.block) and not _only_rearranges(whole):
-        unread = filled(tuple(set(_after(whole.block).operands) - set(_after(block).operands)))
+        unread = filled(tuple((Counter(_after(whole.block).operands) - Counter(_after(block).operands)).elements()))
         written = 0 if _only_totals(whole.block) else _stored_bytes(whole.block)
         found.append(_stored_bytes(block) + written + sum(tensor.nbytes for tensor in unread))
         if _overlaps(whole.block) and not block.pool and block.first.instructions < whole.block.first.instructions:

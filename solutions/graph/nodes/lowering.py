@@ -100,13 +100,24 @@ def _power(x: Any, y: Any) -> Value:
     return simple.get(y, lambda: apply("pow", x, y))()
 
 
-def _gelu(x: Value, approximate: str = "none") -> Value:
+def _gelu_gate(x: Value, approximate: str) -> tuple[Value, Value]:
+    """Returns what GELU multiplies its input by, and the slope of that."""
     if approximate == "none":
-        return apply("gelu", x)
+        return apply("normal_cdf", x), apply("exp2", x * x * (-0.5 / math.log(2))) * (2 * math.pi) ** -0.5
     if approximate != "tanh":
         raise Refused(f"its argument approximate is {approximate}")
     scale = 2 * math.sqrt(2 / math.pi)  # Half of 1 + tanh(u) is the sigmoid of 2u.
-    return x * apply("sigmoid", x * (x * x * (0.044715 * scale) + scale))
+    gate = apply("sigmoid", x * (x * x * (0.044715 * scale) + scale))
+    return gate, gate * (1 - gate) * (x * x * (3 * 0.044715 * scale) + scale)
+
+
+def _gelu(x: Value, approximate: str = "none") -> Value:
+    return apply("gelu", x) if approximate == "none" else x * _gelu_gate(x, approximate)[0]
+
+
+def _gelu_backward(dy: Any, x: Value, approximate: str = "none") -> Value:
+    gate, slope = _gelu_gate(x, approximate)
+    return (gate + x * slope) * dy
 
 
 def _leaky_relu(x: Value, slope: float = 0.01) -> Value:
@@ -207,6 +218,7 @@ LOWERINGS: dict[Any, Callable[..., Value]] = {
     aten.hardsigmoid: lambda x: _clamp(x * (1 / 6) + 0.5, 0, 1),
     aten.silu: lambda x: x * apply("sigmoid", x),
     aten.gelu: _gelu,
+    aten.gelu_backward: _gelu_backward,
     aten.elu: lambda x, alpha=1, scale=1, rate=1: _above(x, 0, x * scale, apply("expm1", x * rate) * (alpha * scale)),
     aten.softplus: lambda x, beta=1, border=20: _above(x * beta, border, x, _divide(apply("softplus", x * beta), beta)),
 }

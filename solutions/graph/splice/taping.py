@@ -10,7 +10,7 @@ import inspect
 import re
 import textwrap
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
@@ -95,10 +95,13 @@ class _Recorder(recording.Recorder):
         index = self.device.index
         return self._noting(run, note)
 
+    def add_constant(self, tensor: torch.Tensor) -> None:
+        self.add_call(lambda: tensor, (), {}, tensor)
+
     def stand_in(self, name: str, value: Any) -> Any:
         """Returns what takes the place of a global of Inductor's code."""
         if isinstance(value, torch.Tensor):
-            self.add_call(lambda: value, (), {}, value)
+            self.add_constant(value)
         elif re.fullmatch(ALLOCATOR, name):
             return self._noting(value, self._allocated)
         elif name == VIEWER:
@@ -142,8 +145,10 @@ def _split(values: Any) -> tuple[list[Any], dict[int, Any]]:
 class Taped:
     """Stands for `run`. It calls `otherwise` once, if that turns out not to fit a tape."""
 
-    def __init__(self, run: Boxed, device: torch.device, otherwise: Callable[[], None]) -> None:
-        self.run, self.device, self.otherwise = run, device, otherwise
+    def __init__(
+        self, run: Boxed, device: torch.device, otherwise: Callable[[], None], constants: Iterable[torch.Tensor] = ()
+    ) -> None:
+        self.run, self.device, self.otherwise, self.constants = run, device, otherwise, list(constants)
         self.tapes: dict[Any, tuple[Any, dict[int, Any]]] = {}  # Each with its results that are no tensors.
         self.fits = True
         self._seen: set[int] = set()
@@ -180,6 +185,8 @@ class Taped:
         # One tensor in two places must not share a slot: the next call may bring two.
         values[:] = [each.detach() if isinstance(each, torch.Tensor) else each for each in values]
         recorder = _Recorder(_split(values)[0], self.device)
+        for each in self.constants:
+            recorder.add_constant(each)
         token = _recorder.set(recorder)
         try:
             with recording.ONE_MODE, recorder:

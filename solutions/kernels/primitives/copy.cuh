@@ -42,10 +42,13 @@ __device__ __forceinline__ void stream_or_clear(void* shared, const void* global
 // Waits for this thread's copies.
 __device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Ends a batch of copies, and waits until no more than kPending batches are under way.
+// Ends a batch of copies.
+__device__ __forceinline__ void end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until no more than kPending batches are under way.
 template <int kPending>
-__device__ __forceinline__ void end_batch() {
-  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+__device__ __forceinline__ void await_batches() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 #else
@@ -70,7 +73,7 @@ struct PendingCopies {
 
   void land(int pending) {
     int done = 0;
-    for (++batch; done < count && copies[done].batch < batch - pending; ++done) {
+    for (; done < count && copies[done].batch < batch - pending; ++done) {
       const Copy& copy = copies[done];
       copy.from ? memcpy(copy.to, copy.from, copy.bytes) : memset(copy.to, 0, copy.bytes);
     }
@@ -98,11 +101,18 @@ static void stream_or_clear(void* shared, const void* global, bool copy, bool wa
   if (wanted) copy_or_clear<16>(shared, global, copy);
 }
 
-static void await_copies() { twin::pending[kg_emu::running].land(0); }
+static void end_copies() { ++twin::pending[kg_emu::running].batch; }
+
+static void await_copies() { end_copies(), twin::pending[kg_emu::running].land(0); }
 
 template <int kPending>
-static void end_batch() {
+static void await_batches() {
   twin::pending[kg_emu::running].land(kPending);
 }
 
 #endif
+
+template <int kPending>
+__device__ __forceinline__ void end_batch() {
+  end_copies(), await_batches<kPending>();
+}

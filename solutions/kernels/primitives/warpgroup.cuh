@@ -78,13 +78,20 @@ struct WarpProduct {
   // With kAcross (16-bit types only), a vector of `b` holds 8 columns at one step of depth.
   template <bool kAcross = false, class B>
   static __device__ __forceinline__ void multiply_held(float (&sums)[N / 2], const uint32_t (&rows)[4], B b) {
+    multiply_all<1, kAcross>([&](int, int j) KG_INLINE { return sums + 4 * j; }, [&](int) KG_INLINE { return rows; },
+                             b);
+  }
+  // Reads the columns once for kCount fragments. `sums_of(i, j)` are those of the `i`th in the `j`th 8 columns.
+  template <int kCount, bool kAcross, class Sums, class Fragments, class B>
+  static __device__ __forceinline__ void multiply_all(Sums sums_of, Fragments rows_of, B b) {
     const int lane = threadIdx.x % 32;
     uint32_t columns[N == 8 ? 2 : 4];
 #pragma unroll
     for (int j = 0; j < N / 8; ++j) {
       const uint4* own = b.at(8 * j + lane / 16 * 8 % N + lane % 8, lane / 8 % 2);
       if (j % 2 == 0) kAcross ? load_transposed(columns, own) : load_matrices(columns, own);
-      mma<T>(sums + 4 * j, rows, columns + j % 2 * 2);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) mma<T>(sums_of(i, j), rows_of(i), columns + j % 2 * 2);
     }
   }
   static __device__ __forceinline__ void publish() {}

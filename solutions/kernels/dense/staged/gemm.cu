@@ -38,6 +38,8 @@ using plan::PoolD, plan::PoolH, plan::PoolW, plan::kPoolOverhangs;
 using plan::kPoolVectors, plan::kPoolShares;
 // With KG_TRAYS: the size of a tray, the rows that its crew takes together, and whether that crew works apart.
 using plan::kTrayVectors, plan::kTrayBatch, plan::kApart;
+// The operands that such a crew copies into its queue, and the batches of rows that the queue holds.
+using plan::kQueued, plan::kQueueDepth;
 // Whether its totals then run on through all the items of the block.
 using plan::kPersists;
 // The shared memory behind the ring.
@@ -181,7 +183,7 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring, uint4* spa
   for (int index = blockIdx.x; index < p.items; index += gridDim.x, parity ^= 1) {
     const Item item(p, index);
     Sums<kRun> sums;
-    if constexpr (Fused::kPrefetches) visit<Moment::kAhead>(p, index, Item(p, forget_value(index)), sums);
+    if constexpr (Fused::kPrefetches && !kQueued) visit<Moment::kAhead>(p, index, Item(p, forget_value(index)), sums);
 #pragma unroll
     for (int j = 0; j < kColumns / 4; ++j) {
       const int channel = item.column_block * kColumns + channel_of<kTargetLast ? kStore : 1>(sums.column(j));
@@ -201,7 +203,7 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring, uint4* spa
     const Tray tray(spare, threadIdx.x / 128);
     visit<Moment::kLeaving>(p, index, item, sums);
     tray.fill(p, index, sums, parity);
-    if (TrayTotals totals; !kApart) tray.finish(p, index, threadIdx.x / 128, parity, totals);
+    if (Walker walker; !kApart) tray.finish(p, {index, int(threadIdx.x / 128)}, parity, walker);
 #else
     run_chains(p, index, item, sums, spare);
     if constexpr (!Fused::kStores) {
@@ -230,10 +232,7 @@ __global__ void __launch_bounds__(kThreads, 1) staged_gemm(const Params p) {
   if (kApart && Ring::warpgroup() == 3) {
 #ifdef KG_TRAYS
     keep_registers<2 * kLoaderRegisters - kCopierRegisters>();
-    TrayTotals totals;
-#pragma unroll 1
-    for (int turn = 0, index = blockIdx.x; index < p.items; index += turn++ % 2 * gridDim.x)
-      Tray(spare, turn % 2).finish(p, index, turn % 2, turn / 2 % 2, totals);
+    walk_trays(p, spare);
 #endif
   } else if (Ring::warpgroup() >= kConsumers) {
     keep_registers<kApart ? kCopierRegisters : kLoaderRegisters>();

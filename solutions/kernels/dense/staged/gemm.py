@@ -86,8 +86,12 @@ class Tiling(Offer):
         return pools.buffer_vectors(self.cuts) if pools.in_block(self.layer) else 0
 
     @property
+    def tray(self) -> trays.Tray:
+        return trays.Tray(self.layer, self.run, self.columns, self.apart)
+
+    @property
     def tray_vectors(self) -> int:
-        return trays.vectors(self.layer, self.run, self.columns) if self.crew else 0
+        return self.tray.vectors if self.crew else 0
 
     @property
     def apart(self) -> bool:
@@ -95,10 +99,9 @@ class Tiling(Offer):
 
     @property
     def spare_bytes(self) -> int:
-        """Counts the shared memory behind the ring: the warps' relays, the trays, or a pool's barrier and buffer."""
-        return 16 * (
-            self.consumers * (self.relay_words + self.tray_vectors) + self.pool_vectors + bool(self.pool_vectors)
-        )
+        """Counts the shared memory behind the ring: the warps' relays, the trays and queues, or a pool's buffer."""
+        own = self.consumers * (self.relay_words + self.tray_vectors) + self.pool_vectors + bool(self.pool_vectors)
+        return 16 * (own + self.tray.queue_vectors)
 
     @cached_property
     def tile(self) -> Tile:
@@ -237,7 +240,7 @@ class Tiling(Offer):
     @cached_property
     def persists(self) -> bool:
         """Says whether a crew's totals run on through all its items, which then have the same channels."""
-        layer, rows = self.layer, 2 * trays.own_rows(self.layer, self.run, self.columns)
+        layer, rows = self.layer, 2 * self.tray.own_rows
         if not (
             self.apart
             and layer.source.size[0] == 1
@@ -322,9 +325,10 @@ class Tiling(Offer):
     def _with_trays(self, item: float, r: Rates) -> tuple[float, float]:
         """Adds the trays to an item's clocks. Also returns those that a crew goes on for after the last products."""
         sums = self.run * self.columns * self.consumers * self.layer.itemsize
-        tray = trays.clocks(self.layer, self.run, self.columns, r) + r.tray_totals * (not self.persists)
+        tray = self.tray.clocks(r) + r.tray_totals * (not self.persists)
         if self.apart:
-            return norm(item + sums * r.tray_filling, 2 * tray), 2 * tray
+            walking = 2 * (tray + r.tray_turn)
+            return norm(item + sums * r.tray_filling + walking * r.tray_crowding, walking), walking
         moving = 64 * sums * (self.layer.fusion.stores + self.layer.fusion.streams) / r.tray_bytes
         return item + sums * r.tray_filling + norm(tray * (1 + r.tray_sharing * (self.consumers - 1)), moving), 0
 
@@ -353,6 +357,7 @@ class Tiling(Offer):
             **channel_constants(layer),
             **constants_of(self, "packs target_last store relay_words run runs_down pool_vectors spare_bytes"),
             **constants_of(self, "tray_vectors apart persists"),
+            **constants_of(self.tray, "queued queue_depth"),
             "kTrayBatch": trays.BATCH,
             **pools.constants(self.cuts, self.consumers),
             **dict(zip(("kPoolH", "kPoolW"), self.pool, strict=True)),

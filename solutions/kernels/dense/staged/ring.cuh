@@ -93,15 +93,8 @@ struct Sums {
   // With `mma.sync`, each warp reads the columns itself, so it does that once for `rows_of(i)` of all its sums.
   template <bool kAcross, class Fragments, class B>
   __device__ __forceinline__ void add_to_all(Fragments rows_of, B b) {
-    const int lane = threadIdx.x % 32;
-    uint32_t columns[kColumns == 8 ? 2 : 4];
-#pragma unroll
-    for (int j = 0; j < kColumns / 8; ++j) {
-      const uint4* own = b.at(8 * j + lane / 16 * 8 % kColumns + lane % 8, lane / 8 % 2);
-      if (j % 2 == 0) kAcross ? load_transposed(columns, own) : load_matrices(columns, own);
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) mma<T>(&at(i, 0, 2 * j), rows_of(i), columns + j % 2 * 2);
-    }
+    const auto sums_of = [&](int i, int j) KG_INLINE { return &at(i, 0, 2 * j); };
+    WarpProduct<T, kColumns>::template multiply_all<kCount, kAcross>(sums_of, rows_of, b);
   }
 
   // Calls `load(f, rows)` and then `multiply(f, rows)` for each fragment. One batch is loaded while another runs.

@@ -1,12 +1,14 @@
 """The trays of trays.cuh: which chains get them, their size, and how long a crew takes over one."""
 
 from enum import IntEnum
+from typing import NamedTuple
 
 from solutions.geometry import Layer, ceil_div
 from solutions.runtime import Rates
 
 CREW, BATCH = 128, 4  # Its threads, and the rows that each takes together.
 CREW_REGISTERS = 104  # For each thread of a crew that works apart.
+QUEUED_BATCHES = 2  # One is under way while the crew works on the other.
 LEAST_VALUES = 1 << 14  # For each multiprocessor. With fewer, the time goes to latency, to which a tray would add.
 LONGEST_TOTAL = 4096  # Values that one thread adds in float32.
 TOTALS_VECTORS = 17 * (CREW + 4) // 4  # In which a crew's totals meet.
@@ -21,31 +23,52 @@ class Crew(IntEnum):
 
 
 def crews_for(layer: Layer) -> tuple[Crew, ...]:
-    """A tray pays where the chain has totals. One crew alone cannot hide the latency of a chain's loads."""
+    """A tray pays where the chain has totals."""
     fusion, target = layer.fusion, layer.target
     whole_vectors = target.is_dense(True) and layer.target_channels * layer.itemsize % 16 == 0
     able = whole_vectors and not (fusion.pool or fusion.across_channels or fusion.channel_totals or fusion.strays)
     large = target.elements >= LEAST_VALUES * layer.machine.multiprocessors
     if not (able and large and fusion.partial_words and layer.target_channels * layer.itemsize > 32):
         return (Crew.NO_TRAY,)
-    crews = (Crew.CONSUMER,) if fusion.streams else (Crew.CONSUMER, Crew.APART)
+    crews = Crew.CONSUMER, Crew.APART
     return (*crews, Crew.NO_TRAY) if fusion.summing.order else crews  # The layer's other run may not round its sums.
 
 
-def vectors(layer: Layer, run: int, columns: int) -> int:
-    rows = 64 * run
-    return 3 + rows // 2 + max(rows * columns * layer.itemsize // 16, TOTALS_VECTORS)
+class Tray(NamedTuple):
+    """One consumer's sums, and the queue of a crew that works apart."""
 
+    layer: Layer
+    run: int
+    columns: int
+    apart: bool
 
-def own_rows(layer: Layer, run: int, columns: int) -> int:
-    """Counts the rows of a tray that one thread takes."""
-    return ceil_div(64 * run, CREW // (columns * layer.itemsize // 16))
+    @property
+    def own_rows(self) -> int:
+        """Counts the rows that one thread takes."""
+        return ceil_div(64 * self.run, CREW // (self.columns * self.layer.itemsize // 16))
 
+    @property
+    def queued(self) -> int:
+        """Counts the operands that pass through the queue."""
+        return self.layer.fusion.like_target * self.apart
 
-def clocks(layer: Layer, run: int, columns: int, r: Rates) -> float:
-    """Estimates the walk over one tray."""
-    fusion, rows = layer.fusion, own_rows(layer, run, columns)
-    each = r.tray_value + fusion.instructions + r.tray_stream * fusion.streams + r.tray_word * fusion.partial_words
-    return rows * 16 // layer.itemsize * each * r.tray_issue + ceil_div(rows, BATCH) * r.tray_wait * bool(
-        fusion.streams
-    )
+    @property
+    def queue_depth(self) -> int:
+        return min(QUEUED_BATCHES, ceil_div(self.own_rows, BATCH)) if self.queued else 0
+
+    @property
+    def queue_vectors(self) -> int:
+        return CREW * BATCH * self.queued * self.queue_depth
+
+    @property
+    def vectors(self) -> int:
+        rows = 64 * self.run
+        head = 3 + rows // 2 + (rows if self.queued else 0)
+        return head + max(rows * self.columns * self.layer.itemsize // 16, TOTALS_VECTORS)
+
+    def clocks(self, r: Rates) -> float:
+        """Estimates the walk over it."""
+        fusion, rows = self.layer.fusion, self.own_rows
+        each = r.tray_value + fusion.instructions + r.tray_stream * fusion.streams + r.tray_word * fusion.partial_words
+        waits = fusion.streams > self.queued * (self.queue_depth > 1)
+        return rows * 16 // self.layer.itemsize * each * r.tray_issue + ceil_div(rows, BATCH) * r.tray_wait * waits
