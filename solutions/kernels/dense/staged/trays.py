@@ -67,8 +67,9 @@ class Tray(NamedTuple):
         return head + max(rows * self.columns * self.layer.itemsize // 16, TOTALS_VECTORS)
 
     def clocks(self, r: Rates) -> float:
-        """Estimates the walk over it."""
+        """Estimates the walk over it. A queue hides the loads best where it holds the whole of the next tray."""
         fusion, rows = self.layer.fusion, self.own_rows
         each = r.tray_value + fusion.instructions + r.tray_stream * fusion.streams + r.tray_word * fusion.partial_words
-        waits = fusion.streams > self.queued * (self.queue_depth > 1)
-        return rows * 16 // self.layer.itemsize * each * r.tray_issue + ceil_div(rows, BATCH) * r.tray_wait * waits
+        hidden = self.queue_depth if self.queue_depth > 1 and self.queued == fusion.streams else 0
+        waits = ceil_div(rows, BATCH) - hidden if fusion.streams else 0
+        return rows * 16 // self.layer.itemsize * each * r.tray_issue + waits * r.tray_wait
