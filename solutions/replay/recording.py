@@ -43,7 +43,9 @@ def _as_recorded(tensor: Any, layout: Layout) -> Any:
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:
-    return [each for each in torch_private.leaves(values) if isinstance(each, torch.Tensor)]
+    if isinstance(values, tuple | list):
+        return [tensor for each in values for tensor in tensors_in(each)]
+    return [values] if isinstance(values, torch.Tensor) else []
 
 
 class _Gaps(list[Any]):

@@ -20,6 +20,7 @@ disable_dynamo = torch._disable_dynamo
 leaves = pytree.tree_leaves
 flatten, unflatten, spec_from_text = pytree.tree_flatten, pytree.tree_unflatten, pytree.treespec_loads
 without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
+current_mode = torch.utils._python_dispatch._get_current_dispatch_mode
 without_autocast = torch._C._DisableAutocast
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 FakeTensor = torch._subclasses.FakeTensor

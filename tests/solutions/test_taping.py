@@ -82,14 +82,16 @@ def test_a_played_step_has_the_bits_of_one_that_is_not(device, passes, monkeypat
     assert [each.runs for each in passes] == [RUNS + CALLS] * 2
 
 
-def test_views_and_writes_follow_an_input_that_moves(device, passes):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_views_and_writes_follow_an_input_that_moves(device, passes, mode):
     def function(net, x):
         net.count += 1
         y, rest = net.block(x), x.flip(1).exp() + torch.tensor([1.0, 2.0] * 4, device=device)
         x[1].mul_(2)
         return y, y.flatten(1)[0], *rest.chunk(2, 1), x[1], x.mT, torch.cat([y, net.block(y)], 1)
 
-    assert "cat became" in compare(function, device, shifted, calls=CALLS)
+    with mode():
+        assert "cat became" in compare(function, device, shifted, calls=CALLS)
     assert [each.runs for each in passes] == [RUNS]
 
 

@@ -11,7 +11,6 @@ import re
 import textwrap
 import types
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from solutions.replay import native, recording
 from solutions.runtime import Operands, torch_private
 from solutions.runtime.kernel import Kernel, is_observed, observed
 
-MOST_TAPES = 64  # Of one pass. Calls with further layouts run as they are.
+MOST_TAPES = 256  # Of one pass. Calls with further layouts run as they are.
 MOST_SEEN = 1024  # Calls that have come once.
 # What Inductor's code may call. The recorder sees each of these, or else it has no effect that a tape would need.
 KERNEL, ALLOCATOR, VIEWER = r"(triton|cpp_fused)_\w+", r"empty_strided_(cuda|cpu)", "reinterpret_tensor"
@@ -111,9 +110,6 @@ class _Recorder(recording.Recorder):
         return value
 
 
-_recorder: ContextVar[_Recorder | None] = ContextVar("recorder", default=None)
-
-
 @functools.cache
 def _is_understood(code: types.CodeType) -> bool:
     tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
@@ -124,7 +120,7 @@ def watched(generated: Any) -> Boxed:
     """Takes a function that Inductor has written, and lets a recorder see what it does without the dispatcher."""
 
     def call(values: list[Any]) -> Any:
-        if (recorder := _recorder.get()) is None:
+        if not isinstance(recorder := torch_private.current_mode(), _Recorder):
             return generated(values)
         if not (inspect.ismethod(generated) and _is_understood(code := generated.__code__)):
             recorder.is_whole = False
@@ -187,12 +183,8 @@ class Taped:
         recorder = _Recorder(_split(values)[0], self.device)
         for each in self.constants:
             recorder.add_constant(each)
-        token = _recorder.set(recorder)
-        try:
-            with recording.ONE_MODE, recorder:
-                results = self.run(values)
-        finally:
-            _recorder.reset(token)
+        with recording.ONE_MODE, recorder:
+            results = self.run(values)
         tensors, others = _split(results)
         tape = recorder.tape(tensors)
         if recorder.is_whole:
