@@ -17,11 +17,12 @@ class Step(NamedTuple):
     """Its inputs are earlier steps. Its operation is one of OPERATIONS or ACROSS, "value", "constant" or "operand".
 
     A total may be WORDS. A prologue may also have "inside", which is 0 for padding and 1 for the input's own values.
+    A finish has "word", which counts through the words of a block's totals.
     """
 
     operation: str
     inputs: tuple[int, ...] = ()
-    number: float = 0  # A constant's value, or an operand's index.
+    number: float = 0  # A constant's value, or the index of an operand or a word.
 
 
 class Strided(NamedTuple):
@@ -84,7 +85,7 @@ class Chain(NamedTuple):
             if step.operation == "operand":
                 size = self.operands[int(step.number)].layout.size
                 found.append((size[0] * size[2] > 1, size[C] > 1))
-            elif step.operation in ("value", "inside", *ACROSS):
+            elif step.operation in ("value", "inside", "word", *ACROSS):
                 found.append((True, step.operation not in ACROSS))
             else:
                 found.append((any(found[i][0] for i in step.inputs), any(found[i][1] for i in step.inputs)))

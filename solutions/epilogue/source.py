@@ -65,6 +65,8 @@ class _Writer:
         if operation == "operand":
             tensor = self.chain.operands[int(number)]
             return f"{self.access(tensor, int(number))}::load(tensors[{self.first + int(number)}], {self.site(index)})"
+        if operation == "word":
+            return f"t.part({int(number)})"
         if operation == "inside":
             return "t.cells[i].real && t.channel(j).real"
         if operation in ACROSS:
@@ -170,7 +172,7 @@ def tensors_of(chain: Chain) -> int:
     return len(chain.operands) + len(chain.outputs) + len(chain.totals)
 
 
-def source_of(prologue: Chain, first: Chain, pool: str, second: Chain, target: Strided) -> str:
+def source_of(prologue: Chain, first: Chain, pool: str, second: Chain, target: Strided | None) -> str:
     """`pool` names the kind of the pool between the two chains, if there is one. The last of them ends in `target`."""
     starts = list(itertools.accumulate(map(tensors_of, (prologue, first, second))))
     writers = _Writer(prologue), _Writer(first, starts[0], None if pool else target), _Writer(second, starts[1], target)

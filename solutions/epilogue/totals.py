@@ -1,10 +1,12 @@
 """Plans totals.cu, which joins the partial results that a fused kernel leaves of a total."""
 
 import itertools
+from dataclasses import replace
 
 import torch
 
-from solutions.epilogue.chain import TOTAL_WORDS
+from solutions.epilogue.chain import TOTAL_WORDS, Chain
+from solutions.epilogue.source import source_of
 from solutions.geometry import Layout, Machine, ceil_div, dense
 from solutions.runtime import Plan
 from solutions.runtime.structs import Call, Tensor
@@ -12,6 +14,7 @@ from solutions.runtime.structs import Call, Tensor
 FILE = "epilogue/totals.cu"
 THREADS = 256
 BATCH = 8  # Partial results that a thread loads together.
+MOST = 4  # Totals in one launch. Their batches must fit a thread's registers.
 LEAST_OWN_PARTS = 16  # Of a thread, before another launch pays.
 
 
@@ -26,14 +29,16 @@ def _plan(kind: str, count: int, partial: Layout, target: Layout, machine: Machi
     return Plan(FILE, torch.float32, machine, constants, None, call=call)
 
 
-def plans(kind: str, partial: Layout, machine: Machine, count: int = 1) -> list[tuple[Plan, Layout]]:
+def plans(kind: str, partial: Layout, machine: Machine, count: int, finish: Chain) -> list[tuple[Plan, Layout]]:
     """Returns one or two launches for `count` totals, each with the layout of a total's target.
 
-    The last target has one result for each sample and channel.
+    The last target has one result for each sample and channel, unless there is a `finish` to run on those.
     """
     (n, c, length), words, last = partial.size, TOTAL_WORDS[kind], partial.channels_last
     channels = min(c, 8 if last else 1)
     useful = ceil_div(8 * machine.multiprocessors, n * ceil_div(c, channels))
     pieces = min(useful, length // words * channels // (THREADS * LEAST_OWN_PARTS))
     layouts = [partial, *[dense((n, c, pieces * words), last)] * (pieces > 1), dense((n, c, words), False)]
-    return [(_plan(kind, count, source, target, machine), target) for source, target in itertools.pairwise(layouts)]
+    *found, (plan, target) = ((_plan(kind, count, *pair, machine), pair[1]) for pair in itertools.pairwise(layouts))
+    fused = "" if finish.is_empty else source_of(Chain(), finish, "", Chain(), None)
+    return [*found, (replace(plan, fused=fused), target)]

@@ -10,7 +10,7 @@ from torch import fx
 
 from harness.build import dry_run
 from solutions.geometry import example_of, factors_in, filled, machine_of
-from solutions.graph.candidates import elementwise, folding, linear, resampling
+from solutions.graph.candidates import elementwise, finishing, folding, linear, resampling
 from solutions.graph.candidates.bias import with_late_bias
 from solutions.graph.candidates.blocks import Candidate, candidates, check, is_convolution, is_in_memory
 from solutions.graph.canonical.concatenations import share_buffers
@@ -40,6 +40,7 @@ from solutions.graph.report import Note
 from solutions.graph.splice import splicing
 from solutions.ops.concatenation import PART
 from solutions.ops.families import FAMILIES
+from solutions.ops.fused import BLOCKS, FUSED
 from solutions.ops.max_pooling import POOLING
 from solutions.ops.operator import layer_of
 from solutions.ops.repertoire import Repertoire
@@ -211,6 +212,18 @@ def _passes(graph: fx.Graph, found: Rewritten, device_type: str) -> None:
                 tidy(graph)
 
 
+def _finish(call: Any, found: Rewritten) -> None:
+    """Has the kernel that joins a block's totals take the small steps that follow them."""
+    candidate, old = finishing.candidate(call), BLOCKS[call.args[-1]]
+    block = filled(candidate.block)
+    choice = old.choice(block, value_of(call)[0].device, may_build=True)
+    assert choice, "a finish changes nothing of the block's own kernel"
+    if (needless := filled(old.block).plans(choice)[-1]) in found.plans:
+        found.plans.remove(needless)
+    found.plans.append(block.plans(choice)[-1])
+    found.blocks[found.blocks.index(old)] = splicing.splice_finished(call, candidate, planner.pick_of(choice))
+
+
 def _nested(graph: fx.Graph) -> list[Note]:
     """Notes the convolutions in the graphs that an operator such as `torch.cond` runs."""
     modules = graph.owning_module.modules() if graph.owning_module else ()
@@ -247,6 +260,10 @@ def rewrite(graph: fx.Graph, device_type: str) -> Rewritten:
     tidy(graph)
     if found.verdicts:
         _passes(graph, found, device_type)
+    for call in graph.find_nodes(op="call_function", target=FUSED):
+        with contextlib.suppress(Refused):
+            _finish(call, found)
+        tidy(graph)
     found.notes.extend(_nested(graph))
     return found
 

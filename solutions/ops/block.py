@@ -59,6 +59,7 @@ class Block(NamedTuple):
     given: tuple[Layout, ...] = ()  # Those that the operands had when they were traced, on which their strides count.
     summing: Summing = Summing()
     joins_samples: bool = False  # Whether the totals over space are over all samples too, as a batch norm's are.
+    finish: Chain = Chain()  # It runs on the words of the totals, and its outputs then take their place.
 
     @property
     def families(self) -> tuple[Family, ...]:
@@ -70,7 +71,7 @@ class Block(NamedTuple):
 
     @property
     def operands(self) -> tuple[Strided, ...]:
-        return self.prologue.operands + self.first.operands + self.second.operands
+        return self.prologue.operands + self.first.operands + self.second.operands + self.finish.operands
 
     @property
     def instructions(self) -> int:
@@ -126,25 +127,33 @@ class Block(NamedTuple):
         return dense((1 if self.joins_samples else samples, channels, words), last)
 
     def results(self) -> list[tuple[Layout, torch.dtype]]:
-        """Describes what the operator returns: the kept value, the other outputs, and the words of each total."""
+        """Describes what the operator returns: the kept value, the other outputs, and the totals or their finish."""
         words = ((self.last.is_across(step), TOTAL_WORDS[kind]) for step, kind in self.last.totals)
         sums = [(self._total(*each, False), torch.float32) for each in words]
         kept = [(self.target, self.dtype)] * (self.last.kept is not None)
-        return [*kept, *(each for _, each in self.last.outputs), *sums]
+        return [*kept, *(each for _, each in self.last.outputs), *([each for _, each in self.finish.outputs] or sums)]
 
-    def joins(self, choice: planner.Choice) -> list[Join]:
-        """Totals of one kind along one axis share their launches."""
-        offer, found, alike = choice.offer, [], defaultdict(list)
+    def alike_totals(self) -> list[list[int]]:
+        """Groups the places of the totals that share their launches. Those are of one kind, and along one axis."""
+        alike = defaultdict(list)
         for place, (step, kind) in enumerate(self.last.totals):
             alike[kind, self.last.is_across(step)].append(place)
-        for (kind, across), places in alike.items():
+        return [own[i : i + totals.MOST] for own in alike.values() for i in range(0, len(own), totals.MOST)]
+
+    def joins(self, choice: planner.Choice) -> list[Join]:
+        offer, found = choice.offer, []
+        for places in self.alike_totals():
+            step, kind = self.last.totals[places[0]]
+            across = self.last.is_across(step)
             words = TOTAL_WORDS[kind] * (offer.channel_partials if across else offer.partials)
             samples = offer.partial_samples if self.joins_samples and not across else 1
             partial = joined = self._total(across, samples * words, offer.partials_last)
             if samples > 1:  # The kernel tells them apart, and the join does not.
                 (_, channels, _), (_, *strides) = joined.size, joined.stride
                 partial = Layout((samples, channels, words), (words * strides[1], *strides))
-            found.append(Join(places, partial, totals.plans(kind, joined, offer.layer.machine, len(places))))
+            found.append(
+                Join(places, partial, totals.plans(kind, joined, offer.layer.machine, len(places), self.finish))
+            )
         return found
 
     def plans(self, choice: planner.Choice) -> list[Plan]:

@@ -36,29 +36,45 @@ def register(block: Block, pick: Pick) -> str:
     return name
 
 
+def _empty(like: torch.Tensor, tensors: Iterable[tuple[Layout, torch.dtype]]) -> list[torch.Tensor]:
+    return [like.new_empty_strided(each.size, each.stride, dtype=dtype) for each, dtype in tensors]
+
+
+def _words_of(tensors: Iterable[tuple[Layout, torch.dtype]]) -> list[int | None]:
+    """Returns those of the structs `Strided`, with None in the place of each address."""
+    return [word for layout, _ in tensors for word in (None, *layout.stride)]
+
+
 def launcher(block: Block, choice: Choice) -> Call:
     """The operands must be laid out as the block says, and so must the results if it is given them to fill."""
-    stores, results = block.last.kept is not None, block.results()
-    joins, plain = block.joins(choice), len(results) - len(block.last.totals)
+    stores, results, joins, finish = block.last.kept is not None, block.results(), block.joins(choice), block.finish
+    plain, count = stores + len(block.last.outputs), len(block.operands)
+    early = count - len(finish.operands)
     partials = {place: (join.partial, torch.float32) for join in joins for place in join.places}
     made = [*results[:plain], *(partials[place] for place in sorted(partials))]
-    layouts = [each.layout for each in block.operands] + [layout for layout, _ in made[stores:]]
-    words = [word for layout in layouts for word in (None, *layout.stride)]
+    words = _words_of([*block.operands[:early], *made[stores:]])
     bound = binding.Pass(choice, [*block.output.as_volume().size[2:], *(words or [0] * 4)])
 
-    count, joining = len(block.operands), []
-    for join in joins:
-        places = [plain + place for place in join.places]
-        joining += [(places, Kernel(plan, [None] * 2 * len(places)), to) for plan, to in join.launches]
+    joining = []  # Each launch, with the places of its totals, the tensors that it fills, and whether they are results.
+    for places, _, launches in joins:
+        for plan, layout in launches:
+            targets = results[plain:] if plan.fused else [(layout, torch.float32)] * len(places)
+            own = _words_of([*finish.operands, *targets]) if plan.fused else [None] * len(places)
+            kernel = Kernel(plan, [*[None] * len(places), *own])
+            joining.append((kernel, [plain + place for place in places], targets, plan is launches[-1][0]))
 
     def call(x: torch.Tensor, weight: torch.Tensor, bias: Any, *further: torch.Tensor) -> list[torch.Tensor]:
         found = list((given := further[count:])[:plain])
-        found += [x.new_empty_strided(each.size, each.stride, dtype=dtype) for each, dtype in made[len(found) :]]
-        block.run(bound, found[0], x, weight, bias, *further[:count], *found[stores:])
-        for places, kernel, layout in joining:
-            ends = given and layout == results[places[0]][0]
-            targets = [given[index] if ends else layout.empty(found[index]) for index in places]
-            kernel.launch(Operands(found[places[0]], targets[0]), *(found[index] for index in places), *targets)
+        found += _empty(x, made[len(found) :])
+        block.run(bound, found[0], x, weight, bias, *further[:early], *found[stores:])
+        for kernel, places, layouts, ends in joining:
+            sources = [found[index] for index in places]
+            if kernel.plan.fused:
+                found[plain:] = given[plain:] or _empty(x, layouts)
+                kernel.launch(Operands(x, found[plain]), *sources, *further[early:count], *found[plain:])
+                continue
+            targets = [given[index] for index in places] if given and ends else _empty(x, layouts)
+            kernel.launch(Operands(x, targets[0]), *sources, *targets)
             for index, target in zip(places, targets, strict=True):
                 found[index] = target
         return found
@@ -135,8 +151,7 @@ def _run_into(
 
 
 def _fake(x: torch.Tensor, weight: torch.Tensor, bias: Any, operands: Tensors, sizes: list[int], name: str) -> Any:
-    results = filled(tuple(BLOCKS[name].block.results()), _values(BLOCKS[name], sizes))
-    return [x.new_empty_strided(each.size, each.stride, dtype=dtype) for each, dtype in results]
+    return _empty(x, filled(tuple(BLOCKS[name].block.results()), _values(BLOCKS[name], sizes)))
 
 
 FUSED = library.define(

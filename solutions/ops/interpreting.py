@@ -36,6 +36,8 @@ def _steps(chain: Chain, value: Tensor, operands: Iterator[Tensor]) -> list[Tens
         own = [found[index] for index in inputs]
         if name in ("value", "operand"):
             result = rows if name == "value" else given[int(number)]
+        elif name == "word":
+            result = rows[..., int(number), None]
         elif name in ("constant", "inside"):
             result = rows.new_full((), number if name == "constant" else 1, dtype=torch.float64)
         elif name in ACROSS:
@@ -93,5 +95,8 @@ def by_pytorch(block: Block, x: Tensor, weight: Tensor, bias: Any, *further: Ten
         for step, kind in chain.totals:
             across, dims = chain.is_across(step), (0, 2) if block.joins_samples else (2,)
             found.append(steps[step].mT if across else _words(steps[step].expand(size), kind, dims))
+        if block.finish.outputs:
+            steps = _steps(block.finish, torch.cat(found[-len(chain.totals) :], 2), operands)
+            found[-len(chain.totals) :] = (steps[step] for step, _ in block.finish.outputs)
     made = (x.new_empty_strided(layout.size, layout.stride, dtype=dtype) for layout, dtype in block.results())
     return [result.copy_(values) for result, values in zip(further[len(block.given) :] or made, found, strict=True)]

@@ -77,7 +77,9 @@ def plans(machine, dtype):
     maximum = replace(Row("pool_planes", dtype, False, "forward").layer(machine), pooling=CHOOSING)
     found += [planner.choose(maximum, [family]).offer.plan() for family in (MAX_STENCIL, MAX_GENERAL)]
     found += [cast.plan(torch.float32, torch.bfloat16, machine, cast.Counts(1))]
-    found += [totals.plans("moments", dense((2, 24, 3000), True), machine)[0][0]]
+    vector = Strided(dense((2, 24, 1), False), getattr(torch, dtype))
+    finish = Chain((Step("value"), Step("word", number=4)), kept=None, outputs=((1, vector),))
+    found += [totals.plans("moments", dense((2, 24, 3000), True), machine, 2, finish)[-1][0]]
     rows = Strided(dense((2, 24, 300), dtype == "float32"), getattr(torch, dtype))
     chain = Chain((Step("value"), Step("operand")), (rows,), None, ((1, rows),), ((1, "moments"),))
     block = Elementwise(Arguments("elementwise"), rows.dtype, *[rows.layout] * 4, chain)

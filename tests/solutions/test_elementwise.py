@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 import solutions
 from solutions.geometry import last_format, machine_of
+from solutions.graph import rewriting
 from solutions.graph.canonical import layouts
 from solutions.graph.choice import alternatives, ranking, timing
 from solutions.kernels.dense.staged import trays
@@ -152,6 +153,28 @@ def test_totals_of_one_kind_are_joined_in_one_launch(device, launches):
     assert launches.count("epilogue/totals.cu") == 2 * 2  # In each of two calls.
 
 
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d(8), nn.InstanceNorm2d(8, affine=True)], ids=["batch", "instance"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_kernel_that_joins_a_norms_totals_makes_its_vectors(device, norm, dtype, monkeypatch):
+    blocks, rewrite = [], rewriting.rewrite
+    monkeypatch.setattr(rewriting, "rewrite", lambda *a: blocks.extend((found := rewrite(*a)).blocks) or found)
+    layers = nn.Conv2d(8, 8, 1, bias=False), copy.deepcopy(norm), nn.ReLU(), nn.Conv2d(8, 8, 1, bias=False)
+    with torch.enable_grad():
+        check_step(nn.Sequential(*layers), torch.randn(2, 8, 6, 8), device, dtype, "last")
+    forward, backward = (each.block.finish for each in blocks if each.block.last.totals)
+    assert "rsqrt" in {step.operation for step in forward.steps} and len(backward.outputs) >= 2
+    assert len(forward.operands) == 1 + 2 * norm.track_running_stats
+
+
+def test_a_finish_waits_for_nothing_that_needs_its_own_block(device):
+    def function(first, second, x):
+        y = first(x)
+        return second(y * (y.mean((2, 3), keepdim=True) + second(y).mean((2, 3), keepdim=True)))
+
+    check(Block(function, nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1)), torch.randn(2, 8, 6, 8), device=device)
+    assert any(each.block.finish.operands for each in fused.BLOCKS.values())
+
+
 @pytest.mark.parametrize("approximate", ["none", "tanh"])
 def test_the_gradients_of_a_linear_layers_activation_and_bias_share_a_pass(device, approximate):
     def function(layer, first, second, x):
@@ -195,7 +218,7 @@ def test_a_relu_behind_a_norm_takes_its_mask_from_what_the_norm_has_saved(device
     model = nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 1, bias=False))
     with torch.enable_grad():
         check_step(model, torch.randn(2, 8, 6, 8), device, torch.bfloat16, "last")
-    (fusion,) = (each.block.fusion() for each in fused.BLOCKS.values() if len(each.block.first.totals) == 2)
+    (fusion,) = {each.block.fusion() for each in fused.BLOCKS.values() if len(each.block.first.totals) == 2}
     assert fusion.streams == 1 and fusion.joins_samples
 
 

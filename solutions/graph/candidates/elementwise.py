@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from solutions.geometry import Arguments, Probe, dense
+from solutions.geometry import Arguments, dense
 from solutions.graph.candidates.blocks import Candidate, is_convolution
 from solutions.graph.candidates.regions import (
     FLOATS,
@@ -99,7 +99,7 @@ class _Pass(Region):
         self.held.setdefault(value, Held(self._value(value, probe), probe, value_of(value).dtype))
         self._reduce(node, ["totals"])
 
-    def _can_recompute(self, node: Any, probe: Probe) -> bool:
+    def _may_repeat(self, node: fx.Node) -> bool:
         return False
 
     def _can_keep(self, stored: Stored) -> bool:

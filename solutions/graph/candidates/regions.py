@@ -98,8 +98,11 @@ class Region:
         self.totals: dict[fx.Node, Total] = {}
         self.pairs: set[fx.Node] = set()  # Each gives a variance and a mean, which its users hold.
         self.left: dict[fx.Node, str] = {}  # The users of held nodes that could not join, and why.
-        scale = self._value(scale, probe) if isinstance(scale, fx.Node) else scale
-        self._hold(root, Held(lowering.Value(self.steps, 0) * scale, probe, value_of(root).dtype))
+        self._hold_root()
+
+    def _hold_root(self) -> None:
+        scale = self._value(self.scale, self.probe) if isinstance(self.scale, fx.Node) else self.scale
+        self._hold(self.root, Held(lowering.Value(self.steps, 0) * scale, self.probe, value_of(self.root).dtype))
 
     def grow(
         self, abilities: Collection[str], spared: Collection[fx.Node] = (), put_off: Collection[fx.Node] = ()
@@ -107,7 +110,7 @@ class Region:
         """Returns the cut that holds all that can follow the root, and rounds where its values must be settled."""
         joined: list[fx.Node] = []
         later: set[fx.Node] = set()  # What depends on the chain's results, and so cannot be one of its operands.
-        node, waiting = self.root, set(self.root.users)
+        node, waiting = self.root, {user for each in self.held for user in each.users}
         while waiting:
             waiting.discard(node := node.next)
             inputs = node.all_input_nodes
@@ -220,9 +223,12 @@ class Region:
         operand = self.grid.gathered(self.editor, self.editor.converted(node, dtype, value_of(self.root).device), probe)
         return self.steps.add(Step("operand", number=self.operands.setdefault(operand, len(self.operands))))
 
-    def _can_recompute(self, node: Any, probe: Probe) -> bool:
+    def _may_repeat(self, node: fx.Node) -> bool:
         """A gradient's chain works out what it needs of the forward pass, such as a mask, from what that has saved."""
-        if not node.meta.get(RECOMPUTED) or kind_of(node) not in (*lowering.LOWERINGS, *IDENTITIES, *VIEWS):
+        return bool(node.meta.get(RECOMPUTED))
+
+    def _can_recompute(self, node: Any, probe: Probe) -> bool:
+        if not self._may_repeat(node) or kind_of(node) not in (*lowering.LOWERINGS, *IDENTITIES, *VIEWS):
             return False
         values = [value_of(each) for each in (node, *node.all_input_nodes)]
         plain = all(each.dtype in (*FLOATS, torch.bool) and each.device == values[0].device for each in values)

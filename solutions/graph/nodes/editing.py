@@ -146,6 +146,16 @@ class Editor:
         note_edited(old)
 
 
+def laid_out_from(node: Any) -> fx.Node | None:
+    """Takes either of the nodes that `Editor.laid_out` adds, and returns the one that it was given."""
+    room = node.args[0] if kind_of(node) is aten.copy else node
+    if kind_of(room) is not aten.new_empty_strided or room.kwargs or len(room.users) != 1:
+        return None
+    (copy,), source = room.users, room.args[0]
+    copies = kind_of(copy) is aten.copy and copy.args == (room, source)
+    return source if copies and value_of(room).shape == value_of(source).shape else None
+
+
 def rewrite_each(graph: fx.Graph, kinds: Container[Any], rewrite: Callable[[Any], None]) -> None:
     """Offers `rewrite` each node of these kinds, and leaves those that it refuses."""
     for node in [node for node in graph.nodes if kind_of(node) in kinds]:

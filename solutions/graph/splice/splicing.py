@@ -9,8 +9,8 @@ from torch import fx
 
 from solutions.geometry import Size, factors_in
 from solutions.graph.candidates.blocks import Candidate
-from solutions.graph.candidates.regions import Total, correction_of, owners_of, reciprocal_count
-from solutions.graph.nodes.editing import Editor, arguments_of, aten, base_of, kind_of, tidy
+from solutions.graph.candidates.regions import Region, Total, correction_of, owners_of, reciprocal_count
+from solutions.graph.nodes.editing import Editor, arguments_of, aten, base_of, kind_of, note_edited, tidy, value_of
 from solutions.graph.nodes.grid import POSITION, SAMPLE, scattered
 from solutions.graph.nodes.pools import reduced_dims
 from solutions.ops import fused
@@ -27,7 +27,7 @@ def _variance(editor: Editor, squares: fx.Node, count: Any, arguments: dict[str,
     return editor.call(aten.div.Tensor, squares, editor.call(torch.sym_max, freedom, 0))
 
 
-def _finish(editor: Editor, node: Any, total: Total, words: fx.Node, joins_samples: bool) -> None:
+def _replace_total(editor: Editor, node: Any, total: Total, words: fx.Node, joins_samples: bool) -> None:
     """The kernel has reduced along one axis, and perhaps over the samples. What is left is small, and is done here."""
     done = total.axis, *[SAMPLE] * (joins_samples and total.axis == POSITION)
     dims, atoms = reduced_dims(node), [atom for atom in total.atoms if atom.axis not in done]
@@ -58,19 +58,41 @@ def _finish(editor: Editor, node: Any, total: Total, words: fx.Node, joins_sampl
         editor.replace(owner, results[index])
 
 
-def splice(root: fx.Node, candidate: Candidate, pick: Pick) -> Repertoire:
-    editor, region = Editor(root), candidate.region
+def _call(editor: Editor, candidate: Candidate, name: str) -> list[fx.Node]:
+    """Returns a node for each of the block's results."""
     sizes = [Size(1, (factor,)) for factor in factors_in(candidate.block)]
-    call = editor.call(fused.FUSED, *candidate.inputs, sizes, name := fused.register(candidate.block, pick))
-    groups, totals = list(region.results.values()), list(dict.fromkeys(total[:2] for total in region.totals.values()))
-    results = [editor.call(operator.getitem, call, index) for index in range(len(groups) + len(totals))]
-    for node, total in region.totals.items():
-        _finish(editor, node, total, results[len(groups) + totals.index(total[:2])], candidate.block.joins_samples)
+    call = editor.call(fused.FUSED, *candidate.inputs, sizes, name)
+    return [editor.call(operator.getitem, call, index) for index in range(len(value_of(call)))]
+
+
+def _replace_stored(editor: Editor, region: Region, groups: list[list[fx.Node]], results: list[fx.Node]) -> None:
     bases = {node: base_of(node) for node in region.held}
     for nodes, result in zip(groups, results, strict=False):
         for node in nodes:
             # A copy that shares the values of another result must still not share its memory.
             own = result if bases[node] is bases[nodes[0]] else editor.call(aten.clone.default, result)
             editor.replace(node, region.grid.placed(editor, own, region.held[node].probe))
-    tidy(root.graph)
+    tidy(editor.place.graph)
+
+
+def splice(root: fx.Node, candidate: Candidate, pick: Pick) -> Repertoire:
+    editor, region = Editor(root), candidate.region
+    results = _call(editor, candidate, name := fused.register(candidate.block, pick))
+    groups, totals = list(region.results.values()), list(dict.fromkeys(total[:2] for total in region.totals.values()))
+    for node, total in region.totals.items():
+        words = results[len(groups) + totals.index(total[:2])]
+        _replace_total(editor, node, total, words, candidate.block.joins_samples)
+    _replace_stored(editor, region, groups, results)
+    return fused.BLOCKS[name]
+
+
+def splice_finished(call: Any, candidate: Candidate, pick: Pick) -> Repertoire:
+    """Takes the call of a block, and that block with a finish."""
+    editor, region = Editor(call), candidate.region
+    results = _call(editor, candidate, name := fused.register(candidate.block, pick))
+    first = len(results) - len(region.results)
+    for old in [each for each in call.users if each.args[1] < first]:
+        old.replace_all_uses_with(results[old.args[1]])
+        note_edited(old)
+    _replace_stored(editor, region, list(region.results.values()), results[first:])
     return fused.BLOCKS[name]

@@ -1,0 +1,71 @@
+"""Finds the small steps that follow a block's totals, such as a norm's scale and its running statistics.
+
+The kernel that joins the totals can run them, where PyTorch's compiler would need a launch of its own.
+"""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import fx
+
+from solutions.epilogue.chain import TOTAL_WORDS, Step
+from solutions.graph.candidates.blocks import Candidate
+from solutions.graph.candidates.elementwise import leading_to, reads_memory
+from solutions.graph.candidates.regions import Held, Region, Stored
+from solutions.graph.nodes.editing import Refused, aten, kind_of, laid_out_from, layout_of, value_of
+from solutions.graph.nodes.grid import Grid
+from solutions.ops.block import Block
+from solutions.ops.fused import BLOCKS
+
+
+def block_of(call: Any) -> Block:
+    return BLOCKS[call.args[-1]].block
+
+
+def _words(call: fx.Node) -> dict[fx.Node, int]:
+    """Numbers the nodes that select a word of the block's totals, which are all of one kind."""
+    totals, found = block_of(call).last.totals, dict[fx.Node, int]()
+    first, length = len(value_of(call)) - len(totals), TOTAL_WORDS[totals[0][1]]
+    results: list[Any] = [each for each in call.users if each.target is operator.getitem]
+    for result in (each for each in results if each.args[1] >= first):
+        found |= {word: (result.args[1] - first) * length + word.args[2] for word in result.users}
+    return found
+
+
+class _Finish(Region):
+    """Its root is the first of the words, and it holds them all."""
+
+    def _hold_root(self) -> None:
+        for node, number in _words(self.root.all_input_nodes[0].all_input_nodes[0]).items():
+            self._hold(node, Held(self.steps.add(Step("word", number=number)), self.probe, torch.float32))
+
+    def _join(self, node: Any, abilities: Collection[str], waits: bool) -> None:
+        """A word lies among others, so it may have been copied to get the strides of the total that it stands for."""
+        if source := laid_out_from(node):
+            return self._hold(node, self.held[source])
+        super()._join(node, abilities, waits)
+
+    def _may_repeat(self, node: fx.Node) -> bool:
+        return len(node.users) == 1
+
+    def _can_keep(self, stored: Stored) -> bool:
+        return False
+
+
+def candidate(call: Any) -> Candidate:
+    """Returns the block with its finish. Raises Refused if that would save no launch."""
+    block = block_of(call)
+    if len(block.alike_totals()) != 1 or block.last.is_across(block.last.totals[0][0]) or not (words := _words(call)):
+        raise Refused("its totals are not joined in one launch, over space")
+    grid = Grid((*value_of(root := min(words)).shape, 1))
+    region = _Finish(root, grid, grid.probe().view(value_of(root).shape), torch.float32).grow(["elementwise"])
+    chain, operands, _ = region.chain()
+    awaited = any(reads_memory(user) and user.op != "output" for user in region.left)
+    if not (awaited or all(user.op == "output" or kind_of(user) is aten.copy_ for user in region.left)):
+        raise Refused("PyTorch's compiler has a kernel for what follows")
+    if not chain.outputs or any(map(reads_memory, leading_to(operands, call))):
+        raise Refused("it would have to wait for a later kernel")
+    block = block._replace(finish=chain, given=(*block.given, *map(layout_of, operands)))
+    return Candidate(block, (*call.args[:3], [*call.args[3], *operands]), region, [*region.held], region.left)
