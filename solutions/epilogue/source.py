@@ -97,9 +97,9 @@ class _Writer:
         return self.steps[index].operation not in ("constant", "value", WORDS)
 
     def prefetches(self) -> Iterator[str]:
-        """An operand with a value for each of the chain's comes from DRAM, and any other from the caches."""
+        """An operand with a value for each of the chain's comes from DRAM, and so do those of a finish."""
         for place, tensor in enumerate(self.chain.operands, self.first):
-            if min(tensor.layout.size[1:]) > 1:
+            if min(tensor.layout.size[1:]) > 1 or any(step.operation == "word" for step in self.steps):
                 yield f"{self.access(tensor)}::prefetch(tensors[{place}], t);"
 
     def stores(self, by_channel: bool) -> Iterator[str]:

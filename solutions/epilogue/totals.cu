@@ -31,6 +31,19 @@ struct Addresses {
 #endif
 };
 
+#ifdef KG_FUSED
+template <Moment kMoment>
+__device__ __forceinline__ void run_finish(const Addresses& of, int n, int c, const Total<Kind> (&totals)[kCount]) {
+  float unused = 0;
+  const auto cell = [&](int) { return Cell{n, 0, true}; };
+  const auto channel = [&](int) { return Channel{c, true}; };
+  const auto at = [&](int, int) -> float& { return unused; };
+  const auto word = [&](int i) KG_INLINE { return totals[i / kWords].words[i % kWords]; };
+  using Tile = SumTile<TileShape<1, 1>, decltype(channel), decltype(at), decltype(word)>;
+  Fused::run<kMoment>(Tile(cell, channel, at, word), of.tensors);
+}
+#endif
+
 __global__ void __launch_bounds__(kThreads) join_totals(const Addresses of, Tensor in, Tensor out) {
   __shared__ float joined[kCount][kLanes][kChannels][kWords];
   const int own = kChannelsLast ? threadIdx.x % kChannels : threadIdx.x / kLanes;
@@ -40,6 +53,9 @@ __global__ void __launch_bounds__(kThreads) join_totals(const Addresses of, Tens
   const int64_t n = blockIdx.x / pieces / blocks;
 
   Total<Kind> totals[kCount];
+#ifdef KG_FUSED
+  if (lane == 0 && c < in.size.c) run_finish<Moment::kAhead>(of, n, c, totals);
+#endif
   const int apart = pieces * kLanes;
   for (int first = piece * kLanes + lane; first < (c < in.size.c ? parts : 0); first += kBatch * apart) {
     float words[kCount][kBatch][kWords];
@@ -64,13 +80,7 @@ __global__ void __launch_bounds__(kThreads) join_totals(const Addresses of, Tens
   }
   if (lane > 0 || c >= in.size.c) return;
 #ifdef KG_FUSED
-  float unused = 0;
-  const auto cell = [&](int) { return Cell{int(n), 0, true}; };
-  const auto channel = [&](int) { return Channel{c, true}; };
-  const auto at = [&](int, int) -> float& { return unused; };
-  const auto word = [&](int i) KG_INLINE { return totals[i / kWords].words[i % kWords]; };
-  using Tile = SumTile<TileShape<1, 1>, decltype(channel), decltype(at), decltype(word)>;
-  Fused::run<Moment::kSummed>(Tile(cell, channel, at, word), of.tensors);
+  run_finish<Moment::kSummed>(of, n, c, totals);
 #else
 #pragma unroll
   for (int i = 0; i < kCount * kWords; ++i)

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 import solutions
 
 FUSED = "convolution, relu became"
+RUNS = 3  # Before a pass is played: torch watches the first call, the second is noted, and the third is recorded.
 
 
 class Net(nn.Module):

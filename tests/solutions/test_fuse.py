@@ -15,7 +15,7 @@ from harness import evaluate
 from harness.problem.locate import ROOT
 from solutions.graph import compiling, rewriting
 from solutions.runtime.kernel import Kernel
-from tests.solutions.small_models import layers_in_report
+from tests.solutions.small_models import RUNS, layers_in_report
 
 STAGED = "became dense/staged/gemm.cu"
 
@@ -122,7 +122,8 @@ def test_a_deep_model_joins_its_norms_parameters_and_plays_tapes(device, fusing,
     plain = nn.Sequential(*(Net() for _ in range(10))).to(device).eval()
     plain[3].norm.eps, plain[5].norm = 0.5, nn.BatchNorm2d(8, affine=False, device=device).eval()
     model, x = solutions.fuse(copy.deepcopy(plain)), torch.randn(2, 8, 6, 8, device=device)
-    model(x)
+    for _ in range(RUNS):
+        model(x)
     for ours, theirs in zip(model.state_dict().values(), plain.state_dict().values(), strict=True):
         ours.copy_(theirs.uniform_(0.5, 1.5) if theirs.dim() == 1 else theirs)
     monkeypatch.delattr(Kernel, "launch")

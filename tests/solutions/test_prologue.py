@@ -72,7 +72,7 @@ def test_a_norms_second_pass_is_left_to_the_next_convolution_beside_a_skip_conne
     blocks, layers = [], (nn.Conv2d(8, 8, 1), nn.InstanceNorm2d(8, affine=True), nn.Conv2d(8, 8, 3, padding=1))
     report = check(Block(function, *layers), torch.randn(2, 8, 6, 10), device=device)
     assert before_convolution(report) == "sub, mul, add, leaky_relu, "
-    assert blocks[-1].fusion().prologue.registers == 3
+    assert [each.fusion().prologue.registers for each in blocks if not each.prologue.is_empty] == [3]
 
 
 @pytest.mark.parametrize(

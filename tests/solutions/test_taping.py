@@ -14,11 +14,11 @@ from solutions.graph.splice import taping
 from solutions.ops import fused, replaying
 from solutions.replay import native
 from tests.solutions.gradients import step
-from tests.solutions.small_models import FUSED, Net, assert_alike, compare, image
+from tests.solutions.small_models import FUSED, RUNS, Net, assert_alike, compare, image
 from tests.solutions.test_chains import Block
 from tests.solutions.test_inductor import shifted
 
-CALLS, RUNS = 5, 3  # torch watches a first call, the second is noted, and the third is recorded.
+CALLS = RUNS + 2
 WATCHED = []
 
 

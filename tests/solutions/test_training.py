@@ -14,7 +14,7 @@ import solutions
 from solutions.graph import building
 from solutions.runtime.kernel import Kernel
 from tests.solutions.gradients import check_step, step
-from tests.solutions.small_models import assert_alike, image, layers_in_report
+from tests.solutions.small_models import RUNS, assert_alike, image, layers_in_report
 from tests.solutions.test_chains import Block
 from tests.solutions.test_gradient_chains import recomputing  # noqa: F401
 
@@ -224,7 +224,7 @@ def test_nothing_is_recomputed_from_a_buffer_that_the_forward_pass_has_changed(d
 def test_both_passes_play_tapes(device, launches, monkeypatch):
     monkeypatch.setattr(building, "LEAST_REPLAYED", 1)
     (fused, plain), x = both(pair(), device), image(device)
-    for _ in range(2):
+    for _ in range(RUNS):
         assert_steps_alike(fused, plain, x)
     launches.clear()
     monkeypatch.delattr(Kernel, "launch")

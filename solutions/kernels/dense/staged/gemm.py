@@ -327,8 +327,8 @@ class Tiling(Offer):
         sums = self.run * self.columns * self.consumers * self.layer.itemsize
         tray = self.tray.clocks(r) + r.tray_totals * (not self.persists)
         if self.apart:
-            walking = 2 * (tray + r.tray_turn)
-            return norm(item + sums * r.tray_filling + walking * r.tray_crowding, walking), walking
+            crowding = 2 * tray * r.tray_crowding if self.layer.fusion.streams else 0
+            return norm(item + sums * r.tray_filling + crowding, 2 * tray), 2 * tray
         moving = 64 * sums * (self.layer.fusion.stores + self.layer.fusion.streams) / r.tray_bytes
         return item + sums * r.tray_filling + norm(tray * (1 + r.tray_sharing * (self.consumers - 1)), moving), 0
 
