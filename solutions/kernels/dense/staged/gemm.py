@@ -358,7 +358,7 @@ class Tiling(Offer):
             **constants_of(self, "packs target_last store relay_words run runs_down pool_vectors spare_bytes"),
             **constants_of(self, "tray_vectors apart persists"),
             **constants_of(self.tray, "queued queue_depth"),
-            "kTrayBatch": trays.BATCH,
+            "kTrayBatch": self.tray.batch,
             **pools.constants(self.cuts, self.consumers),
             **dict(zip(("kPoolH", "kPoolW"), self.pool, strict=True)),
             "kNarrow": self.products.narrow,

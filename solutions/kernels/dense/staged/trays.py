@@ -8,7 +8,8 @@ from solutions.runtime import Rates
 
 CREW, BATCH = 128, 4  # Its threads, and the rows that each takes together.
 CREW_REGISTERS = 104  # For each thread of a crew that works apart.
-QUEUED_BATCHES = 2  # One is under way while the crew works on the other.
+QUEUED_BATCH = 2  # With a queue, more rows would hide no latency, and a long chain would spill.
+QUEUED_ROWS = 8  # That the queue holds for each thread.
 LEAST_VALUES = 1 << 14  # For each multiprocessor. With fewer, the time goes to latency, to which a tray would add.
 LONGEST_TOTAL = 4096  # Values that one thread adds in float32.
 TOTALS_VECTORS = 17 * (CREW + 4) // 4  # In which a crew's totals meet.
@@ -53,12 +54,17 @@ class Tray(NamedTuple):
         return self.layer.fusion.like_target * self.apart
 
     @property
+    def batch(self) -> int:
+        return QUEUED_BATCH if self.queued else BATCH
+
+    @property
     def queue_depth(self) -> int:
-        return min(QUEUED_BATCHES, ceil_div(self.own_rows, BATCH)) if self.queued else 0
+        """Counts its batches."""
+        return ceil_div(min(QUEUED_ROWS, self.own_rows), self.batch) if self.queued else 0
 
     @property
     def queue_vectors(self) -> int:
-        return CREW * BATCH * self.queued * self.queue_depth
+        return CREW * self.batch * self.queued * self.queue_depth
 
     @property
     def vectors(self) -> int:
@@ -67,9 +73,9 @@ class Tray(NamedTuple):
         return head + max(rows * self.columns * self.layer.itemsize // 16, TOTALS_VECTORS)
 
     def clocks(self, r: Rates) -> float:
-        """Estimates the walk over it. A queue hides the loads best where it holds the whole of the next tray."""
+        """Estimates the walk over it. A queue hides the loads best where one tray just fills it."""
         fusion, rows = self.layer.fusion, self.own_rows
         each = r.tray_value + fusion.instructions + r.tray_stream * fusion.streams + r.tray_word * fusion.partial_words
-        hidden = self.queue_depth if self.queue_depth > 1 and self.queued == fusion.streams else 0
-        waits = ceil_div(rows, BATCH) - hidden if fusion.streams else 0
+        hidden = QUEUED_ROWS if rows > BATCH and self.queued == fusion.streams else 0
+        waits = ceil_div(rows - hidden, BATCH) if fusion.streams else 0
         return rows * 16 // self.layer.itemsize * each * r.tray_issue + waits * r.tray_wait
