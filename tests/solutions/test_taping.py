@@ -1,6 +1,9 @@
 """After a few calls, a pass is played from one tape, and does what it did before."""
 
 import copy
+import inspect
+import types
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -142,7 +145,10 @@ def test_a_pass_that_reads_a_value_is_not_played(device, passes):
     assert refusals == [1]
 
 
-def test_code_of_inductor_that_is_not_understood_leaves_each_block_its_own_tape(device, passes, monkeypatch):
-    monkeypatch.setattr(taping, "_is_understood", lambda code: False)
+@pytest.mark.parametrize("source", [OSError(), ["def call(self, args): torch.cuda.synchronize()"]])
+def test_generated_code_that_is_lost_or_not_understood_leaves_each_block_its_tape(device, passes, source, monkeypatch):
+    reader = types.SimpleNamespace(ismethod=inspect.ismethod, getsource=Mock(side_effect=source))
+    monkeypatch.setattr(taping, "inspect", reader)
+    monkeypatch.setattr(taping, "_is_understood", taping._is_understood.__wrapped__)
     assert FUSED in compare(lambda net, x: net.block(x).flip(1), device, calls=CALLS)
     assert [each.runs for each in passes] == [CALLS] and all(each.replays for each in fused.BLOCKS.values())

@@ -1,4 +1,4 @@
-"""Plays a whole compiled pass from one tape, which halves the host's share of a step.
+"""Plays a whole compiled pass from one tape, so that the host runs little Python between its launches.
 
 A call whose layouts and numbers have come before is recorded as it runs. A tape makes the same allocations and the same
 launches in the same order, so it is no CUDA graph: it keeps no memory, and takes tensors wherever they lie.
@@ -112,7 +112,10 @@ class _Recorder(recording.Recorder):
 
 @functools.cache
 def _is_understood(code: types.CodeType) -> bool:
-    tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
+    except OSError:  # Inductor's cache has been cleared.
+        return False
     return all(UNDERSTOOD.fullmatch(ast.unparse(node.func)) for node in ast.walk(tree) if isinstance(node, ast.Call))
 
 
