@@ -19,7 +19,7 @@ from solutions.kernels.dense.staged import trays
 from solutions.ops import fused
 from tests.solutions.gradients import check_step
 from tests.solutions.oracle import DTYPES, arrange, seeds
-from tests.solutions.small_models import assert_alike, layers_in_report
+from tests.solutions.small_models import assert_alike, layers_in_report, traits
 from tests.solutions.test_chains import Block, Function, Operand, check
 
 WALK = "became elementwise/walk.cu"
@@ -164,6 +164,21 @@ def test_the_kernel_that_joins_a_norms_totals_makes_its_vectors(device, norm, dt
     forward, backward = (each.block.finish for each in blocks if each.block.last.totals)
     assert "rsqrt" in {step.operation for step in forward.steps} and len(backward.outputs) >= 2
     assert len(forward.operands) == 1 + 2 * norm.track_running_stats
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda mean, bias: (mean > 0, (mean * bias).t(), mean.t().contiguous()),
+        lambda mean, bias: ((own := mean.exp()), own.view(-1), own.clone()),
+    ],
+    ids=["types and layouts", "shared memory"],
+)
+def test_what_a_finish_returns_is_as_in_eager_pytorch(device, function):
+    plain = Block(lambda layer, x: function(layer(x).exp().mean((2, 3)), layer.bias), nn.Conv2d(8, 8, 1)).to(device)
+    found, expected = solutions.fuse(copy.deepcopy(plain))(x := torch.randn(2, 8, 6, 8, device=device)), plain(x)
+    torch.testing.assert_close(found, expected, rtol=1e-2, atol=1e-2, check_stride=True)
+    assert traits(found) == traits(expected) and any(each.block.finish.outputs for each in fused.BLOCKS.values())
 
 
 def test_a_finish_waits_for_nothing_that_needs_its_own_block(device):

@@ -14,6 +14,7 @@ from torch import fx
 
 from solutions.graph.canonical.norms import JOINED, LEAST_JOINED
 from solutions.graph.nodes.editing import aten, base_of, tidy_all, value_of
+from solutions.ops.fused import FUSED
 from solutions.runtime import torch_private
 
 Boxed = Callable[[list[Any]], Any]  # It takes a list of its inputs, which it may clear.
@@ -35,7 +36,8 @@ def _hoist_joins(graph: fx.Graph, places: dict[fx.Node, int]) -> list[list[int]]
 def _is_update(write: Any) -> bool:
     """Says whether the node gives a vector or a number a value that nothing else reads, as running statistics get."""
     old, new = write.args[:2]
-    made = base_of(new).target in (aten.add.Tensor, aten._to_copy.default, operator.getitem) and len(new.users) == 1
+    finished = (base := base_of(new)).target is operator.getitem and base.args[0].target is FUSED
+    made = (finished or new.target in (aten.add.Tensor, aten._to_copy.default)) and len(new.users) == 1
     return old.op == "placeholder" and not write.users and made and value_of(old) == value_of(new)
 
 
