@@ -116,7 +116,8 @@ class Passes:
         self._sharing = Sharing(forward.graph)
         # Whether the host's share of a call is worth work of its own.
         self._is_long = bool(traced.backward) or sum(map(is_convolution, forward.graph.nodes)) >= LEAST_REPLAYED
-        if plays := call.device.type in replaying.DEVICES and self._is_long:
+        plays = call.device.type in replaying.DEVICES and self._is_long
+        if plays and not options.get(CUDA_GRAPHS):
             native.start()
         plans = self._rewrite(modules)
         if misleads := not traced.backward and strided.misleads_inductor(forward.graph):
