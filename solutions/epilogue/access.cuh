@@ -5,7 +5,14 @@
 
 enum Pitch { kNone, kUnit, kAny };
 
-// The compiler may share and move these loads, because nothing writes to an operand while the kernel runs.
+// The assembler may repeat a load through the read-only cache at any time, so a kernel that works in place has none.
+#ifdef KG_IN_PLACE
+#define KG_LOAD "ld.global"
+#else
+#define KG_LOAD "ld.global.nc"
+#endif
+
+// The compiler may share and move these loads. Nothing writes to an operand, except a store that needs its values.
 template <class Element, int kCount>
 __device__ __forceinline__ Packed<Element, kCount> load_unchanging(const Element* from) {
 #ifdef KG_EMULATED
@@ -14,13 +21,13 @@ __device__ __forceinline__ Packed<Element, kCount> load_unchanging(const Element
   Packed<Element, kCount> vector;
   uint32_t* w = vector.word;
   if constexpr (vector.kBytes == 16) {
-    asm("ld.global.nc.v4.b32 {%0,%1,%2,%3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from));
+    asm(KG_LOAD ".v4.b32 {%0,%1,%2,%3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from));
   } else if constexpr (vector.kBytes == 8) {
-    asm("ld.global.nc.v2.b32 {%0,%1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
+    asm(KG_LOAD ".v2.b32 {%0,%1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
   } else if constexpr (vector.kBytes == 4) {
-    asm("ld.global.nc.b32 %0, [%1];" : "=r"(w[0]) : "l"(from));
+    asm(KG_LOAD ".b32 %0, [%1];" : "=r"(w[0]) : "l"(from));
   } else {
-    asm("ld.global.nc.u16 %0, [%1];" : "=r"(w[0]) : "l"(from));
+    asm(KG_LOAD ".u16 %0, [%1];" : "=r"(w[0]) : "l"(from));
   }
   return vector;
 #endif

@@ -1,9 +1,10 @@
 """Takes the ATen graphs of one call through their rewrites, builds their kernels, and has Inductor compile the rest."""
 
+import contextlib
 import copy
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -26,11 +27,13 @@ from solutions.graph.splice.grouping import group_small_work
 from solutions.graph.splice.hoisting import Boxed
 from solutions.graph.splice.ranges import Range, open_factors
 from solutions.graph.splice.replaying import replayer
+from solutions.graph.splice.saved import Saved
 from solutions.graph.tracing import Traced
 from solutions.ops import fused, replaying, stand_ins
 from solutions.ops.stand_ins import build_available
 from solutions.replay import native
 from solutions.runtime import Plan, contest, torch_private
+from solutions.runtime.kernel import Builder
 
 CUDA_GRAPHS = "triton.cudagraphs"  # Inductor's option.
 LEAST_REPLAYED = 8  # Convolutions in a call. Fewer repay the build of the C++ that plays tapes only in training.
@@ -50,24 +53,32 @@ class Call(NamedTuple):
     seen: Mapping[Any, Sequence[int]]  # The values that each symbol has had.
 
 
-def rewritten(modules: Sequence[fx.GraphModule], device: torch.device) -> list[rewriting.Rewritten]:
-    """Rewrites the modules' graphs. Where the estimates had to decide, it has the clock do so and starts again."""
+def rewritten(
+    modules: Sequence[fx.GraphModule], device: torch.device, donated: Collection[str] = ()
+) -> list[rewriting.Rewritten]:
+    """Rewrites the modules' graphs. Where the estimates had to decide, it has the clock do so and starts again.
+
+    The kernels of a contest are built while the later layers are planned.
+    """
     originals = [module.graph for module in modules]
     for left in reversed(range(MOST_ROUNDS + 1)):
         for module, original in zip(modules, originals, strict=True):
             module.graph = copy.deepcopy(original)
-        found = [rewriting.rewrite(module.graph, device.type) for module in modules]
-        contests = [each for own in found for each in own.contests]
-        if not (contests and contest.can_time(device)):
-            break
-        if not left:
-            contest.waive(contests)
-            break
-        try:
-            with torch_private.without_dispatch_modes():
-                contest.hold(contests)
-        except (BuildError, ToolchainError):
-            break  # The first call raises it, where Dynamo would wrap it in an error of its own.
+        with contextlib.closing(Builder()) as builder:
+            ahead = builder if left and contest.can_time(device) else None
+            found = [rewriting.rewrite(module.graph, device.type, donated, ahead) for module in modules]
+            contests = [each for own in found for each in own.contests]
+            if not (contests and contest.can_time(device)):
+                break
+            if not left:
+                contest.waive(contests)
+                break
+            try:
+                builder.wait(progress=True)
+                with torch_private.without_dispatch_modes():
+                    contest.hold(contests)
+            except (BuildError, ToolchainError):
+                break  # The first call raises it, where Dynamo would wrap it in an error of its own.
     return found
 
 
@@ -138,7 +149,8 @@ class Passes:
     def _rewrite(self, modules: Sequence[fx.GraphModule]) -> list[Plan]:
         """Our kernels are then built while PyTorch compiles the rest."""
         kind, traced = self.call.device.type, [each.graph for each in modules]
-        found = rewritten(modules, self.call.device)
+        found = rewritten(modules, self.call.device, self._sharing.alone)
+        self._saved = Saved(traced[0], traced[-1], found[-1].overwritten)
         self._sharing.drop_views(modules[0].graph)
         self._tokens = effects.drop_tokens(modules[0].graph)
         parameters = parameters_of(traced, torch_private.real_inputs(self.call.graph))
@@ -184,4 +196,4 @@ class Passes:
         """As in eager PyTorch, it goes by the setting of TF32 that holds now."""
         if self._as_traced and torch_private.tf32_allowed() != self.tf32:
             return self._as_traced.forward(*values)
-        return self._runs[1](values)
+        return self._runs[1](self._saved.ready(values))

@@ -20,6 +20,7 @@ from solutions.graph.capture import meetings
 from solutions.graph.choice import alternatives, ranking, timing
 from solutions.graph.choice.elementwise import choose as choose_pass
 from solutions.graph.choice.elementwise import choose_resampling
+from solutions.graph.choice.overwriting import overwrites
 from solutions.graph.nodes import pools
 from solutions.graph.nodes.editing import (
     Editor,
@@ -38,15 +39,19 @@ from solutions.graph.nodes.values import fake_of
 from solutions.graph.notes import describe, input_label, label_of, left_to_pytorch
 from solutions.graph.report import Note
 from solutions.graph.splice import splicing
+from solutions.graph.splice.buffers import OVERWRITE
+from solutions.ops.block import Block
 from solutions.ops.concatenation import PART
+from solutions.ops.elementwise import InPlace
 from solutions.ops.families import FAMILIES
-from solutions.ops.fused import BLOCKS, FUSED
+from solutions.ops.fused import BLOCKS, FUSED, register
 from solutions.ops.max_pooling import POOLING
 from solutions.ops.operator import layer_of
 from solutions.ops.repertoire import Repertoire
 from solutions.ops.resampling import RESAMPLE
 from solutions.runtime import Plan, contest, planner, selection, torch_private
 from solutions.runtime.contest import Contest
+from solutions.runtime.kernel import Builder, Kernel
 
 EXPLAIN = "KERNELGAUGE_EXPLAIN"
 MEASURING = ", for the statistics"
@@ -58,12 +63,13 @@ class Rewritten(NamedTuple):
     plans: list[Plan]
     blocks: list[Repertoire]
     verdicts: list[tuple[Note, timing.Verdict]]
+    overwritten: list[str]  # The names of the inputs that it writes over.
+    ahead: Builder | None
 
     @property
     def contests(self) -> list[Contest]:
         """Lists those that have yet to be held."""
-        undecided = (each.contest for _, each in self.verdicts if not each.winner and len(each.contest.entrants) > 1)
-        return [each for each in undecided if each.times() is None]
+        return [each.contest for _, each in self.verdicts if each.is_open]
 
 
 def _convolution(node: Any, found: Rewritten, role: str) -> None:
@@ -105,7 +111,10 @@ def _fuse(node: Any, found: Rewritten, title: Note, purpose: str = "") -> None:
 
 
 def _settle(node: fx.Node, options: list[ranking.Option], found: Rewritten, title: Note) -> None:
-    if chosen := (verdict := timing.verdict_on(node, options)).option:
+    verdict = timing.verdict_on(node, options)
+    if found.ahead and verdict.is_open:
+        found.ahead.add(map(Kernel, verdict.timed_plans()))
+    if chosen := verdict.option:
         plans = filled(chosen.candidate.block).plans(chosen.choice)
         text = f"{title.text}: {describe(chosen.candidate, plans)}"
         found.notes.append(title._replace(text=text, is_ours=True, saved_seconds=verdict.saved_seconds()))
@@ -117,7 +126,7 @@ def _settle(node: fx.Node, options: list[ranking.Option], found: Rewritten, titl
     found.verdicts.append((found.notes[-1], verdict))
 
 
-def _linear(node: fx.Node, found: Rewritten) -> None:
+def _linear(node: fx.Node, found: Rewritten, is_gradient: bool) -> None:
     """It runs our kernel only where the clock has found that quicker, which takes a chain."""
     try:
         node = linear.as_convolution(node)
@@ -125,8 +134,8 @@ def _linear(node: fx.Node, found: Rewritten) -> None:
         return
     with contextlib.suppress(Refused):
         if next(candidates(node)).block.instructions:
-            title, options = Note(None, f"{input_label(node)}, as a linear layer"), ranking.options(node)
-            _settle(node, options, found, title)
+            title = Note(None, f"{input_label(node)}, as a linear layer" + "'s gradient" * is_gradient)
+            _settle(node, ranking.options(node), found, title)
     if not torch_private.is_erased(node):
         linear.give_back(node)
 
@@ -212,16 +221,31 @@ def _passes(graph: fx.Graph, found: Rewritten, device_type: str) -> None:
                 tidy(graph)
 
 
+def _exchange(call: Any, new: Block, found: Rewritten) -> str:
+    """Registers another block for a call, on the same tiling. Returns its name."""
+    old = BLOCKS[call.args[-1]]
+    choice = old.choice(block := filled(new), device := value_of(call)[0].device, may_build=True)
+    former = old.choice(filled(old.block), device, may_build=True)
+    assert choice and former, "the tiling that took the one takes the other"
+    for plan in filled(old.block).plans(former):
+        with contextlib.suppress(ValueError):
+            found.plans.remove(plan)
+    found.plans.extend(block.plans(choice))
+    found.blocks[found.blocks.index(old)] = BLOCKS[name := register(new, planner.pick_of(choice))]
+    return name
+
+
 def _finish(call: Any, found: Rewritten) -> None:
     """Has the kernel that joins a block's totals take the small steps that follow them."""
-    candidate, old = finishing.candidate(call), BLOCKS[call.args[-1]]
-    block = filled(candidate.block)
-    choice = old.choice(block, value_of(call)[0].device, may_build=True)
-    assert choice, "a finish changes nothing of the block's own kernel"
-    if (needless := filled(old.block).plans(choice)[-1]) in found.plans:
-        found.plans.remove(needless)
-    found.plans.append(block.plans(choice)[-1])
-    found.blocks[found.blocks.index(old)] = splicing.splice_finished(call, candidate, planner.pick_of(choice))
+    candidate = finishing.candidate(call)
+    splicing.splice_finished(call, candidate, _exchange(call, candidate.block, found))
+
+
+def _work_in_place(graph: fx.Graph, found: Rewritten, donated: Collection[str]) -> None:
+    for call, (result, operand, owner) in overwrites(graph, donated).items():
+        call.update_arg(len(call.args) - 1, _exchange(call, InPlace(*finishing.block_of(call)), found))
+        call.meta[OVERWRITE] = result, operand
+        found.overwritten.extend([owner.name] * (owner.op == "placeholder"))
 
 
 def _nested(graph: fx.Graph) -> list[Note]:
@@ -232,28 +256,34 @@ def _nested(graph: fx.Graph) -> list[Note]:
     return [Note(None, f"{input_label(node)}: left to PyTorch (it is inside a branch or a loop)") for node in nodes]
 
 
-def rewrite(graph: fx.Graph, device_type: str) -> Rewritten:
-    """Changes the graph in place. It leaves alone what lies on another type of device."""
-    found = Rewritten([], [], [], [])
+def rewrite(
+    graph: fx.Graph, device_type: str, donated: Collection[str] = (), ahead: Builder | None = None
+) -> Rewritten:
+    """Changes the graph in place. It leaves alone what lies on another type of device.
+
+    `donated` names the inputs that it may write over. `ahead` is given the kernels that are to be timed.
+    """
+    found = Rewritten([], [], [], [], [], ahead)
     simplify(graph)
     convolves = any(map(is_convolution, graph.nodes))
     if gradients := gradients_in(graph):
         _mark_recomputed(graph, gradients)
     elif convolves:
         share_buffers(graph, device_type)
-    kinds = RESAMPLE, *linear.PRODUCTS * (convolves and not gradients)
-    for node in [node for node in graph.nodes if is_convolution(node) or node.target in kinds]:
+    kinds = RESAMPLE, BACKWARD, *linear.PRODUCTS * convolves
+    layers = [node for node in graph.nodes if is_convolution(node) or node.target in kinds]
+    # The weights' gradients come before the inputs', which would otherwise take the sums for the biases.
+    for node in sorted(layers, key=lambda node: (node in gradients, node.target is not BACKWARD and node in gradients)):
         if node.target is RESAMPLE:
             _resampling(node, found, device_type)
-        elif (device := value_of(node).device).type != device_type:
+        elif (device := value_of(node.args[0]).device).type != device_type:
             continue
+        elif node.target is BACKWARD:
+            _backward(node, found)
         elif is_convolution(node):
             _convolution(node, found, OF_INPUT if node in gradients else AGAIN if gradients else "")
         elif dry_run.current or contest.counts_times(device):
-            _linear(node, found)
-    for node in graph.find_nodes(op="call_function", target=BACKWARD):
-        if value_of(node.args[0]).device.type == device_type:
-            _backward(node, found)
+            _linear(node, found, node in gradients)
     rewrite_each(graph, pools.KINDS, lambda node: _pool(node, found, device_type))
     for node in (node for node in graph.nodes if PLANNED in node.meta):
         _note_pool(node, found, *node.meta[PLANNED])
@@ -264,6 +294,7 @@ def rewrite(graph: fx.Graph, device_type: str) -> Rewritten:
         with contextlib.suppress(Refused):
             _finish(call, found)
         tidy(graph)
+    _work_in_place(graph, found, donated)
     found.notes.extend(_nested(graph))
     return found
 

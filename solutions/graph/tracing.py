@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from solutions.geometry import Refused
-from solutions.graph.canonical import decompositions, instances, layouts, masks, padding, pool_gradients
+from solutions.graph.canonical import concatenations, decompositions, instances, layouts, masks, padding, pool_gradients
 from solutions.graph.capture import captured, interpolation, joint, meetings, strided
 from solutions.graph.choice import saving
 from solutions.graph.nodes.editing import aten
@@ -68,6 +68,7 @@ class Traced:
 
     def _arrange_step(self, graph: fx.Graph, free: Collection[fx.Node]) -> None:
         arrange(graph, free)
+        concatenations.share_buffers(graph, self._kind)
         pool_gradients.take_pools(graph, self._kind)
 
     def _partition(self, module: fx.GraphModule, inputs: Any, **facts: Any) -> tuple[fx.GraphModule, ...]:

@@ -133,6 +133,11 @@ class Block(NamedTuple):
         kept = [(self.target, self.dtype)] * (self.last.kept is not None)
         return [*kept, *(each for _, each in self.last.outputs), *([each for _, each in self.finish.outputs] or sums)]
 
+    @property
+    def own_results(self) -> int:
+        """Counts the results that its own kernel finishes. The others come from the kernels that join its totals."""
+        return len(self.results()) - len(self.finish.outputs or self.last.totals)
+
     def alike_totals(self) -> list[list[int]]:
         """Groups the places of the totals that share their launches. Those are of one kind, and along one axis."""
         alike = defaultdict(list)

@@ -11,7 +11,7 @@ import torch
 from solutions.ops import library
 
 
-def _room_for_part(x: torch.Tensor, stride: Sequence[int]) -> torch.Tensor:
+def _room_for_part(x: torch.Tensor, stride: Sequence[int], *_: Any) -> torch.Tensor:
     return x.new_empty_strided(x.shape, stride)
 
 
@@ -25,9 +25,12 @@ def _place(target: torch.Tensor, x: torch.Tensor) -> None:
     target.copy_(x)
 
 
-# A copy of a tensor with the strides of the buffer that it will be a slice of.
+# A copy of a tensor with the strides of the buffer that it will be a slice of. `place` keeps two such copies apart.
 PART = library.define(
-    "part", "(Tensor input, SymInt[] stride) -> Tensor", lambda x, s: _room_for_part(x, s).copy_(x), _room_for_part
+    "part",
+    "(Tensor input, SymInt[] stride, int[] place) -> Tensor",
+    lambda x, stride, _: _room_for_part(x, stride).copy_(x),
+    _room_for_part,
 )
 # Such parts, which lie from `start` on in the buffer of this number. That has `length` elements along `dim`.
 CONCATENATED = library.define(
@@ -36,5 +39,6 @@ CONCATENATED = library.define(
     lambda parts, stride, dim, *_: _room_for_all(parts, stride, dim).copy_(torch.cat(parts, dim)),
     _room_for_all,
 )
+IN_BUFFERS = PART, CONCATENATED
 # PyTorch's compiler could turn a plain write to a slice into a copy of the whole buffer.
 PLACE = library.define("place", "(Tensor(a!) target, Tensor input) -> ()", _place, lambda target, x: None)

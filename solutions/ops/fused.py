@@ -48,7 +48,7 @@ def _words_of(tensors: Iterable[tuple[Layout, torch.dtype]]) -> list[int | None]
 def launcher(block: Block, choice: Choice) -> Call:
     """The operands must be laid out as the block says, and so must the results if it is given them to fill."""
     stores, results, joins, finish = block.last.kept is not None, block.results(), block.joins(choice), block.finish
-    plain, count = stores + len(block.last.outputs), len(block.operands)
+    plain, count = block.own_results, len(block.operands)
     early = count - len(finish.operands)
     partials = {place: (join.partial, torch.float32) for join in joins for place in join.places}
     made = [*results[:plain], *(partials[place] for place in sorted(partials))]

@@ -13,7 +13,7 @@ from solutions.geometry import Layout
 from solutions.ops import resampling, stand_ins
 from solutions.ops.block import Block, Pool, as_rows
 from solutions.ops.elementwise import Elementwise
-from solutions.ops.weight_gradient import WeightGradient
+from solutions.ops.weight_gradient import WeightAndBiasGradient, WeightGradient
 
 REDUCTIONS: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}
 NEUTRAL = {"sum": 0, "max": -math.inf, "min": math.inf}
@@ -92,6 +92,8 @@ def by_pytorch(block: Block, x: Tensor, weight: Tensor, bias: Any, *further: Ten
         chain, steps, size = block.last, _steps(block.last, y, operands), y.flatten(2).shape
         found = [steps[chain.kept].expand(size).reshape(block.target.size)] if chain.kept is not None else []
         found += [steps[step] for step, _ in chain.outputs]
+        if isinstance(block, WeightAndBiasGradient):
+            found.append(weight.sum([0, *range(2, weight.dim())]))
         for step, kind in chain.totals:
             across, dims = chain.is_across(step), (0, 2) if block.joins_samples else (2,)
             found.append(steps[step].mT if across else _words(steps[step].expand(size), kind, dims))

@@ -7,7 +7,7 @@ import hashlib
 import os
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -149,18 +149,33 @@ class Kernel:
             raise RuntimeError(f"{self.plan.name} failed to launch: {error.decode()}")
 
 
-def build_all(kernels: Iterable[Kernel], progress: bool) -> None:
-    """Builds on every core. Each build starts as soon as its kernel is given."""
-    pool, pending, jobs = ThreadPoolExecutor(len(os.sched_getaffinity(0))), [], {}
-    try:
+class Builder:
+    """Builds on every core. Each build starts as soon as its kernel is added, and `close` drops those that have not."""
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+        self._pending: list[Kernel] = []
+        self._jobs: dict[str, Future[Any]] = {}
+
+    def add(self, kernels: Iterable[Kernel]) -> None:
         for kernel in (each for each in kernels if not each.launcher):
-            pending.append(kernel)
+            self._pending.append(kernel)
             # Layers often share a source, and a second builder would only wait for the first.
-            if (source := kernel.plan.source()) not in jobs and hash(source) not in _BUILT:
-                jobs[source] = pool.submit(kernel.build)
-        for job in tqdm(as_completed(jobs.values()), "building kernels", len(jobs), disable=not (progress and jobs)):
+            if (source := kernel.plan.source()) not in self._jobs and hash(source) not in _BUILT:
+                self._jobs[source] = self._pool.submit(kernel.build)
+
+    def wait(self, progress: bool) -> None:
+        jobs = self._jobs.values()
+        for job in tqdm(as_completed(jobs), "building kernels", len(jobs), disable=not (progress and jobs)):
             job.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-    for kernel in pending:
-        kernel.build()
+        for kernel in self._pending:
+            kernel.build()
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+
+def build_all(kernels: Iterable[Kernel], progress: bool) -> None:
+    with contextlib.closing(Builder()) as builder:
+        builder.add(kernels)
+        builder.wait(progress)

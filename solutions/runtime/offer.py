@@ -71,8 +71,9 @@ class Offer:
 
     @property
     def is_usable(self) -> bool:
-        wanted = self.layer.fusion.summing.order
-        return self.fuses and (not wanted or wanted == self.order)
+        fusion = self.layer.fusion
+        ordered = not fusion.summing.order or fusion.summing.order == self.order
+        return self.fuses and ordered and (not fusion.makes_bias or bool(self.made.bias))
 
     @property
     def partials(self) -> int:

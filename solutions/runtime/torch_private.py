@@ -36,6 +36,7 @@ any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
 bits_of_keys = torch._C.DispatchKeySet.raw_repr  # type: ignore[attr-defined]
 keys_of = torch._C._dispatch_keys
 keys_of_thread = torch._C._dispatch_tls_local_include_set
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
 is_profiling = torch._C._autograd._profiler_enabled
 dispatch_modes = torch._C._len_torch_dispatch_stack
 in_functorch = torch._C._are_functorch_transforms_active
@@ -184,7 +185,7 @@ def traced_to_aten(module: Any, examples: Any, take: Any, partition: Any, table:
 
     def compiler(backward: bool) -> Any:
         def compile_(traced: Any, _: Any) -> Any:
-            # We write over nothing that was saved, so a caller may keep the graph for a second backward pass.
+            # With these, torch would refuse to keep the graph. We then copy what we would write over.
             (torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs or []).clear()  # type: ignore[union-attr]
             (function := take(traced, backward))._boxed_call = True
             return function

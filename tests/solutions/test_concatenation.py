@@ -1,5 +1,6 @@
 """The kernels that make the parts of a concatenation write them into its result."""
 
+import copy
 import functools
 import random
 
@@ -9,9 +10,11 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import solutions
 from solutions.graph import building, compiling
-from tests.solutions.gradients import check_step
+from tests.solutions.gradients import check_step, step
 from tests.solutions.oracle import DTYPES, arrange, seeds
+from tests.solutions.small_models import assert_alike
 from tests.solutions.test_chains import Block, check
 from tests.solutions.test_padding import left_of
 
@@ -102,6 +105,37 @@ def test_a_training_step_gets_its_gradients(device, fusing):
     model = dense_block(functools.partial(dense, activation=F.silu))
     report = check_step(model, torch.randn(2, 16, 8, 8), device, torch.bfloat16, "last", autocast=True)
     assert "cat became" in report
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_training_step_saves_slices_of_the_buffer_even_through_a_hook(device, fusing, compiles, monkeypatch):
+    def function(first, norm, second, last, x):
+        seen = [F.max_pool2d(first(x), 2)]
+        seen.append(second(F.silu(norm(torch.cat(seen * 2, 1)))).tanh())
+        return last(torch.cat([seen[0], *seen], 1))
+
+    def keep(tensor):
+        saved.extend([tensor] * (tensor.shape[::2] == (2, 8)))
+        return tensor.clone()
+
+    monkeypatch.setattr(compiling, "COMPILED", ("cuda", "cpu")[: 1 + compiles])
+    model, x, saved = Block(function, conv(16), nn.GroupNorm(2, 32), conv(32), conv(48)), torch.randn(2, 16, 16, 16), []
+    check_step(model, x, device, torch.bfloat16, "last")
+    x = arrange(x.to(device, torch.bfloat16), "last")
+    with torch.enable_grad():
+        expected = step(model, x)
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            torch.testing.assert_close(step(model, x), expected, rtol=0, atol=0)
+    slices = [each for each in saved if each.stride(3) == 48]
+    assert {each.shape[1] for each in slices} == {16, 32, 48}
+    assert len({each.untyped_storage().data_ptr() for each in slices}) == 1
+
+
+def test_a_returned_concatenation_may_be_written_to_before_the_backward_pass(device, fusing):
+    plain = Block(lambda a, b, x: torch.cat([y := a(x).tanh(), b(y).tanh()], 1), conv(16), conv(16)).to(device)
+    model, x = solutions.fuse(copy.deepcopy(plain)), arrange(torch.randn(2, 16, 8, 8, device=device), "last")
+    with torch.enable_grad():
+        assert_alike(*(torch.autograd.grad(each(x).mul_(2).sum(), [*each.parameters()]) for each in (model, plain)))
 
 
 def test_an_open_size_needs_no_further_graph(device, fusing):

@@ -237,6 +237,14 @@ def test_a_relu_behind_a_norm_takes_its_mask_from_what_the_norm_has_saved(device
     assert fusion.streams == 1 and fusion.joins_samples
 
 
+def test_a_result_that_is_also_saved_is_stored_once(device, bare):
+    model = Block(lambda layer, norm, x: (norm(layer(x)) + x).relu(), nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8))
+    with torch.enable_grad():
+        check_step(model, torch.randn(2, 8, 6, 8), device, torch.bfloat16, "last")
+    chains = [each.block.first for each in fused.BLOCKS.values()]
+    assert {len(each.outputs) for each in chains if any(step.operation == "maximum" for step in each.steps)} == {1}
+
+
 def test_a_result_of_a_pass_may_be_written_to_before_the_backward_pass(device, bare):
     plain = Block(lambda layer, x: layer(x) * layer.bias[:, None, None], nn.Conv2d(8, 8, 1)).to(device)
     model, x = solutions.fuse(copy.deepcopy(plain)), torch.randn(2, 8, 6, 8, device=device)

@@ -55,6 +55,17 @@ def test_the_report_shows_each_layers_three_passes(device):
     assert solutions.report(model).startswith("2 of 2 convolutions and 4 of their 4 backward passes run our kernels.")
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [nn.Conv1d(16, 24, 3), nn.ConvTranspose2d(16, 8, 2, 2), nn.Conv2d(16, 16, 3, groups=16), nn.Conv3d(16, 16, 1)],
+    ids=["dense", "transposed", "depthwise", "pointwise"],
+)
+def test_the_kernel_for_the_weights_makes_the_gradient_of_the_bias(device, layer):
+    x = torch.randn(2, 16, *{3: [64], 4: [8, 16], 5: [2, 4, 8]}[layer.weight.dim()])
+    report = check_step(nn.Sequential(copy.deepcopy(layer), nn.Tanh()), x, device, torch.bfloat16, "last")
+    assert "convolution_backward, sum became" in report and "totals.cu" not in report
+
+
 def saved_images(model, x):
     """Counts the tensors of the input's size and type that a call keeps for its backward pass."""
     saved = set()
@@ -235,14 +246,14 @@ def test_both_passes_play_tapes(device, launches, monkeypatch):
 def test_no_chain_stores_a_mask(device):
     model = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 8, 3, padding=1), nn.ReLU())
     report = check_step(model, image("cpu"), device)
-    assert ", le" not in report and "convolution, where, sum became" in report
+    assert ", le" not in report and "convolution, where became" in report
 
 
 def test_an_accelerated_model_can_be_fused_for_training(device, launches):
     model = nn.Sequential(nn.Conv2d(8, 8, 1, 2), nn.Tanh(), *unit())
     fused, plain = both(model, device)
     assert_steps_alike(solutions.accelerate(fused), plain, image(device))
-    assert all(words in solutions.report(fused) for words in ("compile: ours", "convolution_backward became"))
+    assert all(words in solutions.report(fused) for words in ("compile: ours", "convolution_backward, sum became"))
 
 
 @pytest.mark.usefixtures("recomputing")

@@ -63,6 +63,7 @@ class Candidate(NamedTuple):
     region: Region  # The last.
     nodes: list[fx.Node]  # All that it takes the place of.
     left: dict[fx.Node, str]
+    bias_gradient: fx.Node | None = None  # The sum that the block's last result takes the place of.
 
 
 def is_convolution(node: fx.Node) -> bool:

@@ -25,7 +25,7 @@ from solutions.graph.candidates.regions import (
     Stored,
     constant_of,
 )
-from solutions.graph.nodes.editing import RESHAPES, VIEWS, Editor, Refused, aten, kind_of, layout_of, value_of
+from solutions.graph.nodes.editing import ALIASES, RESHAPES, VIEWS, Editor, Refused, aten, kind_of, layout_of, value_of
 from solutions.graph.nodes.grid import Grid
 from solutions.graph.nodes.lowering import LOWERINGS
 from solutions.graph.nodes.passes import BACKWARD
@@ -49,7 +49,8 @@ def reads_memory(node: fx.Node) -> bool:
 
 
 def _is_read(node: fx.Node) -> bool:
-    return any(_is_read(user) if kind_of(user) in (*VIEWS, aten.slice) else reads_memory(user) for user in node.users)
+    views = *VIEWS, *ALIASES, aten.slice
+    return any(_is_read(user) if kind_of(user) in views else reads_memory(user) for user in node.users)
 
 
 def _is_total(node: fx.Node) -> bool:
@@ -70,7 +71,7 @@ def sink_values(node: Any, stored: Collection[fx.Node]) -> Any:
     """Returns the node whose values a sink takes, or None if this is no sink. The `stored` nodes are sinks too."""
     if _is_total(node):
         return node.args[0]
-    computed = _is_step(node) and kind_of(node) not in RESHAPES and value_of(node).dtype in FLOATS
+    computed = _is_step(node) and kind_of(node) not in (*RESHAPES, *ALIASES) and value_of(node).dtype in FLOATS
     return node if computed and (node in stored or _is_read(node)) else None
 
 

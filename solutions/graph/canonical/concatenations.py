@@ -18,6 +18,7 @@ from solutions.graph.canonical.layouts import is_indifferent
 from solutions.graph.capture.meetings import sources_of
 from solutions.graph.nodes import pools
 from solutions.graph.nodes.editing import (
+    POLICY,
     RESHAPES,
     Editor,
     arguments_of,
@@ -29,8 +30,9 @@ from solutions.graph.nodes.editing import (
     value_of,
 )
 from solutions.graph.nodes.lowering import LOWERINGS
+from solutions.graph.nodes.passes import gradients_in
 from solutions.graph.nodes.rounding import HALVES, IDENTITIES
-from solutions.graph.nodes.slices import STRIDED, owner_of
+from solutions.graph.nodes.slices import STRIDED, is_exposed, owner_of
 from solutions.ops.concatenation import CONCATENATED, PART
 from solutions.ops.resampling import RESAMPLE
 
@@ -85,7 +87,7 @@ def _takes_a_slice(user: fx.Node) -> bool:
 
 def _layouts_of(node: fx.Node) -> list[Layout]:
     values = value if isinstance(value := value_of(node), list) else [value]
-    return [Layout(each.shape, each.strides) for each in values]
+    return [Layout(each.shape, each.strides) for each in values if each]
 
 
 def _traces_alike(node: fx.Node) -> bool:
@@ -139,20 +141,20 @@ def _buffers(graph: fx.Graph, device_type: str) -> list[Buffer]:
     return found
 
 
-def _parts(buffer: Buffer, written: set[fx.Node]) -> Iterator[fx.Node]:
+def _parts(buffer: Buffer, number: int, written: set[fx.Node]) -> Iterator[fx.Node]:
     """A part that must be copied is copied when it is first needed."""
     strides = list(value_of(buffer.whole).strides)
     for place, leaf in enumerate(buffer.leaves):
         first = min(cat for cat, run in buffer.members.items() if place in run)
         own = leaf in written and buffer.leaves.index(leaf) == place
         users = [user for user in leaf.users if own and user not in buffer.members and _takes_a_slice(user)]
-        part = Editor(leaf.next if own else first).call(PART, leaf, strides)
+        part = Editor(leaf.next if own else first).call(PART, leaf, strides, [number, place])
         _redirect(leaf, part, users)
         yield part
 
 
 def _share(buffer: Buffer, number: int, written: set[fx.Node]) -> None:
-    parts, dim, whole = list(_parts(buffer, written)), _dim_of(buffer.whole), value_of(buffer.whole)
+    parts, dim, whole = list(_parts(buffer, number, written)), _dim_of(buffer.whole), value_of(buffer.whole)
     starts = [0, *itertools.accumulate(value_of(part).shape[dim] for part in parts)]
     for cat, run in buffer.members.items():
         where = list(whole.strides), dim, number, starts[run.start], starts[-1]
@@ -160,12 +162,25 @@ def _share(buffer: Buffer, number: int, written: set[fx.Node]) -> None:
         _redirect(cat, new, [user for user in cat.users if user not in buffer.members])
 
 
+def _can_be_saved(buffer: Buffer, gradients: Collection[fx.Node]) -> bool:
+    """Says whether a forward pass can keep slices of the buffer. A caller might write to one that is returned."""
+    apart = any(node in gradients or POLICY in node.meta for node in (*buffer.leaves, *buffer.members))
+    return not (apart or is_exposed(buffer.whole) or factors_in(layout_of(buffer.whole)))
+
+
 def share_buffers(graph: fx.Graph, device_type: str) -> None:
-    """A concatenation stays with PyTorch if more would be copied than is saved, or stored only to be copied."""
+    """A concatenation stays with PyTorch if more would be copied than is saved, or stored only to be copied.
+
+    If the joint graph of a training step gets buffers, both passes read them, and the forward pass gets no others.
+    """
+    if graph.find_nodes(op="call_function", target=CONCATENATED):
+        return
     # What `as_strided` may come to read must keep its offset.
     read = (node.all_input_nodes[0] for node in graph.nodes if kind_of(node) in STRIDED)
     addressed = {each for node in read for each in sources_of(node)}
     buffers = [each for each in _buffers(graph, device_type) if addressed.isdisjoint([*each.leaves, *each.members])]
+    if gradients := gradients_in(graph):
+        buffers = [each for each in buffers if _can_be_saved(each, gradients)]
     if not buffers:
         return
     (made, stored), placed = _computed_by_us(graph), set[fx.Node]()

@@ -5,7 +5,7 @@ from typing import Any
 from torch import fx
 
 from solutions.graph.capture import meetings
-from solutions.graph.nodes.editing import aten, kind_of, value_of
+from solutions.graph.nodes.editing import ALIASES, aten, kind_of, value_of
 from solutions.graph.nodes.rounding import MOMENTS, origin_of
 from solutions.graph.nodes.values import Value
 
@@ -21,9 +21,7 @@ def mask_by_inputs(joint: fx.Graph) -> None:
     """PyTorch compares the result with zero, and the input compares alike."""
     for node in (node for node in joint.nodes if node.target in (aten.le.Scalar, aten.gt.Scalar) and node.args[1] == 0):
         relu: Any = node.args[0]
-        while kind_of(relu) in (aten.detach, aten.alias) or (
-            kind_of(relu) is aten._to_copy and origin_of(relu) is not relu
-        ):
+        while kind_of(relu) in ALIASES or (kind_of(relu) is aten._to_copy and origin_of(relu) is not relu):
             relu = relu.args[0]
         keeps_sign = kind_of(relu) in (aten.relu, aten.leaky_relu) and all(
             isinstance(slope, int | float) and slope >= 0 for slope in relu.args[1:]

@@ -16,6 +16,7 @@ from solutions.geometry import Layer, dense, factors_in, filled
 from solutions.graph.capture import captured, meetings
 from solutions.graph.nodes import pools
 from solutions.graph.nodes.editing import (
+    ALIASES,
     Editor,
     Refused,
     aten,
@@ -74,7 +75,7 @@ def _average(node: Any, device_type: str) -> None:
 
 def _readers(node: fx.Node) -> list[fx.Node]:
     """Looks through the aliases that autograd makes of what it saves."""
-    passed = (_readers(user) if kind_of(user) in (aten.detach, aten.alias) else [user] for user in node.users)
+    passed = (_readers(user) if kind_of(user) in ALIASES else [user] for user in node.users)
     return [each for own in passed for each in own]
 
 

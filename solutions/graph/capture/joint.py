@@ -14,6 +14,7 @@ from solutions.graph.nodes.passes import gradients_in
 from solutions.graph.nodes.rounding import HALVES, is_new_layout
 from solutions.graph.nodes.slices import owner_of
 from solutions.graph.nodes.values import is_number
+from solutions.ops.concatenation import IN_BUFFERS
 from solutions.runtime import torch_private
 
 SMALL = 16  # An operand is, if the result is this many times as large.
@@ -68,10 +69,13 @@ def _save_statistics_unrounded(graph: fx.Graph, gradients: set[fx.Node], forward
 
 
 def _save_what_costs_nothing(graph: fx.Graph, part: fx.Graph) -> None:
-    """Saves a convolution's output in the layout that it is stored in, a ReLU that is returned, and a norm's scale."""
+    """Saves a convolution's output in the layout that it is stored in, a ReLU that is returned, and a norm's scale.
+
+    The slices of a concatenation's buffer are saved too.
+    """
     forward, returned = ({node.name for node in each} for each in (part.nodes, part.output_node().all_input_nodes))
     for node in graph.nodes:
-        if is_new_layout(node) or (kind_of(node) is aten.relu and node.name in returned):
+        if is_new_layout(node) or node.target in IN_BUFFERS or (kind_of(node) is aten.relu and node.name in returned):
             node.meta.setdefault(POLICY, CheckpointPolicy.MUST_SAVE)
     for node in (node for node in graph.nodes if kind_of(node) in LOWERINGS and node.name in forward):
         for each in map(owner_of, node.all_input_nodes):

@@ -15,6 +15,7 @@ from torch import fx
 
 from solutions.graph.nodes.editing import aten, tidy_all
 from solutions.graph.nodes.slices import owner_of
+from solutions.ops.concatenation import IN_BUFFERS
 from solutions.runtime import torch_private
 
 Steps = list[tuple[Any, tuple[Any, ...], dict[str, Any]]]  # Each is a view's operator, with its other arguments.
@@ -38,9 +39,12 @@ def _steps(node: Any, owner: fx.Node, results: list[Any]) -> Steps:
 
 
 def _is_new(owner: Any) -> bool:
-    """Says whether the node is a dense tensor that the graph has made. A write returns the input that it changes."""
+    """Says whether the node is a dense tensor that the graph has made. A write returns the input that it changes.
+
+    Only a backward pass is given the slices of a concatenation's buffer, which are meant to share it.
+    """
     dense = torch.is_tensor(value := owner.meta.get("val")) and value.layout == torch.strided
-    return dense and owner.op == "call_function" and owner.target is not aten.copy_.default
+    return dense and owner.op == "call_function" and owner.target not in (aten.copy_.default, *IN_BUFFERS)
 
 
 class Sharing:
@@ -56,6 +60,7 @@ class Sharing:
                 groups[owner].append(place)
         self.views: dict[int, tuple[int, Steps]] = {}  # By its place: that of a result's owner, and the way from there.
         self.apart = [places[0] for places in groups.values() if len(places) == 1]
+        self.alone = {results[place].name for place in self.apart}  # A backward pass knows them by these names.
         for owner, places in groups.items():
             if len(places) > 1:
                 self.apart.append(len(results))

@@ -15,12 +15,14 @@ from solutions.graph.candidates.blocks import Candidate, bare_block, candidates,
 from solutions.graph.candidates.linear import LINEAR
 from solutions.graph.candidates.prologue import Prologue, prologue_of
 from solutions.graph.candidates.regions import MOMENTS
+from solutions.graph.capture import meetings
 from solutions.graph.nodes.editing import Refused, kind_of, layout_of, value_of
 from solutions.graph.nodes.padding import input_of, padding_of, pads_space
 from solutions.graph.nodes.passes import BACKWARD
 from solutions.graph.nodes.pools import REDUCTIONS
 from solutions.ops.block import Block
 from solutions.ops.families import FAMILIES
+from solutions.ops.weight_gradient import WeightAndBiasGradient
 from solutions.runtime import Copy, planner
 from solutions.runtime.plan import C_TYPES
 
@@ -126,11 +128,19 @@ def _overlaps(block: Block) -> bool:
     return any(each.size > each.stride for each in (block.pool.windows if block.pool else ()))
 
 
+def _summed_bytes(total: Any) -> int:
+    """Counts what a bias's gradient reads by itself. A norm's gradient is a pass, which can take that sum with it."""
+    sources = meetings.sources_of(dy := total.args[0])
+    return 0 if any(map(meetings.is_average, sources)) else value_of(dy).nbytes
+
+
 def _passes(block: Block, whole: Candidate, layer: Layer) -> tuple[int, ...]:
     """Counts the bytes of the passes before and after the block, which `whole` would spare."""
     found = []
     if block.prologue != whole.block.prologue:
         found.append(2 * layer.source.elements * layer.itemsize)
+    if whole.bias_gradient and not isinstance(block, WeightAndBiasGradient):
+        found.append(_summed_bytes(whole.bias_gradient))
     if _after(block) != _after(whole.block) and not _only_rearranges(whole):
         unread = filled(tuple((Counter(_after(whole.block).operands) - Counter(_after(block).operands)).elements()))
         written = 0 if _only_totals(whole.block) else _stored_bytes(whole.block)

@@ -9,14 +9,14 @@ import torch
 
 from solutions.geometry import Fusion, Layout, Summing, dense, example_of, filled
 from solutions.graph.candidates.blocks import summing_of
-from solutions.graph.candidates.linear import LINEAR
+from solutions.graph.candidates.linear import LINEAR, is_transposed
 from solutions.graph.choice import ranking
 from solutions.graph.choice.ranking import Option
 from solutions.graph.nodes.editing import aten, layout_of, name_of, value_of
 from solutions.graph.nodes.padding import padding_of
 from solutions.graph.nodes.passes import BACKWARD, RECOMPUTED
 from solutions.ops import fused
-from solutions.runtime import clock, selection
+from solutions.runtime import Plan, clock, selection
 from solutions.runtime.contest import PYTORCH, Contest, Trial
 
 MOST_RIVALS = 3  # Each is a build.
@@ -31,6 +31,14 @@ class Verdict(NamedTuple):
     contest: Contest
     winner: str | None  # It is None where the estimates have decided.
     options: list[Option]
+
+    @property
+    def is_open(self) -> bool:
+        """Says whether its contest has yet to be held."""
+        return not self.winner and len(self.contest.entrants) > 1 and self.contest.times() is None
+
+    def timed_plans(self) -> list[Plan]:
+        return [plan for each in _shortlist(self.options) for plan in filled(each.candidate.block).plans(each.choice)]
 
     def seconds(self) -> dict[str, float]:
         return {name: cost.device for name, cost in (self.contest.times() or {}).items()}
@@ -82,14 +90,15 @@ def _theirs(node: Any, tensor_cores: bool) -> Trial:
 def _cublas(node: Any) -> Trial:
     """It adds the bias itself."""
     own, has_bias = value_of(node), node.args[2] is not None
-    made, taken = value_of(node.args[1]).shape[:2]
-    sizes = [(example_of(own.numel()) // made, taken), (made, taken), (1, made)][: 2 + has_bias]
+    made, taken, transposed = own.shape[1], value_of(node.args[0]).shape[1], is_transposed(node)
+    sizes = [(example_of(own.numel()) // made, taken), value_of(node.args[1]).shape[:2], (1, made)][: 2 + has_bias]
 
     def prepare() -> Callable[[], object]:
         x, weight, *bias = (clock.sample(dense(size, False), own.dtype, own.device) for size in sizes)
+        weight = weight.T if transposed else weight
         return functools.partial(torch.nn.functional.linear, x, weight, *(each[0] for each in bias))
 
-    return Trial(f"linear {own.dtype} {sizes}", prepare)
+    return Trial(f"linear {own.dtype} {sizes}" + " transposed" * transposed, prepare)
 
 
 def _shortlist(options: list[Option]) -> list[Option]:
@@ -110,7 +119,7 @@ def _shortlist(options: list[Option]) -> list[Option]:
 def _is_wide_and_bare(option: Option) -> bool:
     layer = option.choice.offer.layer
     wide = selection.is_wide(min(layer.source_channels, layer.target_channels), option.layer.source.channels_last)
-    return wide and layer.fusion == Fusion() and layer.tensor_cores
+    return wide and layer.fusion._replace(makes_bias=False) == Fusion() and layer.tensor_cores
 
 
 def verdict_on(node: Any, options: list[Option]) -> Verdict:

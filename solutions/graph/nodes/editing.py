@@ -21,6 +21,7 @@ aten: Any = torch.ops.aten
 RESHAPES = aten.view, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze
 PERMUTATIONS = aten.permute, aten.transpose, aten.t
 VIEWS = *RESHAPES, *PERMUTATIONS
+ALIASES = aten.alias, aten.detach  # Autograd saves a result as one.
 CALLS = "source_fn_stack"  # Under this key, a node names the calls of the model's own code that it was traced from.
 # Under these, it tells PyTorch's partitioner whether it may be worked out again, in which checkpoint, and its pass.
 POLICY, CHECKPOINT, HALF = "recompute", "ac_graph_id", "partitioner_tag"

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from solutions.graph.nodes.editing import VIEWS, aten, kind_of, value_of
+from solutions.graph.nodes.editing import ALIASES, VIEWS, aten, kind_of, value_of
 from solutions.graph.nodes.pools import REDUCTIONS
 from solutions.ops.concatenation import PART
 
-IDENTITIES = aten.clone, aten.alias, aten.detach, aten._to_copy, PART.overloadpacket
+IDENTITIES = aten.clone, *ALIASES, aten._to_copy, PART.overloadpacket
 MOMENTS = aten.var_mean, aten.var
 HALVES = torch.bfloat16, torch.float16
 

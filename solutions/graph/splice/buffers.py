@@ -1,4 +1,4 @@
-"""Makes the buffers that canonical/concatenations.py has planned, and has each block write its parts into them.
+"""Has blocks write where the rewrites have planned: into a concatenation's buffer, or over one of their operands.
 
 The graph then changes tensors, and its order matters. So this comes after all other rewrites.
 """
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
+from solutions.geometry import filled
 from solutions.graph.nodes.editing import Editor, aten, base_of, note_edited, tidy, value_of
 from solutions.graph.nodes.values import Value, fake_of
 from solutions.ops.concatenation import CONCATENATED, PART, PLACE
@@ -15,6 +16,7 @@ from solutions.ops.fused import FUSED, FUSED_INTO
 
 # Inductor's option. Moved past a later write, a reader of a buffer would make it copy that whole buffer.
 IN_ORDER = {"reorder_for_locality": False}
+OVERWRITE = "overwrite"  # Under this key, a call has the places of a result and of the operand that it is written over.
 
 
 class Slot(NamedTuple):
@@ -34,6 +36,26 @@ def _empty(editor: Editor, size: Any, like: Value) -> fx.Node:
     return editor.call(aten.empty_strided.default, list(size), list(like.strides), dtype=like.dtype, device=like.device)
 
 
+def _write_into(call: Any, targets: dict[int, fx.Node]) -> None:
+    """Its other results get tensors of their own."""
+    editor = Editor(call)
+    results = [targets.get(index) or _empty(editor, each.shape, each) for index, each in enumerate(value_of(call))]
+    editor.call(FUSED_INTO, *call.args[:4], results, *call.args[4:])
+    for user in call.users:
+        user.replace_all_uses_with(results[user.args[1]])
+        note_edited(user)
+
+
+def _overwrite(call: Any) -> None:
+    """The operand lies in channels last, whatever the order of its dimensions."""
+    (result, place), editor = call.meta[OVERWRITE], Editor(call)
+    (samples, channels, positions), operand = value_of(call)[result].shape, call.args[3][place]
+    strides = filled(value_of(operand).strides)
+    ordered = editor.permuted(operand, sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
+    rows = editor.call(aten.view.default, ordered, [samples, positions, channels])
+    _write_into(call, {result: editor.permuted(rows, (0, 2, 1))})
+
+
 class _Buffers:
     def __init__(self) -> None:
         self.made: dict[int, fx.Node] = {}
@@ -50,16 +72,9 @@ class _Buffers:
 
     def fill_by_block(self, call: Any, slots: list[Slot]) -> None:
         editor, places = Editor(call), {_result_of(slot.part).args[1]: slot for slot in slots}
-        results = [
-            editor.call(aten.view.default, self.slice(editor, *places[index]), list(each.shape))
-            if index in places
-            else _empty(editor, each.shape, each)
-            for index, each in enumerate(value_of(call))
-        ]
-        editor.call(FUSED_INTO, *call.args[:4], results, *call.args[4:])
-        for user in call.users:
-            user.replace_all_uses_with(results[user.args[1]])
-            note_edited(user)
+        shapes = [list(each.shape) for each in value_of(call)]
+        views = {i: editor.call(aten.view.default, self.slice(editor, *slot), shapes[i]) for i, slot in places.items()}
+        _write_into(call, views)
 
     def fill_by_copy(self, slot: Slot) -> None:
         editor = Editor(slot.part.next)
@@ -96,5 +111,7 @@ def make_buffers(graph: fx.Graph) -> dict[str, Any]:
     for node in concatenations:
         node.replace_all_uses_with(buffers.slice(Editor(node), node, node.args[4], node))
         note_edited(node)
+    for call in (in_place := [node for node in graph.nodes if OVERWRITE in node.meta]):
+        _overwrite(call)
     tidy(graph)
-    return IN_ORDER if concatenations else {}
+    return IN_ORDER if concatenations or in_place else {}

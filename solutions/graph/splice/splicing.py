@@ -10,9 +10,10 @@ from torch import fx
 from solutions.geometry import Size, factors_in
 from solutions.graph.candidates.blocks import Candidate
 from solutions.graph.candidates.regions import Region, Total, correction_of, owners_of, reciprocal_count
-from solutions.graph.nodes.editing import Editor, arguments_of, aten, base_of, kind_of, note_edited, tidy, value_of
+from solutions.graph.nodes.editing import Editor, arguments_of, aten, kind_of, note_edited, tidy, value_of
 from solutions.graph.nodes.grid import POSITION, SAMPLE, scattered
 from solutions.graph.nodes.pools import reduced_dims
+from solutions.graph.nodes.slices import owner_of
 from solutions.ops import fused
 from solutions.ops.repertoire import Repertoire
 from solutions.runtime.planner import Pick
@@ -66,11 +67,11 @@ def _call(editor: Editor, candidate: Candidate, name: str) -> list[fx.Node]:
 
 
 def _replace_stored(editor: Editor, region: Region, groups: list[list[fx.Node]], results: list[fx.Node]) -> None:
-    bases = {node: base_of(node) for node in region.held}
+    owners = {node: owner_of(node) for node in region.held}
     for nodes, result in zip(groups, results, strict=False):
         for node in nodes:
             # A copy that shares the values of another result must still not share its memory.
-            own = result if bases[node] is bases[nodes[0]] else editor.call(aten.clone.default, result)
+            own = result if owners[node] is owners[nodes[0]] else editor.call(aten.clone.default, result)
             editor.replace(node, region.grid.placed(editor, own, region.held[node].probe))
     tidy(editor.place.graph)
 
@@ -82,17 +83,18 @@ def splice(root: fx.Node, candidate: Candidate, pick: Pick) -> Repertoire:
     for node, total in region.totals.items():
         words = results[len(groups) + totals.index(total[:2])]
         _replace_total(editor, node, total, words, candidate.block.joins_samples)
+    if candidate.bias_gradient:
+        editor.replace(candidate.bias_gradient, results[-1])
     _replace_stored(editor, region, groups, results)
     return fused.BLOCKS[name]
 
 
-def splice_finished(call: Any, candidate: Candidate, pick: Pick) -> Repertoire:
-    """Takes the call of a block, and that block with a finish."""
+def splice_finished(call: Any, candidate: Candidate, name: str) -> None:
+    """Takes the call of a block, and that block with a finish and its name."""
     editor, region = Editor(call), candidate.region
-    results = _call(editor, candidate, name := fused.register(candidate.block, pick))
+    results = _call(editor, candidate, name)
     first = len(results) - len(region.results)
     for old in [each for each in call.users if each.args[1] < first]:
         old.replace_all_uses_with(results[old.args[1]])
         note_edited(old)
     _replace_stored(editor, region, list(region.results.values()), results[first:])
-    return fused.BLOCKS[name]

@@ -35,18 +35,28 @@ struct Axis {
     return {low, kLinear ? min(low + 1, inputs - 1) : low, kLinear ? at - low : 0};
   }
 
-  // Calls `add(o, weight)` for each cell that was made from cell `i`. The estimate of the first is only a start.
-  template <class Add>
-  __device__ __forceinline__ void each_reader(int i, Add add) const {
-    int o = min(int(fmaxf((i - kLinear) * inverse, 0)), outputs - 1);
-    while (o > 0 && neighbours(o - 1).high >= i) --o;
-#pragma unroll 1
-    for (; o < outputs; ++o) {
-      const auto [low, high, share] = neighbours(o);
-      if (low > i) break;
-      if (high >= i) add(o, (low == i ? 1 - share : 0) + (high == i ? share : 0));
-    }
+  // Returns the first cell whose `high` or else `low` neighbour is `i` or later. The estimate is only a start.
+  template <bool kHigh>
+  __device__ __forceinline__ int first_from(int i) const {
+    const auto reaches = [&](int o) KG_INLINE { return (kHigh ? neighbours(o).high : neighbours(o).low) >= i; };
+    int o = min(int(fmaxf((i - (kLinear && kHigh)) * inverse, 0)), outputs);
+    while (o > 0 && reaches(o - 1)) --o;
+    while (o < outputs && !reaches(o)) ++o;
+    return o;
   }
+
+  // The share of cell `i` in cell `o`, which was made from it.
+  __device__ __forceinline__ float weight(int o, int i) const {
+    const auto [low, high, share] = neighbours(o);
+    return !kLinear ? 1 : (low == i ? 1 - share : 0) + (high == i ? share : 0);
+  }
+};
+
+// Two cells along one axis. A second one that is not `real` is loaded and left out.
+struct Pair {
+  int cells[2];
+  float weights[2];
+  bool real;
 };
 
 template <int kChannels>
@@ -69,34 +79,64 @@ struct Resampler {
             Divisor(own.w)};
   }
 
-  // Adds `weight` times what the axes from kAxis on make of the source at `from`. With kFirst, `sums` start from that.
+  // Adds `weight` times what the pairs from kAxis on make of the source at `from`. With kFirst, `sums` start from that.
   template <int kAxis, bool kFirst>
-  __device__ __forceinline__ void add(Values& sums, const T* from, const int (&cell)[3], float weight) const {
+  __device__ __forceinline__ void add(Values& sums, const T* from, const Pair (&pairs)[3], float weight = 1,
+                                      bool real = true) const {
     if constexpr (kAxis == 3) {
       Packed<T, kSourceVectors ? kChannels : 1> vector;
       if constexpr (kSourceVectors) vector = load_unchanging<T, kChannels>(from);
 #pragma unroll
       for (int j = 0; j < kChannels; ++j) {
         const float value = kSourceVectors ? element_of<T>(vector.word, j) : widen(from[j * stride_c]);
-        sums[j] = !kFirst ? fmaf(weight, value, sums[j]) : kLinear ? weight * value : value;
+        if (real) sums[j] = !kFirst ? fmaf(weight, value, sums[j]) : kLinear ? weight * value : value;
       }
-    } else if constexpr (kScatters) {
-      axes[kAxis].each_reader(cell[kAxis], [&](int o, float own) KG_INLINE {
-        add<kAxis + 1, false>(sums, from + o * strides[kAxis], cell, weight * own);
-      });
     } else {
-      const auto [low, high, share] = axes[kAxis].neighbours(cell[kAxis]);
-      add<kAxis + 1, kFirst>(sums, from + low * strides[kAxis], cell, weight * (1 - share));
-      if constexpr (kLinear) add<kAxis + 1, false>(sums, from + high * strides[kAxis], cell, weight * share);
+      const Pair& own = pairs[kAxis];
+      add<kAxis + 1, kFirst>(sums, from + own.cells[0] * strides[kAxis], pairs, weight * own.weights[0], real);
+      if constexpr (kLinear || kScatters)
+        add<kAxis + 1, false>(sums, from + own.cells[1] * strides[kAxis], pairs, weight * own.weights[1],
+                              real && own.real);
+    }
+  }
+
+  // Adds the cells that were made from `cell`, two along each axis at a time, so that their loads are under way
+  // together.
+  template <int kAxis>
+  __device__ __forceinline__ void add_readers(Values& sums, const T* from, const int (&cell)[3],
+                                              Pair (&pairs)[3]) const {
+    if constexpr (kAxis == 3) {
+      add<3 - kAxes, false>(sums, from, pairs);
+    } else {
+      const Axis& axis = axes[kAxis];
+      const int i = cell[kAxis], end = axis.first_from<false>(i + 1);
+#pragma unroll 1
+      for (int o = axis.first_from<true>(i); o < end; o += 2) {
+        const int next = min(o + 1, end - 1);
+        pairs[kAxis] = {{o, next}, {axis.weight(o, i), axis.weight(next, i)}, next > o};
+        add_readers<kAxis + 1>(sums, from, cell, pairs);
+      }
     }
   }
 
   // Makes the values of channels from `c` on, `step` cells after `position` in its row.
   __device__ __forceinline__ void make(Values& values, int n, int c, int position, int step) const {
     const int w = kAxes > 1 ? width.peel(position) : position, h = kAxes > 2 ? height.peel(position) : position;
+    const int cell[] = {position, h, w + step};
+    const T* const from = source + n * stride_n + c * stride_c;
+    Pair pairs[3];
+    if constexpr (kScatters) {
 #pragma unroll
-    for (float& value : values) value = 0;
-    add<3 - kAxes, !kScatters>(values, source + n * stride_n + c * stride_c, {position, h, w + step}, 1);
+      for (float& value : values) value = 0;
+      add_readers<3 - kAxes>(values, from, cell, pairs);
+    } else {
+#pragma unroll
+      for (int axis = 3 - kAxes; axis < 3; ++axis) {
+        const auto [low, high, share] = axes[axis].neighbours(cell[axis]);
+        pairs[axis] = {{low, high}, {1 - share, share}, true};
+      }
+      add<3 - kAxes, true>(values, from, pairs);
+    }
   }
 };
 
