@@ -21,7 +21,7 @@ from solutions.graph.capture.sharing import Sharing
 from solutions.graph.nodes.editing import VIEWS, kind_of
 from solutions.graph.nodes.values import fake_of, is_number
 from solutions.graph.report import Report, parameters_of
-from solutions.graph.splice import hoisting, taping
+from solutions.graph.splice import hoisting, overlapping, taping, watching
 from solutions.graph.splice.buffers import make_buffers
 from solutions.graph.splice.grouping import group_small_work
 from solutions.graph.splice.hoisting import Boxed
@@ -101,7 +101,7 @@ def _compiled(module: fx.GraphModule, options: dict[str, Any] | None, plans: Seq
     options = needed | options
     fakes = [fake_of(node) for node in module.graph.find_nodes(op="placeholder")]
     try:
-        with torch_private.floats_left_open(), torch_private.wrapping_generated_code(taping.watched):
+        with torch_private.floats_left_open(), torch_private.wrapping_generated_code(watching.watched):
             return torch_private.compile_with_inductor(
                 torch_private.taking_a_list(module), fakes, inlined_reads(plans), **options
             )
@@ -196,4 +196,5 @@ class Passes:
         """As in eager PyTorch, it goes by the setting of TF32 that holds now."""
         if self._as_traced and torch_private.tf32_allowed() != self.tf32:
             return self._as_traced.forward(*values)
-        return self._runs[1](self._saved.ready(values))
+        run, values, device = self._runs[1], self._saved.ready(values), self.call.device
+        return overlapping.overlapped(run, values, device) if overlapping.is_captured(device) else run(values)

@@ -154,6 +154,10 @@ def count_results(operator: Any) -> int:
     return len(operator._schema.returns)
 
 
+def writes_to_arguments(operator: Any) -> bool:
+    return operator._schema.is_mutable
+
+
 def defaults_of(operator: Any) -> dict[str, Any]:
     """Returns each of an operator's arguments with its default, which is None where it has none."""
     return {each.name: each.default_value for each in operator._schema.arguments}

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 import solutions
 from solutions.graph import building, compiling
-from solutions.graph.splice import taping
+from solutions.graph.splice import taping, watching
 from solutions.ops import fused, replaying
 from solutions.replay import native
 from tests.solutions.gradients import step
@@ -148,7 +148,7 @@ def test_a_pass_that_reads_a_value_is_not_played(device, passes):
 @pytest.mark.parametrize("source", [OSError(), ["def call(self, args): torch.cuda.synchronize()"]])
 def test_generated_code_that_is_lost_or_not_understood_leaves_each_block_its_tape(device, passes, source, monkeypatch):
     reader = types.SimpleNamespace(ismethod=inspect.ismethod, getsource=Mock(side_effect=source))
-    monkeypatch.setattr(taping, "inspect", reader)
-    monkeypatch.setattr(taping, "_is_understood", taping._is_understood.__wrapped__)
+    monkeypatch.setattr(watching, "inspect", reader)
+    monkeypatch.setattr(watching, "_is_understood", watching._is_understood.__wrapped__)
     assert FUSED in compare(lambda net, x: net.block(x).flip(1), device, calls=CALLS)
     assert [each.runs for each in passes] == [CALLS] and all(each.replays for each in fused.BLOCKS.values())

@@ -4,18 +4,14 @@ A call whose layouts and numbers have come before is recorded as it runs. A tape
 launches in the same order, so it is no CUDA graph: it keeps no memory, and takes tensors wherever they lie.
 """
 
-import ast
-import functools
-import inspect
 import re
-import textwrap
-import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from solutions.graph.splice.hoisting import Boxed
+from solutions.graph.splice.watching import ALLOCATOR, VIEWER, Watcher
 from solutions.ops import fused
 from solutions.replay import native, recording
 from solutions.runtime import Operands, torch_private
@@ -23,20 +19,13 @@ from solutions.runtime.kernel import Kernel, is_observed, observed
 
 MOST_TAPES = 256  # Of one pass. Calls with further layouts run as they are.
 MOST_SEEN = 1024  # Calls that have come once.
-# What Inductor's code may call. The recorder sees each of these, or else it has no effect that a tape would need.
-KERNEL, ALLOCATOR, VIEWER = r"(triton|cpp_fused)_\w+", r"empty_strided_(cuda|cpu)", "reinterpret_tensor"
-UNDERSTOOD = re.compile(
-    rf"{KERNEL}(\.run)?|{ALLOCATOR}|{VIEWER}|(torch\.ops|aten|extern_kernels|math)\.[\w.]+|assert_\w+|copy_if_misaligned"
-    r"|get_raw_stream|torch\.cuda\.(_DeviceGuard|set_device)|device|max|min|args\.clear"
-    r"|.+\.(copy_|zero_|view|sum|amax|amin|to|size|stride)"
-)
 
 
 def _stream_of(device: torch.device) -> int | None:
     return torch_private.current_stream(device.index) if device.type == "cuda" else None
 
 
-class _Recorder(recording.Recorder):
+class _Recorder(recording.Recorder, Watcher):
     """It runs all that it records. Once it has met something that no tape could repeat, it only runs the rest."""
 
     def __init__(self, operands: recording.Tensors, device: torch.device) -> None:
@@ -81,7 +70,7 @@ class _Recorder(recording.Recorder):
         self._require_here(made)
         self.add_allocation(made)
 
-    def _kernel(self, run: Any) -> Callable[..., None]:
+    def kernel(self, run: Any) -> Callable[..., None]:
         """Only Triton's kernels have a keyword, which is their stream."""
 
         def on_stream(*arguments: Any) -> None:
@@ -98,41 +87,13 @@ class _Recorder(recording.Recorder):
         self.add_call(lambda: tensor, (), {}, tensor)
 
     def stand_in(self, name: str, value: Any) -> Any:
-        """Returns what takes the place of a global of Inductor's code."""
         if isinstance(value, torch.Tensor):
             self.add_constant(value)
         elif re.fullmatch(ALLOCATOR, name):
             return self._noting(value, self._allocated)
         elif name == VIEWER:
             return self._noting(value, lambda view, base, *_: self.add_view(base, view))
-        elif re.fullmatch(KERNEL, name):
-            return types.SimpleNamespace(run=self._kernel(value.run)) if hasattr(value, "run") else self._kernel(value)
-        return value
-
-
-@functools.cache
-def _is_understood(code: types.CodeType) -> bool:
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
-    except OSError:  # Inductor's cache has been cleared.
-        return False
-    return all(UNDERSTOOD.fullmatch(ast.unparse(node.func)) for node in ast.walk(tree) if isinstance(node, ast.Call))
-
-
-def watched(generated: Any) -> Boxed:
-    """Takes a function that Inductor has written, and lets a recorder see what it does without the dispatcher."""
-
-    def call(values: list[Any]) -> Any:
-        if not isinstance(recorder := torch_private.current_mode(), _Recorder):
-            return generated(values)
-        if not (inspect.ismethod(generated) and _is_understood(code := generated.__code__)):
-            recorder.is_whole = False
-            return generated(values)
-        names = generated.__func__.__globals__
-        names = names | {name: recorder.stand_in(name, names[name]) for name in code.co_names if name in names}
-        return types.FunctionType(code, names)(generated.__self__, values)
-
-    return call
+        return super().stand_in(name, value)
 
 
 def _split(values: Any) -> tuple[list[Any], dict[int, Any]]:
@@ -190,7 +151,7 @@ class Taped:
             results = self.run(values)
         tensors, others = _split(results)
         tape = recorder.tape(tensors)
-        if recorder.is_whole:
+        if recorder.is_whole and recorder.sees_all:
             self.tapes[key] = tape, others
         else:
             self.fits = False
