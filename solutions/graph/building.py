@@ -14,7 +14,7 @@ from torch import fx
 from harness.build import BuildError, ToolchainError
 from solutions.epilogue import totals
 from solutions.geometry import Refused
-from solutions.graph import rewriting
+from solutions.graph import outcome, rewriting
 from solutions.graph.candidates.blocks import is_convolution
 from solutions.graph.capture import effects, joint, meetings, strided
 from solutions.graph.capture.sharing import Sharing
@@ -55,7 +55,7 @@ class Call(NamedTuple):
 
 def rewritten(
     modules: Sequence[fx.GraphModule], device: torch.device, donated: Collection[str] = ()
-) -> list[rewriting.Rewritten]:
+) -> list[outcome.Rewritten]:
     """Rewrites the modules' graphs. Where the estimates had to decide, it has the clock do so and starts again.
 
     The kernels of a contest are built while the later layers are planned.
@@ -157,7 +157,7 @@ class Passes:
         notes = [note for each in found for note in each.notes]
         self.report.add(self.call.place, [each.graph for each in modules], notes, parameters)
         for each in found:
-            rewriting.explain(each)
+            outcome.explain(each)
         self.range.blocks = list(dict.fromkeys(block for each in found for block in each.blocks))
         if self._as_traced and not self.range.blocks:
             raise Refused("it needs gradients, and none of its passes would run our kernels")

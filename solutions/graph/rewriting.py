@@ -1,26 +1,22 @@
 """Rewrites a traced graph, so that each convolution runs as a block and each pool that is left runs as our operator."""
 
 import contextlib
-import os
-import sys
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import fx
 
 from harness.build import dry_run
-from solutions.geometry import example_of, factors_in, filled, machine_of
-from solutions.graph.candidates import elementwise, finishing, folding, linear, resampling
+from solutions.geometry import factors_in, filled, machine_of
+from solutions.graph import between
+from solutions.graph.candidates import folding, linear
 from solutions.graph.candidates.bias import with_late_bias
-from solutions.graph.candidates.blocks import Candidate, candidates, check, is_convolution, is_in_memory
+from solutions.graph.candidates.blocks import candidates, check, is_convolution, is_in_memory
 from solutions.graph.canonical.concatenations import share_buffers
 from solutions.graph.canonical.decompositions import simplify
 from solutions.graph.canonical.pool_gradients import PLANNED
 from solutions.graph.capture import meetings
 from solutions.graph.choice import alternatives, ranking, timing
-from solutions.graph.choice.elementwise import choose as choose_pass
-from solutions.graph.choice.elementwise import choose_resampling
-from solutions.graph.choice.overwriting import overwrites
 from solutions.graph.nodes import pools
 from solutions.graph.nodes.editing import (
     Editor,
@@ -37,39 +33,18 @@ from solutions.graph.nodes.padding import input_of
 from solutions.graph.nodes.passes import BACKWARD, RECOMPUTED, WEIGHTS_ALONE, gradients_in
 from solutions.graph.nodes.values import fake_of
 from solutions.graph.notes import describe, input_label, label_of, left_to_pytorch
+from solutions.graph.outcome import Rewritten
 from solutions.graph.report import Note
 from solutions.graph.splice import splicing
-from solutions.graph.splice.buffers import OVERWRITE
-from solutions.ops.block import Block
-from solutions.ops.concatenation import PART
-from solutions.ops.elementwise import InPlace
 from solutions.ops.families import FAMILIES
-from solutions.ops.fused import BLOCKS, FUSED, register
 from solutions.ops.max_pooling import POOLING
 from solutions.ops.operator import layer_of
-from solutions.ops.repertoire import Repertoire
 from solutions.ops.resampling import RESAMPLE
-from solutions.runtime import Plan, contest, planner, selection, torch_private
-from solutions.runtime.contest import Contest
+from solutions.runtime import Plan, contest, planner, torch_private
 from solutions.runtime.kernel import Builder, Kernel
 
-EXPLAIN = "KERNELGAUGE_EXPLAIN"
 MEASURING = ", for the statistics"
 OF_INPUT, OF_WEIGHTS, AGAIN = "input's gradient", "weights' gradient", "checkpoint"
-
-
-class Rewritten(NamedTuple):
-    notes: list[Note]
-    plans: list[Plan]
-    blocks: list[Repertoire]
-    verdicts: list[tuple[Note, timing.Verdict]]
-    overwritten: list[str]  # The names of the inputs that it writes over.
-    ahead: Builder | None
-
-    @property
-    def contests(self) -> list[Contest]:
-        """Lists those that have yet to be held."""
-        return [each.contest for _, each in self.verdicts if each.is_open]
 
 
 def _convolution(node: Any, found: Rewritten, role: str) -> None:
@@ -184,70 +159,6 @@ def _pool(node: Any, found: Rewritten, device_type: str) -> None:
         (editor := Editor(node)).replace(result, editor.call(own.forward, x, *own.values(arguments)))
 
 
-def _take(node: fx.Node, candidate: Candidate, choice: planner.Choice, found: Rewritten, label: str) -> None:
-    """Splices in a block that has no convolution, and so no contest."""
-    found.plans.extend(plans := filled(candidate.block).plans(choice))
-    found.notes.append(Note(None, f"{label}: {describe(candidate, plans)}"))
-    found.blocks.append(splicing.splice(node, candidate, planner.pick_of(choice)))
-
-
-def _pass(node: fx.Node, found: Rewritten, stored: Collection[fx.Node]) -> None:
-    candidate = elementwise.candidate(node, stored)
-    choice = choose_pass(candidate, value_of(candidate.region.root).device)
-    _take(node, candidate, choice, found, label_of(candidate.region.root))
-
-
-def _resampling(node: Any, found: Rewritten, device_type: str) -> None:
-    try:
-        if (device := value_of(node).device).type != device_type:
-            raise Refused("we have no kernel for its device")
-        _take(node, *choose_resampling(resampling.candidates(node), device), found, input_label(node))
-    except Refused:
-        resampling.give_back(node)
-        tidy(node.graph)
-
-
-def _passes(graph: fx.Graph, found: Rewritten, device_type: str) -> None:
-    """What meets its own total must have that total's bits. A gradient's sums are only averaged into it."""
-    gradients = gradients_in(graph)
-    stored = {meetings.values_of(total) for total in meetings.met_totals(graph) if total not in gradients}
-    for node in list(graph.nodes):
-        if not torch_private.is_erased(node) and (values := elementwise.sink_values(node, stored)):
-            own = value_of(values)
-            pays = node.target is PART or example_of(own.numel()) >= selection.LEAST_ELEMENTS
-            if own.device.type == device_type and pays:
-                with contextlib.suppress(Refused):
-                    _pass(node, found, stored)
-                tidy(graph)
-
-
-def _exchange(call: Any, new: Block, found: Rewritten) -> str:
-    """Registers another block for a call, on the same tiling. Returns its name."""
-    old = BLOCKS[call.args[-1]]
-    choice = old.choice(block := filled(new), device := value_of(call)[0].device, may_build=True)
-    former = old.choice(filled(old.block), device, may_build=True)
-    assert choice and former, "the tiling that took the one takes the other"
-    for plan in filled(old.block).plans(former):
-        with contextlib.suppress(ValueError):
-            found.plans.remove(plan)
-    found.plans.extend(block.plans(choice))
-    found.blocks[found.blocks.index(old)] = BLOCKS[name := register(new, planner.pick_of(choice))]
-    return name
-
-
-def _finish(call: Any, found: Rewritten) -> None:
-    """Has the kernel that joins a block's totals take the small steps that follow them."""
-    candidate = finishing.candidate(call)
-    splicing.splice_finished(call, candidate, _exchange(call, candidate.block, found))
-
-
-def _work_in_place(graph: fx.Graph, found: Rewritten, donated: Collection[str]) -> None:
-    for call, (result, operand, owner) in overwrites(graph, donated).items():
-        call.update_arg(len(call.args) - 1, _exchange(call, InPlace(*finishing.block_of(call)), found))
-        call.meta[OVERWRITE] = result, operand
-        found.overwritten.extend([owner.name] * (owner.op == "placeholder"))
-
-
 def _nested(graph: fx.Graph) -> list[Note]:
     """Notes the convolutions in the graphs that an operator such as `torch.cond` runs."""
     modules = graph.owning_module.modules() if graph.owning_module else ()
@@ -275,7 +186,7 @@ def rewrite(
     # The weights' gradients come before the inputs', which would otherwise take the sums for the biases.
     for node in sorted(layers, key=lambda node: (node in gradients, node.target is not BACKWARD and node in gradients)):
         if node.target is RESAMPLE:
-            _resampling(node, found, device_type)
+            between.take_resampling(node, found, device_type)
         elif (device := value_of(node.args[0]).device).type != device_type:
             continue
         elif node.target is BACKWARD:
@@ -289,21 +200,8 @@ def rewrite(
         _note_pool(node, found, *node.meta[PLANNED])
     tidy(graph)
     if found.verdicts:
-        _passes(graph, found, device_type)
-    for call in graph.find_nodes(op="call_function", target=FUSED):
-        with contextlib.suppress(Refused):
-            _finish(call, found)
-        tidy(graph)
-    _work_in_place(graph, found, donated)
+        between.take_passes(graph, found, device_type)
+    between.take_finishes(graph, found)
+    between.work_in_place(graph, found, donated)
     found.notes.extend(_nested(graph))
     return found
-
-
-def explain(found: Rewritten) -> None:
-    """Prints each block's plans and times if the switch is set, and at 2 or more its source too."""
-    if not (switch := os.environ.get(EXPLAIN, "").lstrip("0")):
-        return
-    for note, verdict in found.verdicts:
-        print(note.line, *timing.table(verdict), sep="\n  ", file=sys.stderr)
-        if verdict.option and switch != "1":
-            print(verdict.option.choice.offer.plan().source(), file=sys.stderr)

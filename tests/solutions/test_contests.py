@@ -8,7 +8,7 @@ from torch import nn
 
 import solutions
 from harness.build.journal import JOURNAL
-from solutions.graph import building, rewriting
+from solutions.graph import building, outcome
 from solutions.graph.choice import alternatives, timing
 from solutions.ops import fused
 from solutions.runtime import cache, clock, contest, planner, store
@@ -154,7 +154,7 @@ def test_timing_leaves_buffers_and_random_states_alone(device, fusing, times, mo
 
 @pytest.mark.parametrize(("switch", "has_source"), [("1", False), ("2", True)])
 def test_a_switch_prints_plans_times_and_source(times, monkeypatch, capfd, switch, has_source):
-    monkeypatch.setenv(rewriting.EXPLAIN, switch)
+    monkeypatch.setenv(outcome.EXPLAIN, switch)
     run()
     printed = capfd.readouterr().err
     assert "clocks, timed at 1000.0000 ms" in printed and "PyTorch, timed at 2000.0000 ms" in printed
