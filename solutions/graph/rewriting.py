@@ -101,7 +101,7 @@ def _settle(node: fx.Node, options: list[ranking.Option], found: Rewritten, titl
     found.verdicts.append((found.notes[-1], verdict))
 
 
-def _linear(node: fx.Node, found: Rewritten, is_gradient: bool) -> None:
+def _linear(node: fx.Node, found: Rewritten) -> None:
     """It runs our kernel only where the clock has found that quicker, which takes a chain."""
     try:
         node = linear.as_convolution(node)
@@ -109,7 +109,7 @@ def _linear(node: fx.Node, found: Rewritten, is_gradient: bool) -> None:
         return
     with contextlib.suppress(Refused):
         if next(candidates(node)).block.instructions:
-            title = Note(None, f"{input_label(node)}, as a linear layer" + "'s gradient" * is_gradient)
+            title = Note(None, f"{input_label(node)}, as a linear layer")
             _settle(node, ranking.options(node), found, title)
     if not torch_private.is_erased(node):
         linear.give_back(node)
@@ -181,7 +181,7 @@ def rewrite(
         _mark_recomputed(graph, gradients)
     elif convolves:
         share_buffers(graph, device_type)
-    kinds = RESAMPLE, BACKWARD, *linear.PRODUCTS * convolves
+    kinds = RESAMPLE, BACKWARD, *linear.PRODUCTS * (convolves and not gradients)
     layers = [node for node in graph.nodes if is_convolution(node) or node.target in kinds]
     # The weights' gradients come before the inputs', which would otherwise take the sums for the biases.
     for node in sorted(layers, key=lambda node: (node in gradients, node.target is not BACKWARD and node in gradients)):
@@ -194,7 +194,7 @@ def rewrite(
         elif is_convolution(node):
             _convolution(node, found, OF_INPUT if node in gradients else AGAIN if gradients else "")
         elif dry_run.current or contest.counts_times(device):
-            _linear(node, found, node in gradients)
+            _linear(node, found)
     rewrite_each(graph, pools.KINDS, lambda node: _pool(node, found, device_type))
     for node in (node for node in graph.nodes if PLANNED in node.meta):
         _note_pool(node, found, *node.meta[PLANNED])

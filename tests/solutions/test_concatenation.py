@@ -119,7 +119,8 @@ def test_a_training_step_saves_slices_of_the_buffer_even_through_a_hook(device, 
         return tensor.clone()
 
     monkeypatch.setattr(compiling, "COMPILED", ("cuda", "cpu")[: 1 + compiles])
-    model, x, saved = Block(function, conv(16), nn.GroupNorm(2, 32), conv(32), conv(48)), torch.randn(2, 16, 16, 16), []
+    first = nn.Conv2d(16, 16, 1, bias=False)  # On a GPU, eager PyTorch rounds before a bias, which moves some maxima.
+    model, x, saved = Block(function, first, nn.GroupNorm(2, 32), conv(32), conv(48)), torch.randn(2, 16, 16, 16), []
     check_step(model, x, device, torch.bfloat16, "last")
     x = arrange(x.to(device, torch.bfloat16), "last")
     with torch.enable_grad():

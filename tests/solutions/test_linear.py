@@ -61,9 +61,7 @@ def test_float32_and_deterministic_mode_stay_with_cublas(device, cublas_takes, m
     assert AS_LINEAR not in check(block(rows), x, device=device, dtype=torch.bfloat16, layout="last")
 
 
-@pytest.mark.parametrize("wins", [True, False])
-def test_a_training_step_takes_it_and_its_inputs_gradient(device, cublas_takes, wins):
-    cublas_takes(9 if wins else 0.01)
+def test_a_training_steps_forward_pass_takes_it_too(device, cublas_takes):
+    cublas_takes(9)
     report = check_step(block(rows), torch.randn(2, 16, 4, 6), device, torch.bfloat16, "last", autocast=True)
-    assert (f"{AS_LINEAR}conv, tanh became" in report) == wins
-    assert ("as a linear layer's gradient: conv_transpose, mul, sum became" in report) == wins
+    assert f"{AS_LINEAR}conv, tanh became" in report

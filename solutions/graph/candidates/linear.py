@@ -8,12 +8,12 @@ from torch import fx
 from solutions.geometry import Arguments, example_of
 from solutions.graph.nodes.editing import RESHAPES, Editor, Refused, aten, kind_of, tidy, understood, value_of
 from solutions.graph.nodes.rounding import HALVES
-from solutions.ops.convolution import DENSE, TRANSPOSED
+from solutions.ops.convolution import DENSE
 from solutions.runtime import selection
 
 PRODUCTS = aten.addmm.default, aten.mm.default
 LINEAR = "linear"  # Under this key, a convolution says that it stands for such a layer.
-POINTWISE = Arguments("dense", (), (1, 1), (0, 0), (1, 1), (0, 0))
+POINTWISE = Arguments("dense", (), (1, 1), (0, 0), (1, 1))
 
 
 def _reshapes(node: fx.Node) -> list[fx.Node]:
@@ -39,18 +39,15 @@ def as_convolution(node: Any) -> fx.Node:
     (taken, made), own = value_of(weight).shape, [value_of(each) for each in node.args]
     if result.dtype not in HALVES or any((each.dtype, each.device) != (result.dtype, result.device) for each in own):
         raise Refused("it is not of 16 bits")
-    transposed = value_of(weight).strides == (made, 1)  # As in the gradient of the layer's input.
-    plain = value_of(x).is_contiguous() and result.is_contiguous()
-    plain = plain and (transposed or value_of(weight).strides == (1, taken))
+    plain = value_of(x).is_contiguous() and value_of(weight).strides == (1, taken) and result.is_contiguous()
     if not plain or type(taken) is not int or type(made) is not int or not taken or taken % 8 or made % 8:
         raise Refused("its rows are no whole vectors")
     if (bias and value_of(bias[0]).shape != (made,)) or example_of(result.numel()) < selection.LEAST_ELEMENTS:
         raise Refused("it is small, or adds a matrix")
     editor = Editor(node)
     x = editor.permuted(editor.reshaped(x, (*_places(node), taken)), (0, 3, 1, 2))
-    weight, layer = (weight, TRANSPOSED) if transposed else (editor.permuted(weight, (1, 0)), DENSE)
-    weight = editor.reshaped(weight, (*value_of(weight).shape, 1, 1))
-    new = editor.call(layer.forward, x, weight, next(iter(bias), None), *layer.values(POINTWISE))
+    weight = editor.reshaped(editor.permuted(weight, (1, 0)), (made, taken, 1, 1))
+    new = editor.call(DENSE.forward, x, weight, next(iter(bias), None), *DENSE.values(POINTWISE))
     new.meta[LINEAR] = True
     last = editor.permuted(new, (0, 2, 3, 1))
     # A chain cannot follow a view that joins its samples with its positions, and then one that parts them.
@@ -60,16 +57,11 @@ def as_convolution(node: Any) -> fx.Node:
     return new
 
 
-def is_transposed(node: fx.Node) -> bool:
-    return node.target is TRANSPOSED.forward
-
-
 def give_back(node: Any) -> None:
     (x, weight, bias), editor = node.args[:3], Editor(node)
-    (samples, made, *space), taken = value_of(node).shape, value_of(x).shape[1]
+    (samples, made, *space), taken = value_of(node).shape, value_of(weight).shape[1]
     rows = editor.reshaped(editor.permuted(x, (0, 2, 3, 1)), (samples * math.prod(space), taken))
-    matrix = editor.reshaped(weight, value_of(weight).shape[:2])
-    factors = rows, matrix if is_transposed(node) else editor.permuted(matrix, (1, 0))
+    factors = rows, editor.permuted(editor.reshaped(weight, (made, taken)), (1, 0))
     product = editor.call(aten.addmm.default, bias, *factors) if bias else editor.call(aten.mm.default, *factors)
     editor.replace(node, editor.permuted(editor.reshaped(product, (samples, *space, made)), (0, 3, 1, 2)))
     tidy(node.graph)

@@ -9,7 +9,7 @@ import torch
 
 from solutions.geometry import Fusion, Layout, Summing, dense, example_of, filled
 from solutions.graph.candidates.blocks import summing_of
-from solutions.graph.candidates.linear import LINEAR, is_transposed
+from solutions.graph.candidates.linear import LINEAR
 from solutions.graph.choice import ranking
 from solutions.graph.choice.ranking import Option
 from solutions.graph.nodes.editing import aten, layout_of, name_of, value_of
@@ -90,15 +90,14 @@ def _theirs(node: Any, tensor_cores: bool) -> Trial:
 def _cublas(node: Any) -> Trial:
     """It adds the bias itself."""
     own, has_bias = value_of(node), node.args[2] is not None
-    made, taken, transposed = own.shape[1], value_of(node.args[0]).shape[1], is_transposed(node)
-    sizes = [(example_of(own.numel()) // made, taken), value_of(node.args[1]).shape[:2], (1, made)][: 2 + has_bias]
+    made, taken = value_of(node.args[1]).shape[:2]
+    sizes = [(example_of(own.numel()) // made, taken), (made, taken), (1, made)][: 2 + has_bias]
 
     def prepare() -> Callable[[], object]:
         x, weight, *bias = (clock.sample(dense(size, False), own.dtype, own.device) for size in sizes)
-        weight = weight.T if transposed else weight
         return functools.partial(torch.nn.functional.linear, x, weight, *(each[0] for each in bias))
 
-    return Trial(f"linear {own.dtype} {sizes}" + " transposed" * transposed, prepare)
+    return Trial(f"linear {own.dtype} {sizes}", prepare)
 
 
 def _shortlist(options: list[Option]) -> list[Option]:
