@@ -184,7 +184,7 @@ def rewrite(
     kinds = RESAMPLE, BACKWARD, *linear.PRODUCTS * (convolves and not gradients)
     layers = [node for node in graph.nodes if is_convolution(node) or node.target in kinds]
     # The weights' gradients come before the inputs', which would otherwise take the sums for the biases.
-    for node in sorted(layers, key=lambda node: (node in gradients, node.target is not BACKWARD and node in gradients)):
+    for node in sorted(layers, key=lambda node: 1 if node.target is BACKWARD else 2 if node in gradients else 0):
         if node.target is RESAMPLE:
             between.take_resampling(node, found, device_type)
         elif (device := value_of(node.args[0]).device).type != device_type:

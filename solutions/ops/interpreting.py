@@ -44,7 +44,7 @@ def _steps(chain: Chain, value: Tensor, operands: Iterator[Tensor]) -> list[Tens
             result = REDUCTIONS[ACROSS[name]](own[0].expand_as(rows), 1, keepdim=True)
         else:
             result = (FUNCTIONS.get(name) or getattr(torch, name, None) or getattr(functional, name))(*own)
-        found.append(result.float())
+        found.append(result.to(torch.float32, copy=name == "operand"))  # A result may be written over that.
     return found
 
 
