@@ -30,7 +30,7 @@ from solutions.graph.nodes.editing import (
     value_of,
 )
 from solutions.graph.nodes.lowering import LOWERINGS
-from solutions.graph.nodes.passes import gradients_in
+from solutions.graph.nodes.passes import BACKWARD, gradients_in
 from solutions.graph.nodes.rounding import HALVES, IDENTITIES
 from solutions.graph.nodes.slices import STRIDED, is_exposed, owner_of
 from solutions.ops.concatenation import CONCATENATED, PART
@@ -91,7 +91,12 @@ def _layouts_of(node: fx.Node) -> list[Layout]:
 
 
 def _traces_alike(node: fx.Node) -> bool:
-    """Traces a reader again, and says whether it lays its results out as before. A view passes the gaps on."""
+    """Traces a reader again, and says whether it lays its results out as before. A view passes the gaps on.
+
+    As in layouts.py, the gradient of a layer's weights keeps the layout that it was first traced with.
+    """
+    if node.target is BACKWARD:
+        return True
     before = _layouts_of(node)
     Editor(node).trace(node)
     if owner_of(node) is not node:
