@@ -67,3 +67,12 @@ def test_a_backward_pass_writes_over_what_was_saved_unless_the_graph_is_kept(dev
     first, second = (torch.autograd.grad(loss, [*model.parameters()], retain_graph=kept) for kept in (True, False))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert in_place and all(in_place)
+
+
+def test_an_open_size_needs_no_further_graph(device, in_place):
+    plain = widening(lambda layer, norm, x: norm(layer(x)).relu()).to(device, torch.bfloat16)
+    model = torch.compile(plain, backend=compiling.backend, dynamic=True)
+    for size in (2, 8, 6, 10), (3, 8, 7, 9):
+        x = arrange(torch.randn(size).to(device, torch.bfloat16), "last")
+        torch.testing.assert_close(model(x), plain(x), rtol=0, atol=5e-2)
+    assert in_place == [True, True]
