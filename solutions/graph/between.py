@@ -13,11 +13,7 @@ from solutions.graph.capture import meetings
 from solutions.graph.choice.elementwise import choose as choose_pass
 from solutions.graph.choice.elementwise import choose_resampling
 from solutions.graph.choice.overwriting import overwrites
-from solutions.graph.nodes.editing import (
-    Refused,
-    tidy,
-    value_of,
-)
+from solutions.graph.nodes.editing import Refused, tidy, value_of
 from solutions.graph.nodes.passes import gradients_in
 from solutions.graph.notes import describe, input_label, label_of
 from solutions.graph.outcome import Rewritten

@@ -16,7 +16,13 @@ pytestmark = pytest.mark.usefixtures("as_if_large", "fusing", "bare")
 
 
 @pytest.fixture(params=[False, True], ids=["as traced", "compiled"])
-def in_place(request, monkeypatch):
+def either_way(request, monkeypatch):
+    monkeypatch.setattr(compiling, "COMPILED", ("cuda", "cpu")[: 1 + request.param])
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def in_place(monkeypatch):
     """Lists, for each call of a block that is built to work in place, whether a result lies where an operand does."""
 
     def call(key, tensors):
@@ -28,8 +34,6 @@ def in_place(request, monkeypatch):
 
     found, usual = [], fused._call
     monkeypatch.setattr(fused, "_call", call)
-    monkeypatch.setattr(compiling, "COMPILED", ("cuda", "cpu")[: 1 + request.param])
-    torch.compiler.reset()
     return found
 
 
@@ -37,7 +41,7 @@ def widening(function):
     return Block(function, nn.Conv2d(8, 32, 1, bias=False), nn.BatchNorm2d(32))
 
 
-def test_a_norm_takes_the_place_of_its_layers_output(device, in_place):
+def test_a_norm_takes_the_place_of_its_layers_output(device, in_place, either_way):
     model = widening(lambda layer, norm, x: norm(layer(x)).relu())
     check(model, torch.randn(2, 8, 6, 8), device=device, dtype=torch.bfloat16, layout="last")
     assert in_place and all(in_place)
@@ -59,7 +63,7 @@ def test_what_is_still_needed_stays(device, in_place, function):
     assert not in_place
 
 
-def test_a_backward_pass_writes_over_what_was_saved_unless_the_graph_is_kept(device, in_place):
+def test_a_backward_pass_writes_over_what_was_saved_unless_the_graph_is_kept(device, in_place, either_way):
     model, x = widening(lambda layer, norm, x: norm(layer(x)).tanh()), torch.randn(2, 8, 6, 8)
     check_step(model, x, device, torch.bfloat16, "last")
     with torch.enable_grad():
@@ -69,7 +73,7 @@ def test_a_backward_pass_writes_over_what_was_saved_unless_the_graph_is_kept(dev
     assert in_place and all(in_place)
 
 
-def test_an_open_size_needs_no_further_graph(device, in_place):
+def test_an_open_size_needs_no_further_graph(device, in_place, either_way):
     plain = widening(lambda layer, norm, x: norm(layer(x)).relu()).to(device, torch.bfloat16)
     model = torch.compile(plain, backend=compiling.backend, dynamic=True)
     for size in (2, 8, 6, 10), (3, 8, 7, 9):

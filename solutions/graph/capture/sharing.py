@@ -15,6 +15,7 @@ from torch import fx
 
 from solutions.graph.nodes.editing import aten, tidy_all
 from solutions.graph.nodes.slices import owner_of
+from solutions.graph.nodes.values import fake_of
 from solutions.ops.concatenation import IN_BUFFERS
 from solutions.runtime import torch_private
 
@@ -60,7 +61,9 @@ class Sharing:
                 groups[owner].append(place)
         self.views: dict[int, tuple[int, Steps]] = {}  # By its place: that of a result's owner, and the way from there.
         self.apart = [places[0] for places in groups.values() if len(places) == 1]
-        self.alone = {results[place].name for place in self.apart}  # A backward pass knows them by these names.
+        # A backward pass knows them by these names. It may write over those that start where their memory does.
+        starts = {results[place].name: fake_of(results[place]).storage_offset() for place in self.apart}
+        self.alone = {name for name, start in starts.items() if isinstance(start, int) and not start}
         for owner, places in groups.items():
             if len(places) > 1:
                 self.apart.append(len(results))
