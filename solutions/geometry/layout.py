@@ -54,6 +54,10 @@ class Layout(NamedTuple):
     def empty(self, like: torch.Tensor) -> torch.Tensor:
         return like.new_empty_strided(self.size, self.stride)
 
+    def restored(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns the tensor if it has exactly these strides, or else a copy that has."""
+        return tensor if tensor.stride() == self.stride else self.empty(tensor).copy_(tensor)
+
 
 def _channels_are_closest(size: Sequence[int], stride: Sequence[int]) -> bool:
     spatial = [step for count, step in zip(size[2:], stride[2:], strict=True) if count > 1]

@@ -88,7 +88,6 @@ def take_finishes(graph: fx.Graph, found: Rewritten) -> None:
 
 
 def work_in_place(graph: fx.Graph, found: Rewritten, donated: Collection[str]) -> None:
-    for call, (result, operand, owner) in overwrites(graph, donated).items():
+    for call, overwrite in overwrites(graph, donated).items():
         call.update_arg(len(call.args) - 1, _exchange(call, InPlace(*finishing.block_of(call)), found))
-        call.meta[OVERWRITE] = result, operand
-        found.overwritten.extend([owner.name] * (owner.op == "placeholder"))
+        call.meta[OVERWRITE] = overwrite

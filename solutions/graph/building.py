@@ -150,7 +150,7 @@ class Passes:
         """Our kernels are then built while PyTorch compiles the rest."""
         kind, traced = self.call.device.type, [each.graph for each in modules]
         found = rewritten(modules, self.call.device, self._sharing.alone)
-        self._saved = Saved(traced[0], traced[-1], found[-1].overwritten)
+        self._saved = Saved(traced[0], modules[-1].graph)
         self._sharing.drop_views(modules[0].graph)
         self._tokens = effects.drop_tokens(modules[0].graph)
         parameters = parameters_of(traced, torch_private.real_inputs(self.call.graph))

@@ -19,7 +19,6 @@ class Rewritten(NamedTuple):
     plans: list[Plan]
     blocks: list[Repertoire]
     verdicts: list[tuple[Note, timing.Verdict]]
-    overwritten: list[str]  # The names of the inputs that it writes over.
     ahead: Builder | None
 
     @property

@@ -174,7 +174,7 @@ def rewrite(
 
     `donated` names the inputs that it may write over. `ahead` is given the kernels that are to be timed.
     """
-    found = Rewritten([], [], [], [], [], ahead)
+    found = Rewritten([], [], [], [], ahead)
     simplify(graph)
     convolves = any(map(is_convolution, graph.nodes))
     if gradients := gradients_in(graph):

@@ -35,13 +35,6 @@ def address_of(kernel: Kernel) -> int | None:
     return ctypes.cast(kernel.build(), ctypes.c_void_p).value
 
 
-def _as_recorded(tensor: Any, layout: Layout) -> Any:
-    """Restores the recorded strides. Later steps count on those, which a change of PyTorch's settings could alter."""
-    if tensor.stride() == layout.stride:
-        return tensor
-    return layout.empty(tensor).copy_(tensor)
-
-
 def tensors_in(values: Any) -> list[torch.Tensor]:
     if isinstance(values, tuple | list):
         return [tensor for each in values for tensor in tensors_in(each)]
@@ -62,7 +55,10 @@ class _Gaps(list[Any]):
 
 
 def _caller(function: Any, arguments: Sequence[Any], keywords: dict[str, Any], result: Any) -> Any:
-    """Returns a function that repeats the call on other tensors, and gives the tensors among its results."""
+    """Returns a function that repeats the call on other tensors, and gives the tensors among its results.
+
+    Later steps count on their recorded strides, which a change of PyTorch's settings could alter.
+    """
     gaps, names, count = _Gaps(map(_Gaps.of, [*arguments, *keywords.values()])), list(keywords), len(arguments)
     layouts = [Layout(tuple(each.shape), each.stride()) for each in tensors_in(result)]
     several = isinstance(result, tuple | list)
@@ -71,7 +67,7 @@ def _caller(function: Any, arguments: Sequence[Any], keywords: dict[str, Any], r
         filled = gaps.filled(iter(operands))
         found = function(*filled[:count], **dict(zip(names, filled[count:], strict=True)))
         tensors = [each for each in found if isinstance(each, torch.Tensor)] if several else [found]
-        return list(map(_as_recorded, tensors, layouts))
+        return list(map(Layout.restored, layouts, tensors))
 
     return call
 

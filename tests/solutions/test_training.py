@@ -247,6 +247,7 @@ def test_no_chain_stores_a_mask(device):
     model = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 8, 3, padding=1), nn.ReLU())
     report = check_step(model, image("cpu"), device)
     assert ", le" not in report and "convolution, where became" in report
+    assert report.count("convolution_backward, sum became") == 2
 
 
 def test_an_accelerated_model_can_be_fused_for_training(device, launches):

@@ -20,7 +20,6 @@ from solutions.ops.fused import BLOCKS, FUSED
 class Overwrite(NamedTuple):
     result: int  # Its place among the call's.
     operand: int
-    owner: fx.Node  # Of the operand's memory.
 
 
 def _maker(owner: Any) -> fx.Node:
@@ -67,7 +66,7 @@ def _overwrites(call: Any, last: dict[fx.Node, fx.Node], placed: Collection[fx.N
             dies = last.get(owner) is call and owners.count(owner) == 1 and base_of(node) is owner
             alike = read == written and read.layout == as_rows(block.target)
             if ours and dies and alike and Step("operand", number=place) in needed:
-                yield Overwrite(result, place, owner)
+                yield Overwrite(result, place)
 
 
 def overwrites(graph: fx.Graph, donated: Collection[str]) -> dict[fx.Node, Overwrite]:
