@@ -7,14 +7,12 @@ from torch import nn
 
 from solutions.geometry import POOLS
 from solutions.graph import model as fused
-from solutions.routing import compiled, examples, kinds, modules, support
+from solutions.routing import examples, kinds, modules
 from solutions.routing.decisions import Choice, staying
 from solutions.routing.routes import PASSES, POOL_CALLS
 from solutions.routing.settings import arguments_of
-from solutions.runtime.selection import GENERAL
 
 Model = TypeVar("Model", bound=nn.Module)
-COMPILED = "under torch.compile"
 
 
 def _layers(model: nn.Module) -> dict[str, nn.Module]:
@@ -59,19 +57,7 @@ def _choices(module: nn.Module) -> Iterator[tuple[str, Choice | None]]:
         return
     known = {(timed.size, timed.dtype, timed.channels_last): timed.choice for timed in router.timed}
     known |= {(seen.size, seen.form.dtype, seen.channels_last): seen.choice for seen in router.seen.values()}
-    found = {_label(*kind): choice for kind, choice in known.items()}
-    if why := support.left_to_compiler(arguments):
-        found |= {f"{label}, {COMPILED}": staying(why) for label, choice in found.items() if any(choice.route)}
-    settings = None if kinds.runs_own_code(module, kinds.unrouted(module)) else arguments
-    for entry, asked, route in compiled.traced(settings, kinds.weight_shape(module, arguments), router.made):
-        layout: Any = entry.layouts[0]
-        label = _label(layout.size, entry.dtype, layout.channels_last)
-        reasons = asked.reasons or (found[label].reasons if label in found else ("",) * 3)
-        reasons = tuple(
-            why if was == now else GENERAL for why, was, now in zip(reasons, asked.route, route, strict=True)
-        )
-        found[f"{label}, {COMPILED}"] = Choice(route, reasons)
-    yield from found.items() or [("", None)]
+    yield from {_label(*kind): choice for kind, choice in known.items()}.items() or [("", None)]
 
 
 def report(model: nn.Module) -> str:
@@ -85,7 +71,7 @@ def report(model: nn.Module) -> str:
     for name, module in layers.items():
         for label, choice in _choices(module):
             if choice is None:
-                lines.append(f"{name}: it has not run yet, or was left to torch.compile")
+                lines.append(f"{name}: it has not run yet, or only under torch.compile")
                 continue
             verdicts: dict[str, list[str]] = {}
             passes = POOL_CALLS if kinds.kind_of(type(module))[0] in POOLS else PASSES

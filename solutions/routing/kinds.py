@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import nn
 
-from solutions.geometry import Arguments
 from solutions.runtime import torch_private
 
 _NAMES = {
@@ -47,14 +46,6 @@ def pads_same(layer_class: Any) -> bool:
 
 def parameters_of(module: Any) -> tuple[Any, Any]:
     return (module.weight, module.bias) if isinstance(module, torch_private.ConvNd) else (None, None)
-
-
-def weight_shape(module: Any, arguments: Arguments) -> tuple[Any, ...] | None:
-    """It goes by the settings, since reading a parametrized layer's weights may change its state."""
-    if not isinstance(module, torch_private.ConvNd):
-        return None
-    whole, split = (module.in_channels, module.out_channels)[:: 1 if module.transposed else -1]
-    return whole, split // arguments.groups, *arguments.kernel_size
 
 
 def is_stock(layer_class: Any) -> bool:

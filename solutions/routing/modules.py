@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 
 from solutions.geometry import Arguments
 from solutions.replay import native
-from solutions.routing import autograd, decisions, forms, kinds, support
+from solutions.routing import autograd, forms, kinds
 from solutions.routing.interception import Interception
 from solutions.routing.router import Router
 from solutions.routing.settings import arguments_of, settings_of
@@ -37,15 +37,13 @@ def arguments_for(module: Any, x: torch.Tensor, output_size: Any = None) -> Argu
 
 
 def _traced(router: Router, arguments: Arguments, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor | None:
-    """Routes a call that the compiler traces. Returns None if the call stays with PyTorch."""
-    if torch_private.is_exporting():
+    """Routes a call that the compiler traces. Returns None if it stays with PyTorch, which fuses a pool itself."""
+    if torch_private.is_exporting() or weight is None:
         return None
-    route = router.choose(arguments, x, weight, bias).route
-    if not any(route) or support.left_to_compiler(arguments):
+    if not any(route := router.choose(arguments, x, weight, bias).route):
         return None
-    if arguments.kind == "pointwise" and not decisions.is_small(arguments, x):
-        route = decisions.OPEN.route  # It was timed with its bias. On a small one only the host's share counts.
-    return autograd.run(arguments, route, *forms.form_of(arguments, x, weight).operands(x, weight, bias))
+    operands = forms.form_of(arguments, x, weight).operands(x, weight, bias)
+    return autograd.ROUTED(*operands, str(tuple(arguments)), route)
 
 
 @torch_private.disable_dynamo  # A compiler that gave up on `_forward` would try each function that it calls.

@@ -9,7 +9,7 @@ from harness.build import BuildError, ToolchainError
 from solutions.geometry import Arguments, is_channels_last
 from solutions.ops.library import autocast_dtype
 from solutions.replay import native
-from solutions.routing import compiled, decisions, forms, support, trials
+from solutions.routing import decisions, forms, support, trials
 from solutions.routing.decisions import OPEN, Choice, staying
 from solutions.routing.played import Played, casts, played
 from solutions.runtime import cache
@@ -44,7 +44,6 @@ class Router:
         self.seen: dict[tuple[Any, ...], Seen] = {}  # Calls whose kernels this process has built.
         # By `native.signature`: the module's settings then, and what plays the call, or None if it stays with PyTorch.
         self.shortcuts: dict[bytes, tuple[Any, Played | None]] = {}
-        self.made = next(compiled.clock)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"timed": self.timed}

@@ -79,13 +79,11 @@ def gradients(arguments: Arguments, ours: bool, tensors: Tensors, wanted: Sequen
     return [functional.pad(dx, [-n for n in further]) if further and dx is not None else dx, *rest]
 
 
-def routed_gradients(
-    arguments: Arguments, route: Route, tensors: Tensors, wanted: Sequence[bool], one_way: Any = gradients
-) -> MaybeTensors:
+def routed_gradients(arguments: Arguments, route: Route, tensors: Tensors, wanted: Sequence[bool]) -> MaybeTensors:
     """Batched gradients go to PyTorch, because our operators have no rules for `vmap` or `is_grads_batched`."""
     batched = not torch.compiler.is_compiling() and torch_private.is_batched(tensors[0])
     for_input, for_weight = (False, False) if batched else route[1:]
     if for_input == for_weight:
-        return one_way(arguments, for_input, tensors, wanted)
-    _, dweight, dbias = one_way(arguments, for_weight, tensors, (False, *wanted[1:]))
-    return [one_way(arguments, for_input, tensors, (wanted[0], False, False))[0], dweight, dbias]
+        return gradients(arguments, for_input, tensors, wanted)
+    _, dweight, dbias = gradients(arguments, for_weight, tensors, (False, *wanted[1:]))
+    return [gradients(arguments, for_input, tensors, (wanted[0], False, False))[0], dweight, dbias]

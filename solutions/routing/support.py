@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from solutions.geometry import INT32_LIMIT, POOLS, Arguments
+from solutions.geometry import INT32_LIMIT, Arguments
 from solutions.routing.forms import dtype_of
 from solutions.runtime.plan import C_TYPES
 
@@ -34,8 +34,3 @@ def unsupported(arguments: Arguments, x: torch.Tensor, weight: Any, bias: Any) -
         if x.numel() // x.shape[1] >= INT32_LIMIT:
             return "it is pointwise, with more positions than our kernel counts"
     return ""
-
-
-def left_to_compiler(arguments: Arguments) -> str:
-    fuses = arguments.kind in POOLS and (arguments.kind != "pool" or len(arguments.stride) != 3)
-    return "the compiler fuses such a pool with its neighbours" if fuses else ""

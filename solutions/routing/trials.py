@@ -29,9 +29,17 @@ class LayerCall:
 
     @classmethod
     def of(cls, arguments: Arguments, x: torch.Tensor, weight: Any, bias: Any) -> "LayerCall":
-        x, *rest = forms.form_of(arguments, x, weight).operands(x, weight, bias)
-        layouts = tuple(None if t is None else Layout(tuple(t.shape), t.stride()) for t in (x, *rest))
-        return cls(arguments, layouts, x.dtype, x.device)
+        return cls.as_given(arguments, *forms.form_of(arguments, x, weight).operands(x, weight, bias))
+
+    @classmethod
+    def as_given(cls, arguments: Arguments, x: torch.Tensor, *rest: Any) -> "LayerCall":
+        """Takes sizes that are left open as they were in the traced call. Only speed depends on them."""
+
+        def layout(tensor: torch.Tensor) -> Layout:
+            size, stride = (tuple(map(torch_private.example_of, each)) for each in (tensor.shape, tensor.stride()))
+            return Layout(size, stride)
+
+        return cls(arguments, tuple(None if t is None else layout(t) for t in (x, *rest)), x.dtype, x.device)
 
     def operands(self) -> list[torch.Tensor | None]:
         return [None if layout is None else clock.sample(layout, self.dtype, self.device) for layout in self.layouts]

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from operator import floordiv, or_
 from typing import Any, NamedTuple
@@ -102,22 +101,6 @@ def worked_out(expression: Any, symbols: dict[Any, Any]) -> Any:
     from torch.utils._sympy.reference import PythonReferenceAnalysis
 
     return sympy_interp(PythonReferenceAnalysis, symbols, expression)
-
-
-def align_in_inductor(operator: Any) -> None:
-    """Has Inductor give the operator's first tensor its channels where the second has them, so that we copy neither."""
-    # Inductor is slow to import, so it is told only once it is at work.
-    if "torch._inductor.lowering" not in sys.modules or operator in torch._inductor.lowering.lowerings:
-        return
-
-    def constraint(node: Any, dy: Any, x: Any, *rest: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        x = torch._inductor.ir.ExternKernel.realize_input(x)
-        strides = torch._inductor.ir.as_storage_and_layout(x, freeze=True)[1].stride
-        ranks = list(reversed(range(len(strides))))
-        ranks = [ranks[0], 0, *ranks[1:-1]] if strides[1] == 1 else ranks
-        return (torch._inductor.ir.ExternKernel.require_stride_order(dy, ranks), x, *rest), {}
-
-    torch._inductor.lowering.make_fallback(operator, layout_constraint=constraint, warn=False)
 
 
 def is_transformed() -> bool:

@@ -13,7 +13,7 @@ from solutions.kernels.dense.staged import trays
 from solutions.ops import binding, fused, replaying
 from solutions.ops.families import FAMILIES
 from solutions.replay import recording
-from solutions.routing import autograd, compiled, support
+from solutions.routing import autograd, support
 from solutions.runtime import cache, clock, contest, planner, selection, store
 from solutions.runtime.kernel import Kernel
 
@@ -135,6 +135,5 @@ def launches(monkeypatch):
     monkeypatch.setattr(selection, "LEAST_ELEMENTS", 1)
     monkeypatch.setattr(Kernel, "launch", lambda self, *given: files.append(self.plan.name) or launch(self, *given))
     monkeypatch.setattr(recording, "address_of", address_of)
-    autograd._passes.cache_clear()
-    compiled._tuned.cache_clear()
+    autograd._settled.cache_clear()
     return files

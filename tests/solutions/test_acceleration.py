@@ -13,8 +13,6 @@ from torch.utils.checkpoint import checkpoint
 
 import solutions
 from harness.problem.locate import ROOT
-from solutions.geometry import is_channels_last
-from solutions.replay import recording
 from solutions.routing import support
 from solutions.runtime import contest, kernel, selection
 
@@ -142,7 +140,7 @@ def test_it_compiles_whole(route, device, launches, winners):
     assert launches
 
 
-def test_under_inductor_a_gradient_comes_in_the_layout_of_the_input(launches, monkeypatch, device):
+def test_it_runs_between_layers_whose_layout_inductor_chooses(launches, device):
     def lowered(model):
         with torch.autocast(device, torch.bfloat16):
             y = model(x)
@@ -151,47 +149,31 @@ def test_under_inductor_a_gradient_comes_in_the_layout_of_the_input(launches, mo
     layers = nn.Conv2d(40, 8, 3), nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.BatchNorm2d(8), nn.SiLU()
     model = nn.Sequential(*layers, nn.Conv2d(8, 40, 1), nn.SiLU(), nn.Conv2d(40, 8, 3)).to(device)
     x = torch.randn(2, 40, 10, 10, device=device, requires_grad=True)
-    expected, layouts, record = lowered(model), [], recording._record
-    monkeypatch.setattr(recording, "_record", lambda *a: layouts.append(is_channels_last(a[1][0])) or record(*a))
+    expected = lowered(model)
     torch.compiler.reset()
     solutions.accelerate(model[1:5])  # Inductor chooses the layout for the layers on either side.
     with torch._inductor.config.patch(force_layout_optimization=True, force_disable_caches=True):
         found = lowered(torch.compile(model, fullgraph=True))
-    assert (found - expected).norm() < 0.03 * expected.norm() and layouts == [True] * 4
+    assert (found - expected).norm() < 0.03 * expected.norm() and launches
 
 
-@pytest.mark.parametrize("wins_without_bias", [False, True])
-def test_under_the_compiler_a_bias_moves_no_pointwise_layer(wins_without_bias, device, launches, winners):
-    model = nn.Conv2d(72, 72, 1, device=device, dtype=torch.bfloat16)
-    x = torch.randn(2, 72, 3, 3, device=device, dtype=torch.bfloat16, requires_grad=True)
-    expected = step(model, x)
-    winners(*[True] * 4, *[wins_without_bias] * 4)
-    torch.compiler.reset()
-    compiled = torch.compile(solutions.accelerate(model, x), fullgraph=True, backend="aot_eager")
-    step(compiled, x)
-    launches.clear()
-    torch.testing.assert_close(step(compiled, x), expected, rtol=0.02, atol=0.06)
-    assert ("pointwise/product.cu" in launches) == wins_without_bias
-    assert f"compile: forward: {'ours' if wins_without_bias else 'PyTorch'}" in solutions.report(model)
-
-
-def test_under_the_compiler_a_small_pointwise_layer_keeps_its_timed_route(device, launches, winners, monkeypatch):
-    monkeypatch.setattr(selection, "LEAST_ELEMENTS", 1000)
+@pytest.mark.parametrize("wins", [False, True])
+def test_under_the_compiler_a_layer_keeps_its_timed_route(wins, device, launches, winners):
     model = nn.Conv2d(72, 72, 1, device=device, dtype=torch.bfloat16)
     x = torch.randn(2, 72, 1, 1, device=device, dtype=torch.bfloat16, requires_grad=True)
     expected = step(model, x)
-    winners(True)
+    winners(wins)
     torch.compiler.reset()
     compiled = torch.compile(solutions.accelerate(model, x), fullgraph=True, backend="aot_eager")
     step(compiled, x)
     launches.clear()
     torch.testing.assert_close(step(compiled, x), expected, rtol=0.02, atol=0.06)
-    assert "pointwise/product.cu" in launches
+    assert ("pointwise/product.cu" in launches) == wins
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_under_the_compiler_no_general_kernel_runs(dynamic, launches):
-    model, x = nn.Sequential(nn.Conv3d(2, 3, 2), nn.AvgPool3d((1, 2, 2))).double(), sample("cpu")
+    model, x = nn.Sequential(nn.Conv3d(2, 3, 2), nn.Conv3d(3, 3, (1, 2, 2), groups=3)).double(), sample("cpu")
     expected = step(model, x)
     torch.compiler.reset()
     compiled = torch.compile(solutions.accelerate(model), fullgraph=True, dynamic=dynamic, backend="aot_eager")
@@ -199,10 +181,7 @@ def test_under_the_compiler_no_general_kernel_runs(dynamic, launches):
     launches.clear()  # It has also seen the kernels that were only planned.
     torch.testing.assert_close(step(compiled, x), expected)
     assert launches and not any("general" in file for file in launches)
-    report = solutions.report(model)
-    assert "0 on 2x2x2x4x4 float64, under torch.compile: PyTorch (only a general kernel takes it)" in report
-    assert "1 on 2x3x1x3x3 float64, under torch.compile: ours" in report
-    assert solutions.report(copy.deepcopy(model)).startswith("0 of 2")
+    assert "0: it has not run yet, or only under torch.compile" in solutions.report(model)
 
 
 def test_second_derivatives_survive_the_eager_backend(launches):

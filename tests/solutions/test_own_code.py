@@ -64,7 +64,7 @@ def test_it_moves_and_gives_the_same_results(name, how, device, launches, winner
         launches.clear()
         torch.testing.assert_close(step(run, x), step(plain, x))
         assert "depthwise/weight_stencil.cu" in launches and "depthwise/stencil.cu" in launches
-        assert solutions.report(layer).startswith("1 of 1")
+        assert solutions.report(layer).startswith("0 of 1" if how == "compiled" else "1 of 1")
     kinds = map(parametrize.type_before_parametrizations, (solutions.restore(layer), plain))
     assert next(kinds) is next(kinds)
 

@@ -254,7 +254,7 @@ def test_an_accelerated_model_can_be_fused_for_training(device, launches):
     model = nn.Sequential(nn.Conv2d(8, 8, 1, 2), nn.Tanh(), *unit())
     fused, plain = both(model, device)
     assert_steps_alike(solutions.accelerate(fused), plain, image(device))
-    assert all(words in solutions.report(fused) for words in ("compile: ours", "convolution_backward, sum became"))
+    assert "convolution_backward, sum became" in solutions.report(fused)
 
 
 @pytest.mark.usefixtures("recomputing")
