@@ -8,7 +8,16 @@ import torch
 from torch import fx
 
 from solutions.geometry import Refused
-from solutions.graph.canonical import concatenations, decompositions, instances, layouts, masks, padding, pool_gradients
+from solutions.graph.canonical import (
+    concatenations,
+    decompositions,
+    instances,
+    layouts,
+    masks,
+    padding,
+    pieces,
+    pool_gradients,
+)
 from solutions.graph.capture import captured, interpolation, joint, meetings, strided
 from solutions.graph.choice import saving
 from solutions.graph.nodes.editing import aten
@@ -26,6 +35,7 @@ def arrange(graph: fx.Graph, free: Collection[fx.Node]) -> None:
         instances.keep_samples_apart(graph)
         masks.mask_by_inputs(graph)
         layouts.prefer_channels_last(graph, free)
+        pieces.join_pieces(graph)
 
 
 class Traced:

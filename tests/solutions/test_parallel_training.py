@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -59,3 +60,21 @@ def train(rank, folder):
 def test_ddp_and_fsdp(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(train, (tmp_path,), 2)
+
+
+def train_with_shared_statistics(rank, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    torch.manual_seed(0)
+    torch.backends.cudnn.allow_tf32 = False
+    plain = nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(unit(), unit())).cuda()
+    ours, theirs = map(DistributedDataParallel, (solutions.fuse(copy.deepcopy(plain)), plain))
+    for x in torch.randn(2, 2, 2, 8, 6, 8, device="cuda")[rank] + rank:
+        torch.testing.assert_close(gradients(ours, x), gradients(theirs, x), rtol=1e-3, atol=1e-5)
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    dist.destroy_process_group()
+
+
+@pytest.mark.gpu
+def test_sync_batch_norm(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(train_with_shared_statistics, (tmp_path,), 2)

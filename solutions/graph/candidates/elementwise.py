@@ -31,6 +31,7 @@ from solutions.graph.nodes.lowering import LOWERINGS
 from solutions.graph.nodes.passes import BACKWARD
 from solutions.graph.nodes.pools import REDUCTIONS, reduced_dims
 from solutions.graph.nodes.rounding import HALVES, IDENTITIES, MOMENTS, origin_of
+from solutions.graph.nodes.slices import SPLITS
 from solutions.graph.nodes.values import Value
 from solutions.ops.concatenation import PART
 from solutions.ops.elementwise import Elementwise
@@ -49,6 +50,9 @@ def reads_memory(node: fx.Node) -> bool:
 
 
 def _is_read(node: fx.Node) -> bool:
+    """No pass reaches through a slice, so what is cut into pieces counts too."""
+    if sum(len(user.users) if kind_of(user) in SPLITS else kind_of(user) is aten.slice for user in node.users) > 1:
+        return True
     views = *VIEWS, *ALIASES, aten.slice
     return any(_is_read(user) if kind_of(user) in views else reads_memory(user) for user in node.users)
 

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from solutions.geometry import Layout, factors_in
-from solutions.graph.canonical.layouts import is_indifferent
+from solutions.geometry import factors_in
+from solutions.graph.canonical.gaps import redirect, takes_a_slice
 from solutions.graph.capture.meetings import sources_of
 from solutions.graph.nodes import pools
 from solutions.graph.nodes.editing import (
@@ -25,12 +25,11 @@ from solutions.graph.nodes.editing import (
     aten,
     kind_of,
     layout_of,
-    note_edited,
     tidy,
     value_of,
 )
 from solutions.graph.nodes.lowering import LOWERINGS
-from solutions.graph.nodes.passes import BACKWARD, gradients_in
+from solutions.graph.nodes.passes import gradients_in
 from solutions.graph.nodes.rounding import HALVES, IDENTITIES
 from solutions.graph.nodes.slices import STRIDED, is_exposed, owner_of
 from solutions.ops.concatenation import CONCATENATED, PART
@@ -79,41 +78,6 @@ def _leaves(cats: list[Any]) -> dict[fx.Node, list[fx.Node]]:
     return found
 
 
-def _takes_a_slice(user: fx.Node) -> bool:
-    """Says whether the node gives the same values where its input has gaps."""
-    takes = is_indifferent(user) and kind_of(user) not in RESHAPES
-    return takes and (owner_of(user) is user or all(map(_takes_a_slice, user.users)))
-
-
-def _layouts_of(node: fx.Node) -> list[Layout]:
-    values = value if isinstance(value := value_of(node), list) else [value]
-    return [Layout(each.shape, each.strides) for each in values if each]
-
-
-def _traces_alike(node: fx.Node) -> bool:
-    """Traces a reader again, and says whether it lays its results out as before. A view passes the gaps on.
-
-    As in layouts.py, the gradient of a layer's weights keeps the layout that it was first traced with.
-    """
-    if node.target is BACKWARD:
-        return True
-    before = _layouts_of(node)
-    Editor(node).trace(node)
-    if owner_of(node) is not node:
-        return all([*map(_traces_alike, node.users)])
-    return all(map(Layout.has_strides_of, _layouts_of(node), before))
-
-
-def _redirect(old: fx.Node, new: fx.Node, users: Collection[fx.Node]) -> None:
-    """PyTorch may go by the strides of dimensions of one element when it chooses a result's layout."""
-    for user in users:
-        user.replace_input_with(old, new)
-        if _takes_a_slice(user) and not _traces_alike(user):
-            user.replace_input_with(new, old)
-            _traces_alike(user)
-    note_edited(old)
-
-
 def _computed_by_us(graph: fx.Graph) -> tuple[set[fx.Node], set[fx.Node]]:
     """Returns the nodes that a chain or a pass can store, and those that are in memory at no further cost."""
     made, stored = set[fx.Node](), set[fx.Node]()
@@ -138,7 +102,7 @@ def _buffers(graph: fx.Graph, device_type: str) -> list[Buffer]:
     for cat in sorted(reversed(leaves), key=lambda cat: -len(leaves[cat])):
         own, (home, first) = leaves[cat], homes.get((leaves[cat][0], _kind(cat)), (None, 0))
         if home and home.leaves[first : first + len(own)] == own:
-            if all(user in home.members or _takes_a_slice(user) for user in cat.users):
+            if all(user in home.members or takes_a_slice(user) for user in cat.users):
                 home.members[cat] = range(first, first + len(own))
         elif len(own) > 1:
             found.append(Buffer(cat, own, {cat: range(len(own))}))
@@ -152,9 +116,9 @@ def _parts(buffer: Buffer, number: int, written: set[fx.Node]) -> Iterator[fx.No
     for place, leaf in enumerate(buffer.leaves):
         first = min(cat for cat, run in buffer.members.items() if place in run)
         own = leaf in written and buffer.leaves.index(leaf) == place
-        users = [user for user in leaf.users if own and user not in buffer.members and _takes_a_slice(user)]
+        users = [user for user in leaf.users if own and user not in buffer.members and takes_a_slice(user)]
         part = Editor(leaf.next if own else first).call(PART, leaf, strides, [number, place])
-        _redirect(leaf, part, users)
+        redirect(leaf, part, users)
         yield part
 
 
@@ -164,7 +128,7 @@ def _share(buffer: Buffer, number: int, written: set[fx.Node]) -> None:
     for cat, run in buffer.members.items():
         where = list(whole.strides), dim, number, starts[run.start], starts[-1]
         new = Editor(cat).call(CONCATENATED, parts[run.start : run.stop], *where)
-        _redirect(cat, new, [user for user in cat.users if user not in buffer.members])
+        redirect(cat, new, [user for user in cat.users if user not in buffer.members])
 
 
 def _can_be_saved(buffer: Buffer, gradients: Collection[fx.Node]) -> bool:
