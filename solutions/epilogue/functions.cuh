@@ -85,6 +85,44 @@ __device__ __forceinline__ float normal_cdf(float x) {
   return x < 0 ? tail : 1 - tail;
 }
 
+// A float from 2^23 up is an integer of 24 bits times 2^i. This holds what 2^i radians leave of a whole turn, as the
+// sum of two floats. The last entry is for infinities and NaN.
+struct Turns {
+  static constexpr int kShifts = 105;
+  struct alignas(8) Entry {
+    float high, low;
+  } of[kShifts + 1] = {};
+
+  constexpr Turns() {
+    constexpr uint64_t kBits[] = {0x28be60db9391054a, 0x7f09d5f47d4d3770, 0x36d8a5664f10e410};  // Of 1 / (2 pi).
+    for (int i = 0; i < kShifts; ++i) {
+      const double rest = int64_t(kBits[i / 64] << i % 64 | kBits[i / 64 + 1] >> 1 >> (63 - i % 64)) * 0x1p-64;
+      of[i] = {float(rest), float(rest - float(rest))};
+    }
+    of[kShifts].high = __builtin_nanf("");
+  }
+};
+
+// Returns an angle in turns, from -1/2 to 1/2. It has no branch, where those of sinf make a long chain slow to build.
+__device__ __forceinline__ float turns(float x) {
+  static constexpr Turns kTurns;
+  const int shift = ::max(int(__float_as_uint(x) >> 23 & 255) - 150, 0);
+  const float whole = __uint_as_float(__float_as_uint(x) - (shift << 23));
+  const auto [high, low] = kTurns.of[shift];
+  const float near = fmaf(whole, low, fmaf(whole, high, -rintf(whole * high)));
+  return near - rintf(near);
+}
+
+// The first two factors hold the zeros, and the rest is a least-squares fit.
+__device__ __forceinline__ float sine_of_turns(float t) {
+  const float s = t * t;
+  return t * fmaf(-t, t, 0.25f) *
+         (25.132738f + s * (-64.834625f + s * (67.036987f + s * (-38.053646f + s * 12.050049f))));
+}
+
+__device__ __forceinline__ float sin(float x) { return sine_of_turns(turns(x)); }
+__device__ __forceinline__ float cos(float x) { return sine_of_turns(0.25f - fabsf(turns(x))); }
+
 // Saturation makes 0 of NaN, which the product brings back.
 __device__ __forceinline__ float hardswish(float x) { return x * __saturatef(x * (1.f / 6) + 0.5f); }
 

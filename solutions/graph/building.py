@@ -38,7 +38,7 @@ from solutions.runtime.kernel import Builder
 CUDA_GRAPHS = "triton.cudagraphs"  # Inductor's option.
 LEAST_REPLAYED = 8  # Convolutions in a call. Fewer repay the build of the C++ that plays tapes only in training.
 NORM_READS = 8  # A norm's second pass reads five tensors or more, and should still be one kernel with what follows it.
-MOST_ROUNDS = 2  # Of timing. A winner can change what the next layer may take in, and so bring on another contest.
+MOST_ROUNDS = 3  # Of timing. A winner can change what the next layer may take in, and so bring on another contest.
 
 
 class Call(NamedTuple):

@@ -27,6 +27,7 @@ class Offer:
     layer: Layer
     rates: ClassVar = Rates()
     plain_weights: ClassVar[bool] = False  # Whether it needs contiguous weights, and not `layer.weight`.
+    counts_operands: ClassVar[bool] = False  # Whether its estimate has the waits for a chain's large tensors.
 
     def clocks(self, r: Rates) -> float:
         raise NotImplementedError

@@ -11,6 +11,7 @@ from solutions.geometry import Layer
 from solutions.runtime import cache, store
 from solutions.runtime.offer import Copy, Family, Offer, Recipe
 from solutions.runtime.plan import Plan
+from solutions.runtime.rates import RATES
 
 Kind = TypeVar("Kind", bound=Offer)
 Copies = tuple[Copy | None, Copy | None]  # The source's and the target's.
@@ -42,17 +43,20 @@ class Estimate(NamedTuple):
 
 
 def charged_clocks(layer: Layer, offer: Offer) -> float:
-    """Adjusts an estimate for the gradients that the offer makes in passing, or what it leaves to another kernel."""
-    clocks = offer.clocks(offer.rates)
+    """Adjusts an estimate for a chain, for the gradients that the offer makes in passing, and for what it leaves."""
+    clocks, fusion = offer.clocks(offer.rates), layer.fusion
     if layer.wanted.bias and not offer.made.bias:
         summed, r = layer.source if layer.wanted.bias == "big" else layer.target, Copy.rates
         clocks += summed.elements * layer.itemsize / r.bytes_per_clock / layer.machine.multiprocessors + 2 * r.launch
-    if layer.fusion.partial_words or layer.fusion.channel_totals:
-        (_, c, *_), fusion = layer.target.size, layer.fusion
+    if fusion.partial_words or fusion.channel_totals:
+        c = layer.target.size[1]
         words = fusion.partial_words * offer.partials * offer.partial_samples * c
         words += fusion.channel_totals * offer.channel_partials * layer.stored.elements // c
         moved = 8 * words  # They are written and read.
         clocks += moved / Copy.rates.bytes_per_clock / layer.machine.multiprocessors
+    if fusion.streams and not offer.counts_operands:
+        waits = fusion.streams + fusion.partial_words - (not fusion.stores)
+        clocks += waits * RATES["chain"].wait * layer.stored.elements / layer.machine.multiprocessors
     # The source's gradient takes about as long as the weights'.
     return clocks / 2 if offer.made.source else clocks
 

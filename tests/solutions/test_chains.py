@@ -205,6 +205,16 @@ def test_each_function_is_accurate_and_keeps_infinities_and_nan(device, fusing, 
     assert "left" not in layers_in_report(model) and lowered == set(LOWERINGS)
 
 
+def test_sines_are_right_for_any_float(device, fusing):
+    fusing("depthwise_general")
+    sizes = torch.ldexp(1 + torch.rand(32, 168), torch.arange(-40, 128)).flatten().clamp(max=torch.finfo().max)
+    x = torch.stack([sizes, -sizes])[None]
+    model = solutions.fuse(Block(lambda layer, x: ((y := layer(x)).sin(), y.cos()), identity(2)).to(device))
+    found = [each.cpu().double() for each in model(x.to(device))]
+    torch.testing.assert_close(found, [x.double().sin(), x.double().cos()], rtol=0, atol=1e-6)
+    assert "sin, cos became" in layers_in_report(model)
+
+
 @pytest.mark.parametrize("family", ["flat", "stencil"])
 def test_a_norm_is_right_where_the_mean_is_far_larger_than_the_spread(device, family, fusing):
     fusing(family)

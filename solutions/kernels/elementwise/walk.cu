@@ -8,6 +8,7 @@
 using plan::kBatch;         // Vectors that a thread loads together.
 using plan::kChannelsLast;  // Whether a vector lies along the channels.
 using plan::kMostThreads;   // Of a block.
+using plan::kPrefetches;    // Whether it has the next batch brought into L2 meanwhile.
 using plan::kVector;        // Its elements.
 
 #include "epilogue/visitor.cuh"
@@ -45,22 +46,26 @@ __global__ void __launch_bounds__(kMostThreads, 2) elementwise_walk(const Params
   const int c = first + crew.own * kChannels, step = p.along * kInRow, start = piece * p.piece;
   const int length = c < p.channels ? min(p.positions - start, p.piece) : 0;
 
+  const auto cell_from = [&](int done, int i) KG_INLINE {
+    const int own = done + i / kInRow * step;
+    return Cell{n, start + (own < length ? own : done) + i % kInRow, own < length || i < kInRow};
+  };
+
   Totals totals;
 #pragma unroll 1
   for (int done = crew.lane * kInRow; done < length; done += kBatch * step) {
-    const auto cell = [&](int i) KG_INLINE {
-      const int own = done + i / kInRow * step;
-      return Cell{n, start + (own < length ? own : done) + i % kInRow, own < length || i < kInRow};
-    };
+    const auto cell = [&](int i) KG_INLINE { return cell_from(done, i); };
     float values[Shape::kCells][kChannels] = {};
 #ifdef KG_RESAMPLES
 #pragma unroll
     for (int i = 0; i < Shape::kCells; ++i)
       p.resampler.make(values[i], n, c, cell(i - i % kInRow).position, i % kInRow);
 #endif
-    p.visitor.visit<Shape>(
-        cell, [&](int j) KG_INLINE { return Channel{c + j, true}; },
-        [&](int i, int j) KG_INLINE -> float& { return values[i][j]; }, &totals);
+    const auto channel = [&](int j) KG_INLINE { return Channel{c + j, true}; };
+    const auto at = [&](int i, int j) KG_INLINE -> float& { return values[i][j]; };
+    if (const int next = done + kBatch * step; kPrefetches && next < length)
+      p.visitor.visit<Shape, Moment::kAhead>([&](int i) KG_INLINE { return cell_from(next, i); }, channel, at, &totals);
+    p.visitor.visit<Shape>(cell, channel, at, &totals);
   }
   if constexpr (Fused::kTotals > 0) {
     __shared__ float room[Totals::kRoomWords];

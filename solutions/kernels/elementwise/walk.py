@@ -11,6 +11,7 @@ from solutions.runtime import RATES, Family, Offer, Plan, Rates
 THREADS, WARP = 256, 32
 MOST_ACROSS = 64  # Threads with other channels, so that several are left to share the end of a total.
 BATCH = 4  # Vectors of each tensor that a thread loads together.
+LONG = 2.4  # Instructions for each large tensor.
 
 
 class Share(NamedTuple):
@@ -32,7 +33,7 @@ class Walk(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiling(Offer):
-    rates = RATES["copy"]
+    rates, counts_operands = RATES["copy"], True
     last: bool
     vector: int
     walk: Walk
@@ -40,6 +41,12 @@ class Tiling(Offer):
     @property
     def batch(self) -> int:
         return BATCH
+
+    @property
+    def prefetches(self) -> bool:
+        """While a warp works through a long chain, it has no load under way. A pass that only reads gains nothing."""
+        fusion = self.layer.fusion
+        return self.last and fusion.streams > fusion.like_target > 0 and fusion.instructions > LONG * fusion.streams
 
     @property
     def positions(self) -> int:
@@ -70,7 +77,8 @@ class Tiling(Offer):
 
     def plan(self) -> Plan:
         constants = {"kChannelsLast": self.last, "kVector": self.vector, "kBatch": self.batch}
-        return Plan.of(self.layer, "kernels/elementwise/walk.cu", constants | {"kMostThreads": THREADS}, self.walk)
+        constants |= {"kMostThreads": THREADS, "kPrefetches": self.prefetches}
+        return Plan.of(self.layer, "kernels/elementwise/walk.cu", constants, self.walk)
 
 
 def tilings(kind: type[Tiling], layer: Layer, vector: int) -> Iterator[Tiling]:

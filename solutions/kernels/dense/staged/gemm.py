@@ -48,7 +48,7 @@ class Settings(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiling(Offer):
-    rates = RATES["staged"]
+    rates, counts_operands = RATES["staged"], True
     cuts: Cuts
     run: int
     columns: int
