@@ -31,7 +31,7 @@ from solutions.graph.nodes.lowering import LOWERINGS
 from solutions.graph.nodes.passes import BACKWARD
 from solutions.graph.nodes.pools import REDUCTIONS, reduced_dims
 from solutions.graph.nodes.rounding import HALVES, IDENTITIES, MOMENTS, origin_of
-from solutions.graph.nodes.slices import SPLITS
+from solutions.graph.nodes.slices import SPLITS, owner_of
 from solutions.graph.nodes.values import Value
 from solutions.ops.concatenation import PART
 from solutions.ops.elementwise import Elementwise
@@ -128,8 +128,8 @@ class _Search:
         self._read: dict[fx.Node, frozenset[fx.Node]] = {}  # The tensors of full size that each step is made of.
         self._ready: dict[fx.Node, bool] = {}
         self._take(first)
-        border = first.next
-        while not reads_memory(border):
+        border = first.next  # The first kernel that has no use for this sink.
+        while border.op != "output" and (not reads_memory(border) or first in map(owner_of, border.all_input_nodes)):
             border = border.next
         for node in self._neighbours():
             # A later store would only lie in memory for longer.
