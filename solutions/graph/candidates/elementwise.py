@@ -30,13 +30,12 @@ from solutions.graph.nodes.grid import Grid
 from solutions.graph.nodes.lowering import LOWERINGS
 from solutions.graph.nodes.passes import BACKWARD
 from solutions.graph.nodes.pools import REDUCTIONS, reduced_dims
-from solutions.graph.nodes.rounding import HALVES, IDENTITIES, MOMENTS, origin_of
+from solutions.graph.nodes.rounding import HALVES, MOMENTS, PLAIN_STEPS, origin_of
 from solutions.graph.nodes.slices import SPLITS, owner_of
 from solutions.graph.nodes.values import Value
 from solutions.ops.concatenation import PART
 from solutions.ops.elementwise import Elementwise
 
-STEPS = {*LOWERINGS, *IDENTITIES, *RESHAPES}
 MOST_READ, MOST_SINKS = 5, 4  # Of the tensors of full size. More would not fit the registers.
 MOST_STEPS = 100  # In a row.
 LEAST_JOINED = 3  # A value of this many tensors is stored, if a later pass needs it too.
@@ -62,7 +61,7 @@ def _is_total(node: fx.Node) -> bool:
 
 
 def _is_step(node: Any) -> bool:
-    if kind_of(node) not in STEPS or node.target is aten.view.dtype:
+    if kind_of(node) not in PLAIN_STEPS or node.target is aten.view.dtype:
         return False
     turns = kind_of(node) is aten.clone and value_of(node).dim() > 2 and not _is_step(node.args[0])
     if turns and layout_of(node).channels_last != layout_of(node.args[0]).channels_last:

@@ -19,7 +19,6 @@ from solutions.graph.capture.meetings import sources_of
 from solutions.graph.nodes import pools
 from solutions.graph.nodes.editing import (
     POLICY,
-    RESHAPES,
     Editor,
     arguments_of,
     aten,
@@ -28,15 +27,13 @@ from solutions.graph.nodes.editing import (
     tidy,
     value_of,
 )
-from solutions.graph.nodes.lowering import LOWERINGS
 from solutions.graph.nodes.passes import gradients_in
-from solutions.graph.nodes.rounding import HALVES, IDENTITIES
+from solutions.graph.nodes.rounding import HALVES, PLAIN_STEPS
 from solutions.graph.nodes.slices import STRIDED, is_exposed, owner_of
 from solutions.ops.concatenation import CONCATENATED, PART
 from solutions.ops.resampling import RESAMPLE
 
 SECTOR = 32  # Bytes. A kernel that wrote a part of one would have it read first.
-STEPS = {*LOWERINGS, *IDENTITIES, *RESHAPES}
 LAYERS = {aten.convolution, RESAMPLE.overloadpacket, *pools.KINDS}
 STORING = {*LAYERS, aten.cat, aten.mm, aten.addmm, aten.bmm}
 
@@ -85,7 +82,7 @@ def _computed_by_us(graph: fx.Graph) -> tuple[set[fx.Node], set[fx.Node]]:
         source = node.args[0] if node.target is operator.getitem else node
         if kind_of(source) in LAYERS:
             made.add(node)
-        elif kind_of(node) in STEPS and torch.is_tensor(node.meta.get("val")):
+        elif kind_of(node) in PLAIN_STEPS and torch.is_tensor(node.meta.get("val")):
             count = value_of(node).numel()
             full = [each for each in node.all_input_nodes if value_of(each).numel() == count]
             made |= {node} if full and stored.issuperset(full) else set()

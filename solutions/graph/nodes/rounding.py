@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from solutions.graph.nodes.editing import ALIASES, VIEWS, aten, kind_of, value_of
+from solutions.graph.nodes.editing import ALIASES, RESHAPES, VIEWS, aten, kind_of, value_of
+from solutions.graph.nodes.lowering import LOWERINGS
 from solutions.graph.nodes.pools import REDUCTIONS
 from solutions.ops.concatenation import PART
 
 IDENTITIES = aten.clone, *ALIASES, aten._to_copy, PART.overloadpacket
+PLAIN_STEPS = {*LOWERINGS, *IDENTITIES, *RESHAPES}  # The steps that keep each value in its place.
 MOMENTS = aten.var_mean, aten.var
 HALVES = torch.bfloat16, torch.float16
 
