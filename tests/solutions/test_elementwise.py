@@ -198,7 +198,7 @@ def test_the_gradients_of_a_linear_layers_activation_and_bias_share_a_pass(devic
     model = Block(function, nn.Conv2d(8, 8, 1), nn.Linear(8, 24), nn.Linear(24, 8))
     with torch.enable_grad():
         report = check_step(model, torch.randn(2, 8, 6, 8), device, torch.bfloat16, "last")
-    assert "gelu, gelu_backward, sum" in passes(report)
+    assert "gelu_backward, sum" in passes(report)
 
 
 def test_a_group_norm_on_a_concatenation_stores_no_copy_and_nothing_in_float32(device):

@@ -66,12 +66,12 @@ def test_the_kernel_for_the_weights_makes_the_gradient_of_the_bias(device, layer
     assert "convolution_backward, sum became" in report and "totals.cu" not in report
 
 
-def saved_images(model, x, times=1):
-    """Counts the tensors of so many times the input's size that a call keeps for its backward pass."""
+def saved_images(model, x):
+    """Counts the tensors of the input's size and type that a call keeps for its backward pass."""
     saved = set()
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.add((t.data_ptr(), t.nbytes)) or t, lambda t: t):
         y = model(x)
-    return len({place for place, nbytes in saved if nbytes == times * x.nbytes} - {y.data_ptr(), x.data_ptr()})
+    return len({place for place, nbytes in saved if nbytes == x.nbytes} - {y.data_ptr(), x.data_ptr()})
 
 
 @pytest.mark.usefixtures("recomputing")
@@ -81,15 +81,6 @@ def test_an_activation_that_both_kernels_can_make_is_not_saved(device):
     report = check_step(model := pair(), image("cpu"), device)
     assert "silu, convolution, var_mean became" in report and "silu, convolution_backward became" in report
     assert saved_images(model, image(device).requires_grad_()) == 2  # The outputs of the two convolutions.
-
-
-def test_the_pass_for_a_wide_activations_gradient_writes_that_activation_again(device, as_if_large):
-    def forward(conv, wide, narrow, x):
-        return narrow(nn.functional.gelu(wide(conv(x).permute(0, 2, 3, 1).contiguous())))
-
-    model = Block(forward, nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.Linear(8, 32), nn.Linear(32, 8))
-    assert "gelu, gelu_backward, sum became elementwise" in check_step(model, x := image("cpu"), device)
-    assert saved_images(model, x.to(device).requires_grad_(), 4) == 1
 
 
 def test_a_frozen_layer_has_no_pass_for_its_weights_and_the_first_none_for_its_input(device):

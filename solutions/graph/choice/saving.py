@@ -1,16 +1,13 @@
 """Finds what a training step need not save for its backward pass, since the kernels that read it can make it."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import fx
 
-from solutions.geometry import example_of
 from solutions.graph.candidates import blocks, weight_gradients
-from solutions.graph.candidates.linear import PRODUCTS
 from solutions.graph.candidates.prologue import Prologue, prologue_of
 from solutions.graph.capture import meetings
 from solutions.graph.choice import ranking
@@ -18,11 +15,6 @@ from solutions.graph.nodes.editing import Refused, aten, kind_of, value_of
 from solutions.graph.nodes.lowering import LOWERINGS
 from solutions.graph.nodes.padding import input_of, padding_of
 from solutions.graph.nodes.passes import BACKWARD, WEIGHTS_ALONE, gradients_in
-from solutions.graph.nodes.rounding import MOMENTS, is_new_layout
-from solutions.graph.nodes.values import Value
-from solutions.runtime import selection
-
-SMOOTH = aten.silu, aten.gelu, aten.mish
 
 
 def _is_stored(node: fx.Node) -> bool:
@@ -53,37 +45,11 @@ def _paying_prologue(convolution: fx.Node, gradient: fx.Node) -> Prologue | None
     return prologue if own < stored + ranking.block_clocks(bare[1], convolution) else None
 
 
-def _narrowed_by(node: Any) -> fx.Node | None:
-    """Returns the input of a linear or pointwise layer that makes at most half as many values."""
-    pointwise = node.target is aten.convolution.default and math.prod(value_of(node.args[1]).shape[2:]) == 1
-    x = node.args[kind_of(node) is aten.addmm] if pointwise or node.target in PRODUCTS else None
-    return x if x and value_of(x).nbytes >= 2 * value_of(node).nbytes else None
-
-
-def _wide_activation(layer: fx.Node) -> dict[str, bool]:
-    """Drops a smooth activation before a narrowing layer, which would be half of what its block saves.
-
-    A pass reads its input anyway, for a norm's gradient or before a linear layer's. That pass writes it again.
-    """
-    if not (x := _narrowed_by(layer)) or example_of(value_of(x).numel()) < selection.LEAST_ELEMENTS:
-        return {}
-    sources = meetings.sources_of(x)
-    full = {each for each in sources if isinstance(own := value_of(each), Value) and own.numel() == value_of(x).numel()}
-    made = {each for each in full if kind_of(each) in meetings.STEPS and not is_new_layout(each)}
-    ends = {each for each in full - made if not any(map(is_new_layout, each.users))}
-    has_pass = layer.target in PRODUCTS or any(kind_of(each) in MOMENTS for each in sources)
-    if len(ends) != 1 or not has_pass or not any(kind_of(each) in SMOOTH for each in made):
-        return {}
-    return {each.name: each in ends for each in made | ends}
-
-
 def savings(joint: fx.Graph, forward: fx.Graph, device_type: str) -> dict[str, bool]:
     """Takes a joint graph and a copy of its forward part. Says of some nodes, by name, whether they are to be saved."""
     nodes: list[Any] = joint.find_nodes(op="call_function", target=BACKWARD)
     gradients = {input_of(node).name: node for node in nodes if list(node.args[-1]) == WEIGHTS_ALONE}
     found = {node.name: False for node in _masks(joint, forward)}
-    for node in (node for node in forward.nodes if _narrowed_by(node) and value_of(node).device.type == device_type):
-        found |= _wide_activation(node)
     for node in forward.find_nodes(op="call_function", target=aten.convolution.default):
         gradient = value_of(node).device.type == device_type and gradients.get(input_of(node).name)
         if not gradient:
