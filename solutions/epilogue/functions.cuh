@@ -91,21 +91,24 @@ struct Turns {
   static constexpr int kShifts = 105;
   struct alignas(8) Entry {
     float high, low;
-  } of[kShifts + 1] = {};
-
-  constexpr Turns() {
-    constexpr uint64_t kBits[] = {0x28be60db9391054a, 0x7f09d5f47d4d3770, 0x36d8a5664f10e410};  // Of 1 / (2 pi).
-    for (int i = 0; i < kShifts; ++i) {
-      const double rest = int64_t(kBits[i / 64] << i % 64 | kBits[i / 64 + 1] >> 1 >> (63 - i % 64)) * 0x1p-64;
-      of[i] = {float(rest), float(rest - float(rest))};
-    }
-    of[kShifts].high = __builtin_nanf("");
-  }
+  } of[kShifts + 1];
 };
+
+// It is no constructor, since nvcc silently leaves an object with one as zeros on the device.
+constexpr Turns make_turns() {
+  constexpr uint64_t kBits[] = {0x28be60db9391054a, 0x7f09d5f47d4d3770, 0x36d8a5664f10e410};  // Of 1 / (2 pi).
+  Turns made = {};
+  for (int i = 0; i < Turns::kShifts; ++i) {
+    const double rest = int64_t(kBits[i / 64] << i % 64 | kBits[i / 64 + 1] >> 1 >> (63 - i % 64)) * 0x1p-64;
+    made.of[i] = {float(rest), float(rest - float(rest))};
+  }
+  made.of[Turns::kShifts].high = __builtin_nanf("");
+  return made;
+}
 
 // Returns an angle in turns, from -1/2 to 1/2. It has no branch, where those of sinf make a long chain slow to build.
 __device__ __forceinline__ float turns(float x) {
-  static constexpr Turns kTurns;
+  static constexpr Turns kTurns = make_turns();
   const int shift = ::max(int(__float_as_uint(x) >> 23 & 255) - 150, 0);
   const float whole = __uint_as_float(__float_as_uint(x) - (shift << 23));
   const auto [high, low] = kTurns.of[shift];

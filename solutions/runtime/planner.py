@@ -11,12 +11,14 @@ from solutions.geometry import Layer
 from solutions.runtime import cache, store
 from solutions.runtime.offer import Copy, Family, Offer, Recipe
 from solutions.runtime.plan import Plan
-from solutions.runtime.rates import RATES
 
 Kind = TypeVar("Kind", bound=Offer)
 Copies = tuple[Copy | None, Copy | None]  # The source's and the target's.
 # The most that a multiprocessor gets from memory in a clock, and the most bytes of one factor that it multiplies.
 PEAK_BYTES, PEAK_PRODUCT_BYTES = 18, 4096
+# Clocks for each value, and each large tensor or word of a total in its chain. It is the median over the contests of
+# training steps, in the families that cannot hide those loads.
+WAIT = 0.2
 
 
 class Choice(NamedTuple):
@@ -56,7 +58,7 @@ def charged_clocks(layer: Layer, offer: Offer) -> float:
         clocks += moved / Copy.rates.bytes_per_clock / layer.machine.multiprocessors
     if fusion.streams and not offer.counts_operands:
         waits = fusion.streams + fusion.partial_words - (not fusion.stores)
-        clocks += waits * RATES["chain"].wait * layer.stored.elements / layer.machine.multiprocessors
+        clocks += waits * WAIT * layer.stored.elements / layer.machine.multiprocessors
     # The source's gradient takes about as long as the weights'.
     return clocks / 2 if offer.made.source else clocks
 

@@ -2,8 +2,10 @@
 
 import ctypes
 import itertools
+import math
 import os
 import re
+import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -193,6 +195,16 @@ def test_wide_stores_are_not_split_into_words(name, toolkit, tmp_path):
     flags = ["-std=c++17", "--expt-relaxed-constexpr", "-ptx", "-arch=compute_90a", f"-I{ROOT}"]
     subprocess.run([toolkit.nvcc, *flags, source, "-o", tmp_path / "kernel.ptx"], check=True)
     assert set(re.findall(r"st\.global\.(\w+)", (tmp_path / "kernel.ptx").read_text())) == {"v4"}
+
+
+def test_the_table_for_sines_reaches_the_device(toolkit, tmp_path):
+    """nvcc leaves a constant that has a constructor as zeros, which emulation does not show."""
+    kernel = "__global__ void sine(float* x) { *x = fast::sin(*x); }"
+    (source := tmp_path / "sine.cu").write_text(f'#include "epilogue/functions.cuh"\n{kernel}')
+    flags = ["-std=c++17", "--expt-relaxed-constexpr", "-ptx", f"-I{ROOT}"]
+    subprocess.run([toolkit.nvcc, *flags, source, "-o", tmp_path / "sine.ptx"], check=True)
+    first = re.search(r"kTurns\[\d+\] = \{(\d+), (\d+), (\d+), (\d+),", (tmp_path / "sine.ptx").read_text())
+    assert first and bytes(map(int, first.groups())) == struct.pack("f", 0.5 / math.pi)
 
 
 @pytest.mark.skipif("KERNELGAUGE_WIDEN" not in os.environ, reason="builds hundreds of kernels; set KERNELGAUGE_WIDEN")
