@@ -26,7 +26,10 @@ STEPS = {
     "training_blocks": ("training of blocks", "docs/training.md"),
     "inference": ("inference of networks", "docs/fusion.md"),
 }
-TABLES = {"docs/training.md": ("training", "training_blocks"), "docs/fusion.md": ("inference", "inference_mma_sync")}
+TABLES = {
+    "docs/training.md": ("training", "training_blocks", "training_others"),
+    "docs/fusion.md": ("inference", "inference_mma_sync"),
+}
 
 
 class Line(NamedTuple):

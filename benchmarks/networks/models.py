@@ -25,6 +25,12 @@ def _dynunet() -> nn.Module:
     return DynUNet(3, 1, 3, kernel_size=[3] * 5, strides=[1, 2, 2, 2, 2], upsample_kernel_size=[2] * 4)
 
 
+def _segresnet() -> nn.Module:
+    from monai.networks.nets import SegResNet
+
+    return SegResNet(init_filters=16, in_channels=4, out_channels=3)
+
+
 def _hifigan() -> nn.Module:
     from transformers import SpeechT5HifiGan, SpeechT5HifiGanConfig
 
@@ -129,6 +135,12 @@ NETWORKS = {
     "efficientnet_b0": Network(lambda: _torchvision("efficientnet_b0"), IMAGES),
     "mobilenet_v3_large": Network(lambda: _torchvision("mobilenet_v3_large"), IMAGES),
     "convnext_tiny": Network(lambda: _torchvision("convnext_tiny"), IMAGES),
+    "vgg16_bn": Network(lambda: _torchvision("vgg16_bn"), (64, *IMAGES[1:])),
+    "resnext50": Network(lambda: _torchvision("resnext50_32x4d"), IMAGES),
+    "regnet_y_800mf": Network(lambda: _torchvision("regnet_y_800mf"), IMAGES),
+    "shufflenet": Network(lambda: _torchvision("shufflenet_v2_x1_0"), IMAGES),
+    "r2plus1d_18": Network(lambda: _torchvision("r2plus1d_18"), (16, 3, 16, 112, 112)),
+    "segresnet": Network(_segresnet, (2, 4, 128, 128, 128)),
     "mvit_v2_s": Network(lambda: _torchvision("mvit_v2_s"), (8, 3, 16, 224, 224)),
     "dynunet": Network(_dynunet, (2, 1, 128, 128, 128)),
     "hifigan": Network(_hifigan, (16, 512, 80)),
