@@ -45,9 +45,10 @@ def test_an_accelerated_model_keeps_its_choices(monkeypatch):
 def test_accelerated_pools_and_paddings_keep_their_choices(index, monkeypatch):
     monkeypatch.setattr(support, "DEVICES", ("cpu",))
     model, report, x, y = torch.load(HERE / "accelerated_forms.pt", weights_only=False)[index]
-    assert solutions.report(model) == report and report.startswith(f"{len(model)} of {len(model)}")
+    choices = [line for line in report.splitlines() if "under torch.compile" not in line]  # Those named no choice.
+    assert solutions.report(model).splitlines() == choices and report.startswith(f"{len(model)} of {len(model)}")
     torch.testing.assert_close(model(x), y)
-    assert solutions.report(model) == report
+    assert solutions.report(model).splitlines() == choices
     torch.testing.assert_close(solutions.restore(model)(x), y)
 
 
