@@ -35,6 +35,11 @@ class Strided(NamedTuple):
     def nbytes(self) -> int:
         return self.layout.elements * self.dtype.itemsize
 
+    @property
+    def is_large(self) -> bool:
+        """Says whether it varies by both channel and position."""
+        return min(self.layout.size[1:]) > 1
+
     def has_vectors_of(self, target: "Strided | None") -> bool:
         """Says whether it is laid out as the target is, or holds a row of channels for each sample, or one for all."""
         size = self.layout.size

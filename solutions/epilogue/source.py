@@ -99,7 +99,7 @@ class _Writer:
     def prefetches(self) -> Iterator[str]:
         """An operand with a value for each of the chain's comes from DRAM, and so do those of a finish."""
         for place, tensor in enumerate(self.chain.operands, self.first):
-            if min(tensor.layout.size[1:]) > 1 or any(step.operation == "word" for step in self.steps):
+            if tensor.is_large or any(step.operation == "word" for step in self.steps):
                 yield f"{self.access(tensor)}::prefetch(tensors[{place}], t);"
 
     def stores(self, by_channel: bool) -> Iterator[str]:

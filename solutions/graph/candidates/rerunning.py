@@ -16,7 +16,7 @@ from solutions.graph.nodes.editing import note_edited, tidy
 def waits_for_totals(candidate: Candidate) -> bool:
     """A chain with a large operand is left out. Both runs would read that, which a pass does far more quickly."""
     region, operands = candidate.region, candidate.block.first.operands
-    plain = is_convolution(region.root) and all(min(each.layout.size[1:]) == 1 for each in operands)
+    plain = is_convolution(region.root) and not any(each.is_large for each in operands)
     return plain and bool(region.totals) and set(candidate.left.values()) == {WAITS}
 
 

@@ -119,7 +119,7 @@ def bare_clocks(node: Any, nbytes: float = 0, launches: int = 0) -> float:
 def _only_totals(block: Block) -> bool:
     """Says whether a pass would store nothing for the chain, since what waits for its totals can work it out again."""
     chain, kinds = block.first, {kind for _, kind in block.first.totals}
-    tensors = sum(min(each.layout.size[1:]) > 1 for each in chain.operands)
+    tensors = sum(each.is_large for each in chain.operands)
     is_plain = all(step.operation.startswith(("value", "as_")) for step in chain.steps)
     return bool(kinds) and not (block.pool or chain.outputs) and (is_plain or (kinds == {"sum"} and tensors < 2))
 

@@ -11,7 +11,7 @@ from solutions.runtime import RATES, Family, Offer, Plan, Rates
 THREADS, WARP = 256, 32
 MOST_ACROSS = 64  # Threads with other channels, so that several are left to share the end of a total.
 BATCH = 4  # Vectors of each tensor that a thread loads together.
-LONG = 2.4  # Instructions for each large tensor.
+LONG = 2.4  # A chain is, with more instructions than this for each large tensor.
 
 
 class Share(NamedTuple):
