@@ -1,6 +1,9 @@
 // What Python sees of tapes and layers. It is a unit of its own, so that it builds beside layer.cpp.
 #include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/jit/python/pybind_utils.h>
 
+#include "dispatch.h"
+#include "driver.h"
 #include "layer.h"
 
 // ATen/autocast_mode.h would double the time that this takes to build.
@@ -102,6 +105,16 @@ py::object run_tape(const Tape& tape, const py::list& operands) {
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
+// PyTorch has taken these very arguments, so any number in a tensor's place is one that the operator allows.
+Step dispatch(const char* name, const char* overload, const py::tuple& arguments, const py::dict& keywords,
+              std::vector<Numbers> strides) {
+  const c10::FunctionSchema& schema = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload).schema();
+  const torch::jit::ToIValueAllowNumbersAsTensors allowed(true);
+  const auto stack =
+      torch::jit::createStackForSchema(schema, arguments, py::reinterpret_borrow<py::kwargs>(keywords), {});
+  return {Operator(Dispatch(schema.operator_name(), stack, std::move(strides)))};
+}
+
 // Returns the output, or a pair if there is a further one.
 py::object call_layer(const Handle& layer, const at::Tensor& x, const Parameter& weight, const Parameter& bias) {
   HANDLE_TH_ERRORS
@@ -133,6 +146,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
                return Step{Launch{reinterpret_cast<decltype(Launch::launcher)>(launcher), std::move(call),
                                   std::move(settings), std::move(words), std::move(places), std::move(file)}};
              });
+  module.attr("LAUNCH_LOADED") = reinterpret_cast<uintptr_t>(&launch_loaded);
+  module.def("dispatch", dispatch);
   module.def("operator", [](py::object function) { return Step{Operator(callback(std::move(function), tensors_of))}; });
   py::class_<Tape, std::shared_ptr<Tape>>(module, "Tape", py::module_local())
       .def(py::init<at::Device, int, std::vector<Step>, Slots>())

@@ -2,13 +2,12 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from solutions.geometry import Layout
 from solutions.replay import native
 from solutions.runtime import Operands, torch_private
 from solutions.runtime.kernel import Kernel, build_all, observed
@@ -39,37 +38,6 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
     if isinstance(values, tuple | list):
         return [tensor for each in values for tensor in tensors_in(each)]
     return [values] if isinstance(values, torch.Tensor) else []
-
-
-class _Gaps(list[Any]):
-    """A list in which `...` stands for a tensor."""
-
-    @classmethod
-    def of(cls, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return ...
-        return cls(map(cls.of, value)) if tensors_in(value) else value
-
-    def filled(self, tensors: Iterator[Any]) -> list[Any]:
-        return [next(tensors) if e is ... else e.filled(tensors) if type(e) is _Gaps else e for e in self]
-
-
-def _caller(function: Any, arguments: Sequence[Any], keywords: dict[str, Any], result: Any) -> Any:
-    """Returns a function that repeats the call on other tensors, and gives the tensors among its results.
-
-    Later steps count on their recorded strides, which a change of PyTorch's settings could alter.
-    """
-    gaps, names, count = _Gaps(map(_Gaps.of, [*arguments, *keywords.values()])), list(keywords), len(arguments)
-    layouts = [Layout(tuple(each.shape), each.stride()) for each in tensors_in(result)]
-    several = isinstance(result, tuple | list)
-
-    def call(operands: Tensors) -> Tensors:
-        filled = gaps.filled(iter(operands))
-        found = function(*filled[:count], **dict(zip(names, filled[count:], strict=True)))
-        tensors = [each for each in found if isinstance(each, torch.Tensor)] if several else [found]
-        return list(map(Layout.restored, layouts, tensors))
-
-    return call
 
 
 class Recorder(torch_private.TorchDispatchMode):
@@ -105,9 +73,10 @@ class Recorder(torch_private.TorchDispatchMode):
         offset = view.storage_offset() - base.storage_offset()
         self.add(native.module().view(view.shape, view.stride(), offset), [base], [view])
 
-    def add_call(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any], result: Any) -> None:
-        step = native.module().operator(_caller(function, arguments, keywords, result))
-        self.add(step, tensors_in([arguments, [*keywords.values()]]), tensors_in(result))
+    def add_operator(self, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any], result: Any) -> None:
+        (name, _, overload), results = operator.name().partition("."), tensors_in(result)
+        step = native.module().dispatch(name, overload, tuple(arguments), keywords, [each.stride() for each in results])
+        self.add(step, tensors_in([arguments, [*keywords.values()]]), results)
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         result = operator(*arguments, **(keywords := keywords or {}))
@@ -116,7 +85,7 @@ class Recorder(torch_private.TorchDispatchMode):
         elif operator is torch.ops.aten.as_strided.default:  # Its own offset counts from the start of the storage.
             self.add_view(arguments[0], result)
         else:
-            self.add_call(operator, arguments, keywords, result)
+            self.add_operator(operator, arguments, keywords, result)
         return result
 
     def tape(self, results: Tensors) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Iterator
 from operator import floordiv, or_
 from typing import Any, NamedTuple
@@ -282,6 +283,31 @@ def wrapping_generated_code(wrap: Callable[[Any], Any]) -> Any:
 
     usual = CompiledFxGraph.post_compile
     return patch.object(CompiledFxGraph, "post_compile", post_compile)
+
+
+class TritonLaunch(NamedTuple):
+    name: str
+    function: int  # The driver's handle.
+    grid: list[int]
+    warps: int
+    shared_bytes: int
+    types: str  # A letter for each parameter.
+    values: list[Any]
+
+
+def triton_launch(run: Any, arguments: Any) -> TritonLaunch | None:
+    """Takes the `run` of a kernel that Inductor has tuned. Returns None unless Inductor launches it without Triton."""
+    launcher, *others = getattr(getattr(run, "__self__", None), "launchers", [None])
+    if others or not getattr(launcher, "_is_static", False):
+        return None
+    kernel, given = launcher.__globals__["runner"].__self__, list[Any]()
+    names = launcher.__globals__ | {"runner": lambda *values: given.extend(values)}
+    types.FunctionType(launcher.__code__, names)(*arguments, stream=0)
+    scratches = kernel.has_global_scratch + kernel.has_profile_scratch  # Triton adds a pointer for each, though unused.
+    letters, values = kernel.arg_tys + "O" * scratches, given[4:] + [None] * scratches
+    if not kernel.function or len(letters) != len(values):
+        return None
+    return TritonLaunch(kernel.name, kernel.function, given[:3], kernel.num_warps, kernel.shared, letters, values)
 
 
 def package_with_inductor(program: Any, path: str, inlined_reads: int, **options: Any) -> None:

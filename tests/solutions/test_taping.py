@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import sys
 import types
 from unittest.mock import Mock
 
@@ -152,3 +153,20 @@ def test_generated_code_that_is_lost_or_not_understood_leaves_each_block_its_tap
     monkeypatch.setattr(watching, "_is_understood", watching._is_understood.__wrapped__)
     assert FUSED in compare(lambda net, x: net.block(x).flip(1), device, calls=CALLS)
     assert [each.runs for each in passes] == [CALLS] and all(each.replays for each in fused.BLOCKS.values())
+
+
+def test_a_played_step_calls_no_python_for_pytorchs_operators_or_tritons_kernels(device, passes):
+    def noting(frame, event, _):
+        called.extend([frame.f_code.co_filename] * (event == "call"))
+
+    model, x, called = solutions.fuse(network().to(device)), image(device), []
+    with torch.enable_grad():
+        for _ in range(RUNS):
+            model(x)
+        sys.setprofile(noting)
+        try:
+            model(x)
+        finally:
+            sys.setprofile(None)
+    unwanted = "_ops.py", "recording.py", "triton_heuristics.py"
+    assert passes[0].runs == RUNS and called and not [name for name in called if name.endswith(unwanted)]

@@ -13,7 +13,7 @@ import torch
 from solutions.graph.splice.hoisting import Boxed
 from solutions.graph.splice.watching import ALLOCATOR, VIEWER, Watcher
 from solutions.ops import fused
-from solutions.replay import native, recording
+from solutions.replay import driver, native, recording
 from solutions.runtime import Operands, torch_private
 from solutions.runtime.kernel import Kernel, is_observed, observed
 
@@ -70,21 +70,30 @@ class _Recorder(recording.Recorder, Watcher):
         self._require_here(made)
         self.add_allocation(made)
 
-    def kernel(self, run: Any) -> Callable[..., None]:
+    def _add_function(self, run: Any, arguments: tuple[Any, ...]) -> None:
         """Only Triton's kernels have a keyword, which is their stream."""
 
-        def on_stream(*arguments: Any) -> None:
-            run(*arguments, stream=torch_private.current_stream(index))
+        def call(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+            given = iter(tensors)
+            keywords = {} if index is None else {"stream": torch_private.current_stream(index)}
+            run(*(next(given) if each is ... else each for each in gaps), **keywords)
+            return []
 
+        index, gaps = self.device.index, [... if isinstance(each, torch.Tensor) else each for each in arguments]
+        self.add(native.module().operator(call), recording.tensors_in(arguments), ())
+
+    def kernel(self, run: Any) -> Callable[..., None]:
         def note(_: None, *arguments: Any) -> None:
             self._require_here(*arguments)
-            self.add_call(run if self._stream is None else on_stream, arguments, {}, None)
+            if found := driver.step(run, arguments):
+                self.add(*found, ())
+            else:
+                self._add_function(run, arguments)
 
-        index = self.device.index
         return self._noting(run, note)
 
     def add_constant(self, tensor: torch.Tensor) -> None:
-        self.add_call(lambda: tensor, (), {}, tensor)
+        self.add(native.module().operator(lambda _: [tensor]), (), [tensor])
 
     def stand_in(self, name: str, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
