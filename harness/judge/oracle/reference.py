@@ -18,6 +18,7 @@ from harness.judge import stress
 from harness.judge.inputs import Inputs
 from harness.judge.modes import RoundToTf32
 from harness.judge.oracle.widening import copy_of, widened, widened_model, widening
+from harness.judge.oracle.without_cudnn import WithoutCudnn
 from harness.judge.problem import Mode, Problem
 from harness.problem import models
 from harness.problem.state import tensors_of
@@ -108,6 +109,7 @@ class Reference:
             self.inputs.view(slot).to(y.dtype) if slot else None
             for slot, y in zip(self.inputs.cotangents, outputs, strict=True)
         ]
-        with self.problem.blamed("its backward pass"):
+        quicker = WithoutCudnn() if widen and self.inputs.device.type == "cuda" else contextlib.nullcontext()
+        with self.problem.blamed("its backward pass"), quicker:
             found = models.gradients(outputs, cotangents, leaves)
         return [each if each is None else each.resolve_conj().resolve_neg() for each in found]  # type: ignore[misc]
