@@ -65,6 +65,12 @@ class Dispute:
             self.stepped, self.remaining = explained, 0
         return unexplained
 
+    def exceeds_steps(self, times: float) -> bool:
+        """Says whether some error is more than so many `times` all that a pair of probes has moved."""
+        parts = (views for _, views in chunks(self.actual, self.expected, self.off))
+        errors = ((a.double() - e.double()).abs_().masked_fill_(~off, 0).max() for a, e, off in parts)
+        return any(error > times * self._most_moved**0.5 for error in errors)
+
     def close_steps(self) -> None:
         """Excuses what steps explain, though other elements stay off, and takes the steps out of PyTorch's answer."""
         beyond, explained = self._beyond_reach(self.actual, self.off)

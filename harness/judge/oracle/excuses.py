@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -57,10 +57,11 @@ def _probe(reference: Reference, disputes: list[Dispute], margins: steps.Margins
                     moved[each] += each.note_probe(answer[each.index])
             del answer
         unexplained = {each: each.weigh_steps(moved[each]) for each in disputes}
-        is_far = [
-            left > each.count / 2 and (left > FEW_ELEMENTS or not moved[each]) for each, left in unexplained.items()
-        ]
-        if pair + 1 >= LEAST_PAIRS and any(is_far):
+        # The gradient of a bias before a norm is all rounding, and no further probe would say more of it.
+        heard = (each for each in disputes if moved[each] or pair + 1 >= LEAST_PAIRS)
+        beyond = [each for each in heard if each.remaining and each.exceeds_steps(NOISE_RATIO)]
+        disputes = [each for each in disputes if each not in beyond]
+        if pair + 1 >= LEAST_PAIRS and any(unexplained[each] > max(each.count / 2, FEW_ELEMENTS) for each in disputes):
             return
 
 
@@ -72,8 +73,11 @@ def near_steps(reference: Reference) -> list[torch.Tensor]:
     return [(y if y.is_complex() else compare.plain(y)).isnan() for y in reference.exact_again(marker, outputs=True)]
 
 
-def own_error(reference: Reference, dispute: Dispute) -> tuple[float, float]:
-    """Returns PyTorch's greatest error on the output, and one that many of its elements come near."""
+def own_errors(reference: Reference, dispute: Dispute) -> Iterator[tuple[float, float]]:
+    """Yields PyTorch's greatest error on the output, and one that many of its elements come near.
+
+    The second may take further runs of the oracle, so the first comes alone before it, and often settles the matter.
+    """
 
     def error(own: torch.Tensor, exact: torch.Tensor) -> float:
         return compare.needed_atol(own, exact, dispute.rtol) if own.numel() == exact.numel() else 0.0
@@ -81,20 +85,22 @@ def own_error(reference: Reference, dispute: Dispute) -> tuple[float, float]:
     own, index = dispute.own, dispute.index
     if reference.is_blind:  # What a change in the last place of the inputs does is then the only measure.
         own = compare.plain(reference.native(nudge=Nudge(0, 2))[index])
+    greatest = error(own, dispute.expected) if own.shape == dispute.expected.shape else 0.0
+    yield greatest, 0.0
     if own.shape != dispute.expected.shape:
-        return 0.0, 0.0
-    greatest = error(own, dispute.expected)
+        return
     if own.numel() > FEW_ELEMENTS:
         a, e = (sample_of(each, steps.SAMPLE_ELEMENTS).double() for each in (own, dispute.expected))
         errors = ((a - e).abs() - dispute.rtol * e.abs()).nan_to_num(0.0, 0.0, 0.0).clamp(min=0)
-        return greatest, min(2 * errors.quantile(0.99).item(), greatest)
+        yield greatest, min(2 * errors.quantile(0.99).item(), greatest)
+        return
     samples = [greatest]
     for seed in range(1, NUDGES):
         nudge = Nudge(seed, 2 if reference.is_blind else 64)
         exact = dispute.expected if reference.is_blind else reference.exact_again(nudge=nudge)[index]
         samples.append(error(reference.native(round_to_tf32=True, nudge=nudge)[index], exact))
     usual = sorted(samples)[-2]  # The greatest may be a step.
-    return max(greatest, usual), usual
+    yield max(greatest, usual), usual
 
 
 def noise_atol(greatest: float, usual: float, scale: float, dtype: torch.dtype) -> float:

@@ -118,17 +118,19 @@ class Verifier:
         precision, limit, headroom = self._precision(dispute.index), 0.0, 1.0
         greatest = compare.needed_atol(dispute.own, dispute.expected, dispute.rtol)
         if dispute.expected.is_floating_point():
-            scale, usual = compare.scale(dispute.expected), 0.0
-            with contextlib.suppress(UsageError):
-                greatest, usual = excuses.own_error(self.reference, dispute)
+            scale = compare.scale(dispute.expected)
             limit = tolerance.derive_atol(precision, scale, math.inf, self.trial.dtypes[dispute.index]) / MARGIN
             headroom = min(precision.headroom, excuses.NOISE_HEADROOM)
-            if greatest > limit and self.trial.options.atol is None:
-                # A milder stress is a better check than a wider tolerance.
-                counts = usual > limit and not self.trial.stressed
-                atol = excuses.noise_atol(greatest, usual * counts, scale, self.reference.dtype)
-                dispute.excuse_near(dispute.expected, max(atol, dispute.atol))
-        if greatest <= limit or not dispute.remaining:
+            with contextlib.suppress(UsageError):
+                for greatest, usual in excuses.own_errors(self.reference, dispute):
+                    if greatest > limit and self.trial.options.atol is None:
+                        # A milder stress is a better check than a wider tolerance.
+                        counts = usual > limit and not self.trial.stressed
+                        atol = excuses.noise_atol(greatest, usual * counts, scale, self.reference.dtype)
+                        dispute.excuse_near(dispute.expected, max(atol, dispute.atol))
+                    if not dispute.remaining:
+                        return False
+        if greatest <= limit:
             return False
         if self.trial.stressed:
             return True

@@ -88,6 +88,16 @@ def test_a_wrong_solution_stays_rejected(judge_model, kind):
     assert judged(judge_model, kind, 2).reason == "mismatch"
 
 
+def test_a_gradient_that_is_all_rounding_takes_few_runs_of_the_oracle(judge_model, tmp_path):
+    """The gradient of this bias is zero, so no number of probes can explain its errors."""
+    noting = f"open({str(tmp_path / 'runs')!r}, 'a').write('*' * (x.requires_grad and x.itemsize == 8))"
+    reference = CONV, f"{noting}\nreturn F.instance_norm(self.conv(x)).relu()"
+    solution = CONV, f"return F.instance_norm({SPLIT}.float()).relu().to(x.dtype)"
+    record = judge_model(IMAGES, reference, solution, stress=False, sandbox=False, **BACKWARD)
+    assert record.status == "correct" and record.excused_elements > 0, record.message
+    assert 0 < len((tmp_path / "runs").read_text()) < 400
+
+
 @pytest.mark.parametrize(
     ("right", "wrong"),
     [
