@@ -40,6 +40,7 @@ class Fusion(NamedTuple):
     pool: tuple[Window, ...] = ()  # Along d, h and w, over the layer's target.
     pooled: Layout | None = None  # What is then stored in the target's place.
     summing: Summing = Summing()
+    has_gaps: bool = False  # Whether the rows of the target lie among those of another part of a concatenation.
     makes_bias: bool = False  # Whether the kernel for the weights' gradient must make the bias's too.
 
     @property

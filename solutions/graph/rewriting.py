@@ -10,7 +10,7 @@ from harness.build import dry_run
 from solutions.geometry import factors_in, filled, machine_of
 from solutions.graph import between
 from solutions.graph.candidates import folding, linear
-from solutions.graph.candidates.bias import with_late_bias
+from solutions.graph.candidates.bias import leave_bias_to_passes, with_late_bias
 from solutions.graph.candidates.blocks import candidates, check, is_convolution, is_in_memory
 from solutions.graph.canonical.concatenations import share_buffers
 from solutions.graph.canonical.decompositions import simplify
@@ -47,6 +47,12 @@ MEASURING = ", for the statistics"
 OF_INPUT, OF_WEIGHTS, AGAIN = "input's gradient", "weights' gradient", "checkpoint"
 
 
+def _leave(node: fx.Node, found: Rewritten, title: Note, reason: Refused | str) -> None:
+    found.notes.append(left_to_pytorch(title, reason))
+    leave_bias_to_passes(node)
+    tidy(node.graph)
+
+
 def _convolution(node: Any, found: Rewritten, role: str) -> None:
     title = Note(node.args[1], label := label_of(input_of(node)), role)
     try:
@@ -72,8 +78,7 @@ def _fuse(node: Any, found: Rewritten, title: Note, purpose: str = "") -> None:
     try:
         options = ranking.options(node)
     except Refused as reason:
-        tidy(node.graph)
-        return found.notes.append(left_to_pytorch(own, reason))
+        return _leave(node, found, own, reason)
     if purpose != MEASURING and alternatives.rerun_seems_quicker(options[0]):
         try:
             copy = alternatives.rerun(options[0])
@@ -96,8 +101,7 @@ def _settle(node: fx.Node, options: list[ranking.Option], found: Rewritten, titl
         found.plans.extend(plans)
         found.blocks.append(splicing.splice(node, chosen.candidate, chosen.pick))
     else:
-        found.notes.append(left_to_pytorch(title, timing.reason_for(verdict)))
-        tidy(node.graph)
+        _leave(node, found, title, timing.reason_for(verdict))
     found.verdicts.append((found.notes[-1], verdict))
 
 
@@ -125,8 +129,7 @@ def _backward(node: Any, found: Rewritten) -> None:
             raise Refused("it is of float64" if mask[1] else "no one transposed layer gives its input's size")
         options = ranking.weight_options(node)
     except Refused as reason:
-        tidy(node.graph)
-        return found.notes.append(left_to_pytorch(title, reason))
+        return _leave(node, found, title, reason)
     _settle(node, options, found, title)
 
 

@@ -17,6 +17,7 @@ from solutions.graph.canonical import (
     padding,
     pieces,
     pool_gradients,
+    shuffles,
 )
 from solutions.graph.capture import captured, interpolation, joint, meetings, strided
 from solutions.graph.choice import saving
@@ -34,6 +35,7 @@ def arrange(graph: fx.Graph, free: Collection[fx.Node]) -> None:
         padding.arrange_paddings(graph)
         instances.keep_samples_apart(graph)
         masks.mask_by_inputs(graph)
+        shuffles.fold_shuffles(graph)
         layouts.prefer_channels_last(graph, free)
         pieces.join_pieces(graph)
 

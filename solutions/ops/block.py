@@ -77,9 +77,13 @@ class Block(NamedTuple):
     def instructions(self) -> int:
         return self.prologue.instructions + self.first.instructions + self.second.instructions
 
+    @property
+    def has_gaps(self) -> bool:
+        return not any(map(self.target.is_dense, (False, True)))
+
     def fusion(self) -> Fusion:
         if not (self.pool or self.summing.folded) and self.first.is_empty and self.prologue.is_empty:
-            return Fusion(summing=self.summing)
+            return Fusion(summing=self.summing, has_gaps=self.has_gaps)
         kind, target = self.pool.kind if self.pool else "", Strided(as_rows(self.target), self.dtype)
         read = self.first.operands + self.second.operands
         across = sum(chain.is_across(i) for chain in (self.first, self.second) for i in range(len(chain.steps)))
@@ -103,6 +107,7 @@ class Block(NamedTuple):
             joins_samples=self.joins_samples,
             prologue=None if self.prologue.is_empty else _entry(self.prologue),
             summing=self.summing,
+            has_gaps=self.has_gaps,
         )
         if not self.pool:
             return fusion

@@ -28,6 +28,7 @@ class Offer:
     rates: ClassVar = Rates()
     plain_weights: ClassVar[bool] = False  # Whether it needs contiguous weights, and not `layer.weight`.
     counts_operands: ClassVar[bool] = False  # Whether its estimate has the waits for a chain's large tensors.
+    leaves_gaps: ClassVar[bool] = False  # Whether it can write a target with gaps between its rows.
 
     def clocks(self, r: Rates) -> float:
         raise NotImplementedError
@@ -74,7 +75,8 @@ class Offer:
     def is_usable(self) -> bool:
         fusion = self.layer.fusion
         ordered = not fusion.summing.order or fusion.summing.order == self.order
-        return self.fuses and ordered and (not fusion.makes_bias or bool(self.made.bias))
+        writes = self.leaves_gaps or not fusion.has_gaps
+        return self.fuses and ordered and writes and (not fusion.makes_bias or bool(self.made.bias))
 
     @property
     def partials(self) -> int:

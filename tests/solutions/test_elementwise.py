@@ -280,3 +280,10 @@ def test_a_layer_keeps_the_change_of_layout_that_follows_it_even_if_a_pass_could
 def test_a_total_over_space_of_what_does_not_vary_by_channel(device, function):
     x, mask = torch.randn(2, 16, 8, 64), torch.randn(2, 1, 8, 64)
     assert "totals.cu" in check(Block(function, nn.Conv2d(16, 1, 3, padding=1)), x, mask, device=device)
+
+
+def test_a_pass_adds_the_bias_of_a_layer_that_stays_with_pytorch(device, monkeypatch):
+    monkeypatch.setattr(timing, "verdict_on", lambda *given, on=timing.verdict_on: on(*given)._replace(option=None))
+    model = Block(lambda layer, norm, x: norm(layer(x) + x), nn.Conv2d(16, 16, 1), nn.GroupNorm(2, 16))
+    report = check(model, torch.randn(2, 16, 6, 8), device=device, dtype=torch.bfloat16, layout="last")
+    assert "left to PyTorch" in report and passes(report)[0] == "add, add, var_mean"

@@ -1,4 +1,4 @@
-"""Takes the bias out of a convolution whose outputs are later measured against each other, as in a norm.
+"""Takes the bias out of a convolution that stays with PyTorch, or whose outputs are measured against each other.
 
 A kernel starts its sums from the bias, and tensor cores cut each sum short as they add to it. That costs some tens of
 units in the bias's last place. It shows only where a later step removes a bias that is far larger than the rest, so
@@ -16,6 +16,7 @@ from solutions.graph.candidates.regions import IDENTITIES, MOMENTS
 from solutions.graph.nodes.editing import VIEWS, Editor, aten, kind_of, value_of
 from solutions.graph.nodes.lowering import LOWERINGS
 from solutions.graph.nodes.pools import KINDS, REDUCTIONS
+from solutions.graph.nodes.rounding import is_new_layout
 from solutions.graph.nodes.slices import SPLITS
 from solutions.ops.concatenation import CONCATENATED
 
@@ -56,16 +57,26 @@ def _may_cancel(node: fx.Node) -> bool:
     return False
 
 
+def _without_bias(node: Any) -> fx.Node:
+    """Adds the bias as a step of its own, and returns the convolution that takes the node's place."""
+    (x, weight, bias, *rest), result, editor = node.args, value_of(node), Editor(node)
+    sums = editor.call(node.target, x, weight, None, *rest)
+    shift = editor.reshaped(bias, (result.shape[1], *[1] * (result.dim() - 2)))
+    editor.replace(node, editor.call(aten.add.Tensor, sums, shift))
+    return sums
+
+
 def with_late_bias(node: Any) -> fx.Node:
     """Returns the convolution that takes the node's place, or else the node.
 
     A 16-bit result hides the error anyway, and a depthwise layer sums in float32 as PyTorch's does.
     """
-    (x, weight, bias, *rest), result = node.args, value_of(node)
-    if bias is None or result.dtype != torch.float32 or is_depthwise(node) or not _may_cancel(node):
+    if node.args[2] is None or value_of(node).dtype != torch.float32 or is_depthwise(node) or not _may_cancel(node):
         return node
-    editor = Editor(node)
-    sums = editor.call(node.target, x, weight, None, *rest)
-    shift = editor.reshaped(bias, (result.shape[1], *[1] * (result.dim() - 2)))
-    editor.replace(node, editor.call(aten.add.Tensor, sums, shift))
-    return sums
+    return _without_bias(node)
+
+
+def leave_bias_to_passes(node: Any) -> None:
+    """Takes what stays with PyTorch. cuDNN adds no bias, so that would be a pass, unless the layout changes anyway."""
+    if node.target is aten.convolution.default and node.args[2] is not None and not any(map(is_new_layout, node.users)):
+        _without_bias(node)

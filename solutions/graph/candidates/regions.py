@@ -26,6 +26,7 @@ from solutions.graph.nodes.grid import CHANNEL, POSITION, SAMPLE, Atom, Grid, pr
 from solutions.graph.nodes.passes import RECOMPUTED
 from solutions.graph.nodes.pools import REDUCTIONS, reduced_dims
 from solutions.graph.nodes.rounding import HALVES, IDENTITIES, MOMENTS, roundings
+from solutions.graph.nodes.slices import has_row_gaps
 from solutions.graph.nodes.values import is_number
 from solutions.ops.concatenation import PART
 
@@ -167,7 +168,7 @@ class Region:
             raise Refused("it is quicker outside the kernel")
         held = self._elementwise(node) if kind in lowering.LOWERINGS else self._view(node)
         self.grid.atoms(held.probe)
-        if node.target is PART:
+        if node.target is PART and not self._keeps_apart(Stored(held.value.index, result.dtype, node)):
             self._layout_of_part(node, held.probe)
         long = Chain(self.steps.frozen()).instructions > MOST_INSTRUCTIONS or len(self.operands) > MOST_OPERANDS
         if long and not self.rounded:  # A region that rounds takes the nodes that one without roundings has taken.
@@ -314,7 +315,12 @@ class Region:
     def _can_keep(self, stored: Stored) -> bool:
         by_channel = Chain(self.steps.frozen(), tuple(each for _, each in self.operands)).variation()
         is_dense = not stored.part or any(map(layout_of(stored.part).is_dense, (False, True)))
-        return stored.dtype == self.dtype and by_channel[stored.step][1] and is_dense
+        fits = is_dense or (has_row_gaps(stored.part) and value_of(stored.part).shape == self.grid.size)
+        return stored.dtype == self.dtype and by_channel[stored.step][1] and fits
+
+    def _keeps_apart(self, stored: Stored) -> bool:
+        """Says whether the result is a part with gaps between its rows, which the kernel can store as its own."""
+        return bool(stored.part) and has_row_gaps(stored.part) and self._can_keep(stored)
 
     def chain(self) -> tuple[Chain, list[fx.Node], Layout]:
         """Returns the chain, its operands, and the layout of the value that it keeps."""
@@ -324,7 +330,8 @@ class Region:
             probe = self.held[node].probe
             size, last = self.grid.extents(self.grid.atoms(probe)), self.grid.is_channels_last(node, probe)
             if kept is None and self._can_keep(stored):
-                kept, target = stored.step, dense(self.grid.size, last)
+                kept = stored.step
+                target = layout_of(stored.part) if self._keeps_apart(stored) else dense(self.grid.size, last)
             elif stored.part:
                 outputs.append((stored.step, Strided(self._layout_of_part(stored.part, probe), stored.dtype)))
                 target = dense(self.grid.size, last) if kept is None else target

@@ -35,6 +35,9 @@ from solutions.ops.resampling import RESAMPLE
 
 SECTOR = 32  # Bytes. A kernel that wrote a part of one would have it read first.
 LAYERS = {aten.convolution, RESAMPLE.overloadpacket, *pools.KINDS}
+INTERLEAVES = (
+    "interleaves"  # Under this key, a concatenation along the width says that its parts are convolutions' own.
+)
 STORING = {*LAYERS, aten.cat, aten.mm, aten.addmm, aten.bmm}
 
 
@@ -50,8 +53,13 @@ def _dim_of(cat: fx.Node) -> int:
 
 
 def _is_plain(node: Any) -> bool:
-    """Says whether the node is a concatenation whose parts would be samples by channels by positions in its result."""
-    if node.target is not aten.cat.default or (own := value_of(node)).dim() < 3 or (dim := _dim_of(node)) > 2:
+    """Says whether the node is a concatenation whose parts would be samples by channels by positions in its result.
+
+    Other parts have gaps between their rows, which only a convolution's own store can leave.
+    """
+    if node.target is not aten.cat.default or (own := value_of(node)).dim() < 3:
+        return False
+    if (dim := _dim_of(node)) > 2 and INTERLEAVES not in node.meta:
         return False
     parts = [value_of(each) for each in node.args[0]]
     alike = all((each.dim(), each.dtype, each.device) == (own.dim(), own.dtype, own.device) for each in parts)

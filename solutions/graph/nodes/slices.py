@@ -1,13 +1,14 @@
 """Reads the nodes that keep a range of one dimension: slices, selections, and the parts of a split."""
 
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
 
-from solutions.graph.nodes.editing import Editor, arguments_of, aten, kind_of, understood, value_of
+from solutions.graph.nodes.editing import Editor, Refused, arguments_of, aten, kind_of, understood, value_of
 
 SPLITS = aten.split, aten.split_with_sizes, aten.unbind
 STRIDED = aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter  # They address memory, and not elements.
@@ -16,6 +17,16 @@ Ranges = tuple[range, ...]  # What is kept of each dimension.
 
 def whole(node: fx.Node) -> Ranges:
     return tuple(map(range, value_of(node).shape))
+
+
+def has_row_gaps(node: Any) -> bool:
+    """Says whether the positions of a slice of images do not lie evenly apart."""
+    size = value_of(node).shape
+    try:
+        value_of(node).view((*size[:2], math.prod(size[2:])))
+    except Refused:
+        return True
+    return False
 
 
 def kept_by(node: Any, inner: Ranges) -> Ranges:

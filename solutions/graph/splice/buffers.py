@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from solutions.geometry import filled
-from solutions.graph.nodes.editing import Editor, aten, base_of, note_edited, tidy, value_of
+from solutions.graph.nodes.editing import Editor, aten, base_of, note_edited, rewrite_each, tidy, value_of
+from solutions.graph.nodes.slices import has_row_gaps
 from solutions.graph.nodes.values import Value, fake_of
 from solutions.ops.concatenation import CONCATENATED, PART, PLACE
 from solutions.ops.fused import FUSED, FUSED_INTO
@@ -99,8 +100,18 @@ def _writers(concatenations: list[Any]) -> dict[fx.Node, list[Slot]]:
     return found
 
 
+def _give_back(concatenation: Any) -> None:
+    """No pass of ours leaves gaps between rows. So if no block has taken such parts, PyTorch's compiler joins them."""
+    parts, _, dim, *_ = concatenation.args
+    if all(part.target is PART and has_row_gaps(part) for part in parts):
+        editor = Editor(concatenation)
+        editor.replace(concatenation, editor.call(aten.cat.default, [part.args[0] for part in parts], dim))
+
+
 def make_buffers(graph: fx.Graph) -> dict[str, Any]:
     """Returns the options that Inductor then needs."""
+    rewrite_each(graph, [CONCATENATED.overloadpacket], _give_back)
+    tidy(graph)
     concatenations: list[Any] = graph.find_nodes(op="call_function", target=CONCATENATED)
     buffers = _Buffers()
     for writer, slots in sorted(_writers(concatenations).items()):

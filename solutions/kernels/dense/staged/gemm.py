@@ -48,7 +48,7 @@ class Settings(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiling(Offer):
-    rates, counts_operands = RATES["staged"], True
+    rates, counts_operands, leaves_gaps = RATES["staged"], True, True
     cuts: Cuts
     run: int
     columns: int
