@@ -22,7 +22,7 @@ from solutions.kernels.dense.staged.ring import (
     column_choices,
     promising,
 )
-from solutions.kernels.dense.staged.tile import Tile, row_overhead, staged_view
+from solutions.kernels.dense.staged.tile import Tile, row_overhead, shared_tile, staged_view
 from solutions.kernels.dense.staged.trays import Crew
 from solutions.runtime import RATES, Constants, Extent, Offer, Plan, Rates, Recipe, constants_of, norm
 
@@ -108,7 +108,7 @@ class Tiling(Offer):
         layer, run = self.layer, (self.run, 1) if self.runs_down else (self.pool[0], self.run)
         channels = layer.source_channels, layer.pitch(layer.source)
         entering = layer.fusion.prologue, self._spans_samples
-        return Tile(layer.source, layer.itemsize, *channels, self.cuts, self.chunks, self.direct, run, *entering)
+        return shared_tile(layer.source, layer.itemsize, *channels, self.cuts, self.chunks, self.direct, run, *entering)
 
     @property
     def _spans_samples(self) -> bool:
@@ -411,7 +411,7 @@ def tilings(layer: Layer) -> Iterator[Tiling]:
     if not (view := _view(layer)):
         return
     windows = _as_gather(layer)
-    may_copy = (False, True) if view.source.stride[1] == 1 else (False,)
+    may_copy = (False, True) if view.source.stride[1] == 1 and not layer.fusion.prologue else (False,)
     (rows, cells), pooled = pools.in_thread(layer), pools.in_block(layer) or NO_POOL
     runs = [(run, down) for run, down in RUNS if run % cells == 0 and not (down and rows * cells > 1)]
     for each in mergings(view):

@@ -3,7 +3,7 @@
 import math
 
 from solutions.geometry import Layer, ceil_div, round_up
-from solutions.kernels.dense.staged.cuts import NO_POOL, Cuts, Windows
+from solutions.kernels.dense.staged.cuts import Cuts, Windows
 from solutions.runtime import Constants, Rates, constants_of
 
 ONE_CELL = 1, 1
@@ -11,7 +11,9 @@ ONE_CELL = 1, 1
 
 def in_thread(layer: Layer) -> tuple[int, int]:
     """Returns the rows and the columns of a window that lies in a thread's two runs, and is no part of another."""
-    d, h, w = layer.fusion.pool or NO_POOL
+    if not layer.fusion.pool:
+        return ONE_CELL
+    d, h, w = layer.fusion.pool
     apart = all(not window.overhangs and window.size == window.stride == window.span + 1 for window in (h, w))
     return (h.size, w.size) if apart and d.is_identity and h.size <= 2 and w.size in (1, 2, 4) else ONE_CELL
 

@@ -122,7 +122,7 @@ class Tile:
         """`wgmma` takes float32 only with the depth along its vectors."""
         return not self.run and self.itemsize == 4
 
-    @property
+    @cached_property
     def asynchronous(self) -> bool:
         return self.direct and self.adjacent and self.vector == self.chunk and not self.by_position
 
@@ -247,6 +247,10 @@ class Tile:
         shape |= constants_of(self, "channels pitch chunks interleave by_position size")
         loads = constants_of(self, "adjacent asynchronous pairs skew across own_chunks")
         return shape | loads | {"kLoad": self.vector if self.adjacent else 1, "kHeld": held}
+
+
+# Tilings that differ in their columns or their chains have equal tiles, which take long to work out.
+shared_tile = functools.lru_cache(maxsize=1 << 13)(Tile)
 
 
 def _continuing(least: int, step: int, runs: int) -> int:
