@@ -87,11 +87,10 @@ def define(
     fake: Callable[..., Any] | None,
     derivative: Derivative | None = None,
     autocast: bool = False,
-    # An output's layout follows the input's, so a compiler may not hand over the input in another.
-    tags: Sequence[torch.Tag] = (torch.Tag.needs_exact_strides,),
 ) -> Any:
     """Without a `fake` kernel, compilers and autograd look into `run` and see the operators that it calls."""
-    LIBRARY.define(name + signature, tags=(*tags, torch.Tag.pt2_compliant_tag))
+    # An output's layout follows the input's, so a compiler may not hand over the input in another.
+    LIBRARY.define(name + signature, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
     LIBRARY.impl(name, _watched(run), "CompositeExplicitAutograd" if fake else "CompositeImplicitAutograd")
     operator = getattr(torch.ops.kernelgauge, name).default
     if fake:

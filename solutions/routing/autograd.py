@@ -49,5 +49,5 @@ def _traced(x: torch.Tensor, weight: Any, bias: Any, text: str, route: Route) ->
 
 # The compiler traces it away, and keeps the public operators that it calls. The layer's arguments travel as text.
 ROUTED = define(
-    "routed", "(Tensor input, Tensor weight, Tensor? bias, str layer, bool[] route) -> Tensor", _traced, None, tags=[]
+    "routed", "(Tensor input, Tensor weight, Tensor? bias, str layer, bool[] route) -> Tensor", _traced, None
 )

@@ -1,6 +1,7 @@
 """A call that needs gradients is fused in both passes, and works with what a training loop does around it."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -254,7 +255,8 @@ def test_an_accelerated_model_can_be_fused_for_training(device, launches):
     model = nn.Sequential(nn.Conv2d(8, 8, 1, 2), nn.Tanh(), *unit())
     fused, plain = both(model, device)
     assert_steps_alike(solutions.accelerate(fused), plain, image(device))
-    assert "convolution_backward, sum became" in solutions.report(fused)
+    report = solutions.report(fused)
+    assert "convolution_backward, sum became" in report and re.search(r"^0 on .*, tanh became", report, re.MULTILINE)
 
 
 @pytest.mark.usefixtures("recomputing")
