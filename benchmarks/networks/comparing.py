@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+import solutions
+from solutions.graph.candidates.folding import FOLDED
+
 WARM_ROUNDS, ROUNDS = 2, 21
 
 
@@ -55,7 +58,8 @@ def error_cell(found: torch.Tensor, exact: torch.Tensor) -> str:
     return f"{error_of(found, exact):.2e}"
 
 
-def circumstances(steps: int) -> dict[str, object]:
-    """Returns the last fields of a record."""
+def circumstances(fused: torch.nn.Module, steps: int) -> dict[str, object]:
+    """Returns the last fields of a record. A model that is `folded` skips products by an exact rewrite."""
     date = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    return {"steps": steps, "device": torch.cuda.get_device_name(), "torch": torch.__version__, "date": date}
+    run = {"steps": steps, "device": torch.cuda.get_device_name(), "torch": torch.__version__, "date": date}
+    return {"folded": FOLDED in solutions.report(fused), **run}

@@ -82,7 +82,7 @@ def measure(name: str, channels_last: bool, steps: int, report: bool) -> dict[st
         "peak_gb": peaks,
         "error": errors,
         "set_up_s": set_up,
-        **circumstances(steps),
+        **circumstances(ours, steps),
     }
 
 

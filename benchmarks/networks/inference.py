@@ -56,7 +56,7 @@ def measure(name: str, steps: int, report: bool, autotunes: bool) -> dict[str, A
         "eager_error": eager_error,
         "set_up_s": set_up,
         "mma_sync": MMA_SYNC in os.environ,
-        **circumstances(steps),
+        **circumstances(ours, steps),
     }
 
 

@@ -26,7 +26,7 @@ def _pair(figures: Sequence[float] | None, form: str, factor: float = 1) -> str:
 
 
 def _cells(record: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    yield "Work", record["network"]
+    yield "Work", record["network"] + " (folded)" * record.get("folded", False)
     for key in (key for key in TIMES if key in record):
         yield f"ms {TIMES[key]}", _pair(record[key], ".2f")
         yield f"Speed-up {TIMES[key]}", f"{speedups([record], key)[0]:.2f}x"

@@ -158,7 +158,7 @@ class Passes:
         self.report.add(self.call.place, [each.graph for each in modules], notes, parameters)
         for each in found:
             outcome.explain(each)
-        self.range.blocks = list(dict.fromkeys(block for each in found for block in each.blocks))
+        self.range.supply(block for each in found for block in each.blocks)
         if self._as_traced and not self.range.blocks:
             raise Refused("it needs gradients, and none of its passes would run our kernels")
         plans = [*(plan for each in found for plan in each.plans), *self.range.extend(self.call.seen)]

@@ -19,7 +19,7 @@ from solutions.graph.nodes.padding import pads_space
 from solutions.graph.report import Note, called_as
 from solutions.ops.concatenation import CONCATENATED
 from solutions.ops.fused import FUSED
-from solutions.ops.resampling import RESAMPLE
+from solutions.ops.resampling import RESAMPLINGS
 from solutions.runtime import Plan
 
 
@@ -47,7 +47,7 @@ def describe(candidate: Candidate, plans: list[Plan]) -> str:
 def _ends_chains(node: fx.Node) -> bool:
     if pads_space(node):
         return all(map(_ends_chains, node.users))
-    ours = node.target in (FUSED, CONCATENATED, RESAMPLE) or PLANNED in node.meta
+    ours = node.target in (FUSED, CONCATENATED, *RESAMPLINGS) or PLANNED in node.meta
     return ours or node.op == "output" or is_convolution(node)
 
 

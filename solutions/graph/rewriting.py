@@ -21,6 +21,7 @@ from solutions.graph.nodes import pools
 from solutions.graph.nodes.editing import (
     Editor,
     Refused,
+    aten,
     fitted,
     kind_of,
     layout_of,
@@ -39,7 +40,7 @@ from solutions.graph.splice import splicing
 from solutions.ops.families import FAMILIES
 from solutions.ops.max_pooling import POOLING
 from solutions.ops.operator import layer_of
-from solutions.ops.resampling import RESAMPLE
+from solutions.ops.resampling import RESAMPLINGS
 from solutions.runtime import Plan, contest, planner, torch_private
 from solutions.runtime.kernel import Builder, Kernel
 
@@ -51,6 +52,20 @@ def _leave(node: fx.Node, found: Rewritten, title: Note, reason: Refused | str) 
     found.notes.append(left_to_pytorch(title, reason))
     leave_bias_to_passes(node)
     tidy(node.graph)
+
+
+def _fold_upsamplings(graph: fx.Graph, found: Rewritten, device_type: str) -> dict[fx.Node, Note]:
+    """Returns the convolutions of the phases, each with the title of its layer."""
+    titles: dict[fx.Node, Note] = {}
+    for node in graph.find_nodes(op="call_function", target=aten.convolution.default):
+        with contextlib.suppress(Refused):
+            if value_of(node).device.type == device_type:
+                title = Note(node.args[1], f"{label_of(input_of(node))}, with its upsampling {folding.FOLDED}")
+                phases, verdict = alternatives.fold_upsampling(node)
+                saved = verdict.saved_seconds()
+                titles |= {each: title._replace(saved_seconds=saved / len(phases)) for each in phases}
+                found.verdicts.append((title._replace(text=f"{title.text}, or without"), verdict))
+    return titles
 
 
 def _convolution(node: Any, found: Rewritten, role: str) -> None:
@@ -97,7 +112,8 @@ def _settle(node: fx.Node, options: list[ranking.Option], found: Rewritten, titl
     if chosen := verdict.option:
         plans = filled(chosen.candidate.block).plans(chosen.choice)
         text = f"{title.text}: {describe(chosen.candidate, plans)}"
-        found.notes.append(title._replace(text=text, is_ours=True, saved_seconds=verdict.saved_seconds()))
+        saved = title.saved_seconds + verdict.saved_seconds()
+        found.notes.append(title._replace(text=text, is_ours=True, saved_seconds=saved))
         found.plans.extend(plans)
         found.blocks.append(splicing.splice(node, chosen.candidate, chosen.pick))
     else:
@@ -179,17 +195,20 @@ def rewrite(
     """
     found = Rewritten([], [], [], [], ahead)
     simplify(graph)
-    convolves = any(map(is_convolution, graph.nodes))
+    convolves, phases = any(map(is_convolution, graph.nodes)), {}
     if gradients := gradients_in(graph):
         _mark_recomputed(graph, gradients)
     elif convolves:
+        phases = _fold_upsamplings(graph, found, device_type)
         share_buffers(graph, device_type)
-    kinds = RESAMPLE, BACKWARD, *linear.PRODUCTS * (convolves and not gradients)
+    kinds = *RESAMPLINGS, BACKWARD, *linear.PRODUCTS * (convolves and not gradients)
     layers = [node for node in graph.nodes if is_convolution(node) or node.target in kinds]
     # The weights' gradients come before the inputs', which would otherwise take the sums for the biases.
     for node in sorted(layers, key=lambda node: 1 if node.target is BACKWARD else 2 if node in gradients else 0):
-        if node.target is RESAMPLE:
+        if node.target in RESAMPLINGS:
             between.take_resampling(node, found, device_type)
+        elif node in phases:
+            _fuse(node, found, phases[node])
         elif (device := value_of(node.args[0]).device).type != device_type:
             continue
         elif node.target is BACKWARD:

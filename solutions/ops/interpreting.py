@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from solutions.epilogue.chain import ACROSS, WORDS, Chain
 from solutions.geometry import Layout
-from solutions.ops import resampling, stand_ins
+from solutions.kernels.elementwise.resampling import PHASES
+from solutions.ops import phases, resampling, stand_ins
 from solutions.ops.block import Block, Pool, as_rows
 from solutions.ops.elementwise import Elementwise
 from solutions.ops.weight_gradient import WeightAndBiasGradient, WeightGradient
@@ -69,7 +70,8 @@ def _words(values: Tensor, kind: str, dims: tuple[int, ...]) -> Tensor:
 
 def _products(block: Block, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not isinstance(block, WeightGradient):
-        wide = torch.float64 if block.summing.exact else x.dtype  # In float32, PyTorch might use TF32.
+        wide = next((each.dtype for step, each in block.first.outputs if not step), x.dtype)  # As a phase's sums are.
+        wide = torch.float64 if block.summing.exact else wide  # In float32, PyTorch might use TF32.
         return stand_ins.layer(block.arguments, *(t if t is None else t.to(wide) for t in (x, weight, bias)))
     windows, settings = stand_ins.settings_of(block.arguments, x.shape, block.target.size)
     transposed, dy = block.arguments.kind == "transposed", weight
@@ -82,7 +84,9 @@ def by_pytorch(block: Block, x: Tensor, weight: Tensor, bias: Any, *further: Ten
     pairs = zip(further, block.given, strict=False)
     operands = (t if Layout.of(t).has_strides_of(traced) else traced.empty(t).copy_(t) for t, traced in pairs)
     with torch.autocast(x.device.type, enabled=False):
-        if isinstance(block, resampling.Resampling):
+        if block.arguments.kind == PHASES:
+            y = phases.summed(x, block.target.size, *block.arguments[1:4])
+        elif isinstance(block, resampling.Resampling):
             y = resampling.by_pytorch(x.float(), block.target.size[2:], block.arguments.kind)
         elif isinstance(block, Elementwise):
             y = x.new_zeros(()).expand(as_rows(block.target).size)

@@ -9,6 +9,7 @@ from solutions.geometry import Layer, Pooling, Window, dense, is_channels_last, 
 from solutions.kernels.elementwise.resampling import MODES, RESAMPLING
 from solutions.ops import library
 from solutions.ops.elementwise import Elementwise
+from solutions.ops.phases import SUM_OF_PHASES
 from solutions.runtime import Family
 
 GRADIENT = " gradient"  # Ends the name of a mode that goes from an interpolated tensor back to its input's size.
@@ -46,10 +47,14 @@ RESAMPLE: Any = library.define(
     _empty,
     library.Derivative(_save, lambda ctx, dy: [RESAMPLE(dy, *ctx.values)]),
 )
+RESAMPLINGS = RESAMPLE, SUM_OF_PHASES
 
 
 class Resampling(Elementwise):
-    """Its chain starts from the source as it is interpolated, by the mode that `arguments.kind` names."""
+    """Its chain starts from the source as it is interpolated, by the mode that `arguments.kind` names.
+
+    For a sum of phases, the next three arguments hold the phases, the factor and the shift of each axis.
+    """
 
     @property
     def families(self) -> tuple[Family, ...]:
@@ -58,7 +63,9 @@ class Resampling(Elementwise):
     def layer(self, device: torch.device) -> Layer:
         source, target, kind = self.source.as_volume(), self.target.as_volume(), self.arguments.kind
         sides = (target, source) if kind.endswith(GRADIENT) else (source, target)
-        windows = tuple(Window(extent=a, out_extent=b) for a, b in zip(*(s.size[2:] for s in sides), strict=True))
+        axes = [Window(n, factor, before=shift) for n, factor, shift in zip(*self.arguments[1:4], strict=True)]
+        extents = zip([Window()] * (3 - len(axes)) + axes, *(side.size[2:] for side in sides), strict=True)
+        windows = tuple(axis._replace(extent=a, out_extent=b) for axis, a, b in extents)
         weight, pooling = dense((source.size[1], 1, 1, 1, 1), False), Pooling(kind.removesuffix(GRADIENT))
         own = source, target, weight, source.size[1], self.dtype, machine_of(device), False
         return Layer(

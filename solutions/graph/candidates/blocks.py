@@ -34,12 +34,13 @@ from solutions.ops.concatenation import CONCATENATED, PART
 from solutions.ops.convolution import DENSE, DEPTHWISE, TRANSPOSED
 from solutions.ops.fused import FUSED
 from solutions.ops.max_pooling import MAX_POOL, POOLING
+from solutions.ops.phases import PHASE
 from solutions.ops.pooling import POOL
-from solutions.ops.resampling import RESAMPLE
+from solutions.ops.resampling import RESAMPLINGS
 from solutions.runtime.plan import C_TYPES
 
-OURS = {each.forward: each for each in (DENSE, DEPTHWISE, TRANSPOSED)}
-_STORING = {FUSED, RESAMPLE, PART, CONCATENATED, *(each.forward for each in POOLING.values())}
+OURS = {each.forward: each for each in (DENSE, DEPTHWISE, TRANSPOSED)} | {PHASE: DENSE}
+_STORING = {FUSED, *RESAMPLINGS, PART, CONCATENATED, *(each.forward for each in POOLING.values())}
 _STORING |= {POOL.backward, MAX_POOL.choosing, MAX_POOL.backward}
 ABILITIES = "pools", "pool", "across", "channel totals", "totals", "elementwise"
 # Each is given up in turn. The pools get a second chance, for a layer with more channels than a tile holds.
@@ -125,9 +126,13 @@ def summing_of(node: fx.Node) -> Summing:
     return node.meta.get("summing", Summing())
 
 
+def input_bytes(node: fx.Node) -> int:
+    return value_of(input_of(node)).nbytes
+
+
 def bare_block(node: Any) -> Block:
     layouts = map(layout_of, (input_of(node), node.args[1], node, node))
-    return Block(layer_arguments(node), value_of(node).dtype, *layouts)._replace(summing=summing_of(node))  # type: ignore[arg-type]
+    return Block(layer_arguments(node), value_of(node.args[0]).dtype, *layouts)._replace(summing=summing_of(node))  # type: ignore[arg-type]
 
 
 def pool_after(region: Region, several: bool = True) -> pools.Pooled:
@@ -149,7 +154,7 @@ def pool_after(region: Region, several: bool = True) -> pools.Pooled:
 
 def _candidate(crop: Crop, abilities: Collection[str], spared: Collection[fx.Node]) -> Candidate:
     arguments, _, (*nodes, root) = crop
-    grid, dtype = Grid(tuple(value_of(root).shape)), value_of(root).dtype
+    grid, dtype = Grid(tuple(value_of(root).shape)), value_of(crop.nodes[0].args[0]).dtype
     region = Region(root, grid, grid.probe(), dtype).grow(abilities, spared)
     first, operands, target = region.chain()
     block = bare_block(crop.nodes[0])._replace(arguments=arguments, output=target, target=target, first=first)

@@ -34,6 +34,7 @@ FLOATS = torch.float32, torch.bfloat16, torch.float16
 MOST_OPERANDS = 12
 MOST_INSTRUCTIONS = 120  # For each value. Past that, a kernel of its own with more warps is quicker.
 WAITS = "it needs the result of a reduction first"
+UNHELD_CHANNELS = "no kernel for this layer holds all channels as quickly"
 
 
 class Held(NamedTuple):
@@ -140,7 +141,8 @@ class Region:
 
     def _only_widens(self, node: fx.Node) -> bool:
         """Says whether the step would be stored in float32, for a pass that could as well work it out of 16 bits."""
-        if kind_of(node) not in lowering.LOWERINGS or any(self.left.get(user) != WAITS for user in node.users):
+        passes = (self.left.get(user) in (WAITS, UNHELD_CHANNELS) for user in node.users)
+        if kind_of(node) not in lowering.LOWERINGS or not all(passes):
             return False
         full = [each for each in node.all_input_nodes if value_of(each).numel() == value_of(node).numel()]
         halves = len(full) == 1 and full[0] in self.held and self.held[full[0]].dtype in HALVES
@@ -265,7 +267,7 @@ class Region:
             part = lowering.apply(f"{kind} across channels", value) if kind else _moments_of_tile(value)
             self.totals[node] = Total(part.index, kind or "moments", atoms, CHANNEL)
         else:
-            raise Refused("no kernel for this layer holds all channels as quickly")
+            raise Refused(UNHELD_CHANNELS)
 
     def _reduce_channels(self, node: Any, value: lowering.Value, probe: Probe, dims: list[int]) -> None:
         channels, given, kind = self.grid.size[CHANNEL], arguments_of(node), kind_of(node)

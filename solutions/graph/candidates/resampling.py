@@ -1,4 +1,4 @@
-"""Finds the blocks that an interpolation could become, with what follows it as its chain."""
+"""Finds the blocks that an interpolation or a sum of phases could become, with what follows it as its chain."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,8 @@ from solutions.graph.candidates.regions import Region, Stored
 from solutions.graph.nodes.editing import Editor, aten, kind_of, layout_of, value_of
 from solutions.graph.nodes.grid import Grid
 from solutions.graph.nodes.rounding import HALVES
-from solutions.ops.resampling import Resampling, pytorchs_call
+from solutions.kernels.elementwise.resampling import PHASES
+from solutions.ops.resampling import RESAMPLE, Resampling, pytorchs_call
 
 RUNGS = ("elementwise", "totals"), ("elementwise",), ()
 
@@ -23,7 +24,7 @@ class _Walk(Region):
         return False
 
 
-def _source(node: Any) -> Any:
+def source_of(node: Any) -> Any:
     """Autocast, and many models themselves, widen the input first. The kernel does that as it reads."""
     x = node.args[0]
     widened = kind_of(x) is aten._to_copy and value_of(x).dtype == torch.float32
@@ -33,12 +34,14 @@ def _source(node: Any) -> Any:
 
 def candidates(node: Any) -> Iterator[Candidate]:
     """The first holds the most."""
-    x, grid = _source(node), Grid(tuple(value_of(node).shape))
+    x, grid = source_of(node), Grid(tuple(value_of(node).shape))
+    narrower = min(value_of(x).dtype, value_of(node).dtype, key=lambda dtype: dtype.itemsize)
+    given = (node.args[2],) if node.target is RESAMPLE else (PHASES, *map(tuple, node.args[3:]))
     source, target = layout_of(x), dense(grid.size, layout_of(node).channels_last)
     for abilities in RUNGS:
-        region = _Walk(node, grid, grid.probe(), value_of(x).dtype).grow(abilities)
+        region = _Walk(node, grid, grid.probe(), narrower).grow(abilities)
         chain, operands, _ = region.chain()
-        block = Resampling(Arguments(node.args[2]), value_of(x).dtype, source, source, target, target, chain)
+        block = Resampling(Arguments(*given), value_of(x).dtype, source, source, target, target, chain)
         block = block._replace(given=tuple(map(layout_of, operands)), joins_samples=region.joins_samples)
         yield Candidate(block, (x, x, None, operands), region, [*region.held, *region.totals], region.left)
 

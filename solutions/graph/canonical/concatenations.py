@@ -31,13 +31,13 @@ from solutions.graph.nodes.passes import gradients_in
 from solutions.graph.nodes.rounding import HALVES, PLAIN_STEPS
 from solutions.graph.nodes.slices import STRIDED, is_exposed, owner_of
 from solutions.ops.concatenation import CONCATENATED, PART
-from solutions.ops.resampling import RESAMPLE
+from solutions.ops.phases import PHASE
+from solutions.ops.resampling import RESAMPLINGS
 
 SECTOR = 32  # Bytes. A kernel that wrote a part of one would have it read first.
-LAYERS = {aten.convolution, RESAMPLE.overloadpacket, *pools.KINDS}
-INTERLEAVES = (
-    "interleaves"  # Under this key, a concatenation along the width says that its parts are convolutions' own.
-)
+LAYERS = {aten.convolution, *(each.overloadpacket for each in (PHASE, *RESAMPLINGS)), *pools.KINDS}
+# Under this key, a concatenation along the width says that its parts are convolutions' own.
+INTERLEAVES = "interleaves"
 STORING = {*LAYERS, aten.cat, aten.mm, aten.addmm, aten.bmm}
 
 
@@ -142,12 +142,16 @@ def _can_be_saved(buffer: Buffer, gradients: Collection[fx.Node]) -> bool:
     return not (apart or is_exposed(buffer.whole) or factors_in(layout_of(buffer.whole)))
 
 
+def has_buffers(graph: fx.Graph) -> bool:
+    return bool(graph.find_nodes(op="call_function", target=CONCATENATED))
+
+
 def share_buffers(graph: fx.Graph, device_type: str) -> None:
     """A concatenation stays with PyTorch if more would be copied than is saved, or stored only to be copied.
 
     If the joint graph of a training step gets buffers, both passes read them, and the forward pass gets no others.
     """
-    if graph.find_nodes(op="call_function", target=CONCATENATED):
+    if has_buffers(graph):
         return
     # What `as_strided` may come to read must keep its offset.
     read = (node.all_input_nodes[0] for node in graph.nodes if kind_of(node) in STRIDED)

@@ -1,15 +1,18 @@
-"""Decides whether a convolution is folded, narrowed to its slices, or run twice. Each raises Refused if it is not."""
+"""Decides whether a convolution takes in an average or an upsampling, is narrowed to its slices, or runs twice.
+
+Each raises Refused where that cannot be done.
+"""
 
 import contextlib
 from typing import Any
 
 from torch import fx
 
-from solutions.graph.candidates import folding, narrowing, rerunning
+from solutions.graph.candidates import folding, narrowing, rerunning, upsampling
 from solutions.graph.candidates.blocks import Alternative, summing_of
-from solutions.graph.choice import ranking
+from solutions.graph.choice import ranking, timing
 from solutions.graph.choice.ranking import Option
-from solutions.graph.nodes.editing import Refused, tidy
+from solutions.graph.nodes.editing import Editor, Refused, tidy
 
 QUICKER = "it is quicker as it is"
 
@@ -20,6 +23,20 @@ def fold(node: fx.Node) -> Alternative:
         raise Refused(QUICKER)
     found.take()
     return found
+
+
+def fold_upsampling(node: fx.Node) -> tuple[list[fx.Node], timing.Verdict]:
+    """Returns the convolutions that have taken the node's place, or none if it is quicker as it is."""
+    try:
+        found = upsampling.folded(node)
+        sums = (ranking.sum_option(each, found.further_bytes * (each is found.sums[0])) for each in found.sums)
+        whole, parts = ranking.bare_option(node, found.saved_bytes), [*map(ranking.bare_option, found.phases), *sums]
+        verdict, is_quicker = timing.verdict_on_split(node, whole, parts)
+        if is_quicker:
+            Editor(node).replace(found.old, found.new)
+        return found.phases * is_quicker, verdict
+    finally:
+        tidy(node.graph)
 
 
 def narrow(node: fx.Node) -> Alternative:

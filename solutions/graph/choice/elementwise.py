@@ -7,6 +7,7 @@ import torch
 from solutions.geometry import filled
 from solutions.graph.candidates.blocks import Candidate
 from solutions.graph.nodes.editing import Refused
+from solutions.kernels.elementwise.resampling import PHASES
 from solutions.ops.block import as_rows
 from solutions.ops.resampling import GRADIENT
 from solutions.runtime import planner
@@ -34,12 +35,12 @@ def choose(candidate: Candidate, device: torch.device) -> planner.Choice:
 def choose_resampling(candidates: Iterable[Candidate], device: torch.device) -> tuple[Candidate, planner.Choice]:
     """In channels first, ours has no vectors to load. It still saves a pass for a part or a total.
 
-    It takes any gradient, which PyTorch would add up with atomics, in an order that changes.
+    It takes any gradient, which PyTorch would add up with atomics, in an order that changes, and any sum of phases.
     """
     for each in candidates:
         block = filled(each.block)
         gains = block.first.totals or any(stored.part for stored in each.region.results)
-        if not (block.target.channels_last or gains or block.arguments.kind.endswith(GRADIENT)):
+        if not (block.target.channels_last or gains or block.arguments.kind.endswith((GRADIENT, PHASES))):
             raise Refused("it is as quick in PyTorch's compiler")
         if choice := next(planner.choices(block.layer(device), block.families), None):
             return each, choice

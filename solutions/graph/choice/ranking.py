@@ -10,14 +10,15 @@ from torch import fx
 
 from solutions.epilogue.chain import Chain
 from solutions.geometry import Layer, example_of, filled
-from solutions.graph.candidates import weight_gradients
-from solutions.graph.candidates.blocks import Candidate, bare_block, candidates, is_convolution
+from solutions.graph.candidates import resampling, weight_gradients
+from solutions.graph.candidates.blocks import Candidate, bare_block, candidates, input_bytes, is_convolution
 from solutions.graph.candidates.linear import LINEAR
 from solutions.graph.candidates.prologue import Prologue, prologue_of
 from solutions.graph.candidates.regions import MOMENTS
 from solutions.graph.capture import meetings
+from solutions.graph.choice.elementwise import choose_resampling
 from solutions.graph.nodes.editing import Refused, kind_of, layout_of, value_of
-from solutions.graph.nodes.padding import input_of, padding_of, pads_space
+from solutions.graph.nodes.padding import padding_of, pads_space
 from solutions.graph.nodes.passes import BACKWARD
 from solutions.graph.nodes.pools import REDUCTIONS
 from solutions.ops.block import Block
@@ -43,7 +44,7 @@ class Option(NamedTuple):
 
     @property
     def choice(self) -> planner.Choice:
-        choice = planner.made(self.layer, self.pick, FAMILIES)
+        choice = planner.made(self.layer, self.pick, self.candidate.block.families)
         assert choice, "a family must remake what it has offered"
         return choice
 
@@ -99,10 +100,6 @@ def _spared(whole: Candidate) -> list[fx.Node]:
         if prologue and block_clocks(bare_block(user), user, prologue) < bare_clocks(user, input_bytes(user), 1):
             found += prologue.nodes
     return found
-
-
-def input_bytes(node: fx.Node) -> int:
-    return value_of(input_of(node)).nbytes
 
 
 def block_clocks(block: Block, node: fx.Node, prologue: Prologue | None = None) -> float:
@@ -175,6 +172,25 @@ def options(node: Any) -> list[Option]:
     if not unlike:
         raise Refused("no chain holds all that its other run does")
     return _ranked(node, list(unlike.values()))
+
+
+def bare_option(node: fx.Node, nbytes: int = 0) -> Option:
+    """Returns the best for a convolution with nothing fused, which leaves a pass of so many bytes if there are any."""
+    *_, bare = candidates(node)
+    return _leaving(_ranked(node, [bare])[0], nbytes)
+
+
+def sum_option(node: Any, nbytes: int) -> Option:
+    """Does the same for a sum of phases. Its own estimate leaves its input out."""
+    *_, bare = resampling.candidates(node)
+    choice = choose_resampling([bare], value_of(node).device)[1]
+    clocks = _pass_clocks(choice.offer.layer, value_of(node.args[0]).nbytes + value_of(node).nbytes)
+    return _leaving(Option(clocks, bare, choice.offer.layer, planner.pick_of(choice), (), bare), nbytes)
+
+
+def _leaving(option: Option, nbytes: int) -> Option:
+    clocks = option.clocks + _pass_clocks(option.layer, nbytes)
+    return option._replace(clocks=clocks, passes=(nbytes,)) if nbytes else option
 
 
 def weight_options(node: Any) -> list[Option]:

@@ -41,7 +41,7 @@ def _paying_prologue(convolution: fx.Node, gradient: fx.Node) -> Prologue | None
         return None
     bare = blocks.bare_block(convolution), weight_gradients.bare_block(gradient)
     own = sum(ranking.block_clocks(each, convolution, prologue) for each in bare)
-    stored = ranking.bare_clocks(convolution, 2 * ranking.input_bytes(convolution), 1)
+    stored = ranking.bare_clocks(convolution, 2 * blocks.input_bytes(convolution), 1)
     return prologue if own < stored + ranking.block_clocks(bare[1], convolution) else None
 
 

@@ -24,6 +24,7 @@ MOST_RIVALS = 3  # Each is a build.
 CLOSE, CLOSE_UNFITTED = 1.25, 2
 COSTLY_CHAIN = 24  # Instructions for each value. The estimates leave them out, so a block that holds less may win.
 # It may also where a chain has both totals and tensors to read, whose loads few warps then wait for.
+SPLIT = "split into phases"
 
 
 class Verdict(NamedTuple):
@@ -70,6 +71,11 @@ def _ours(option: Option, device: torch.device) -> Trial:
         return functools.partial(fused.launcher(block, option.choice), x, weight, bias, *operands)
 
     return Trial(f"{option.layer.machine} {option.layer.tensor_cores} {block} {option.pick}", prepare, True)
+
+
+def _trials(*options: Option, device: torch.device) -> tuple[Trial, ...]:
+    """Lists their kernels, and the passes that they leave."""
+    return tuple(trial for each in options for trial in (_ours(each, device), *(_pass(n, device) for n in each.passes)))
 
 
 def _theirs(node: Any, tensor_cores: bool) -> Trial:
@@ -125,7 +131,7 @@ def verdict_on(node: Any, options: list[Option]) -> Verdict:
     """Takes the options with the best first. Until their contest has been held, the estimates decide."""
     device, rivals = value_of(node.args[0]).device, {each.name: each for each in _shortlist(options)}
     passes = functools.partial(_pass, device=device)
-    entrants = {name: (_ours(each, device), *map(passes, each.passes)) for name, each in rivals.items()}
+    entrants = {name: _trials(each, device=device) for name, each in rivals.items()}
     if node.target in (aten.convolution.default, BACKWARD) and summing_of(node) == Summing():
         left = ranking.passes_of_pytorch(node, options[0])
         entrants[PYTORCH] = _theirs(node, options[0].layer.tensor_cores), *map(passes, left)
@@ -136,6 +142,16 @@ def verdict_on(node: Any, options: list[Option]) -> Verdict:
         return Verdict(rivals.get(winner), contest, winner, options)
     leaves = LINEAR in node.meta or (_is_wide_and_bare(options[0]) and not padding_of(node))
     return Verdict(None if leaves else options[0], contest, None, options)
+
+
+def verdict_on_split(node: Any, whole: Option, parts: list[Option]) -> tuple[Verdict, bool]:
+    """Weighs a convolution against several blocks that would take its place, and says whether those are quicker."""
+    device, share = value_of(node).device, sum(each.clocks for each in parts) / whole.clocks
+    theirs = _theirs(node, whole.layer.tensor_cores), *(_pass(nbytes, device) for nbytes in whole.passes)
+    entrants = {PYTORCH: theirs, whole.name: _trials(whole, device=device), SPLIT: _trials(*parts, device=device)}
+    contest = Contest(device, entrants if share < CLOSE else {})
+    winner = contest.winner() if contest.entrants else None
+    return Verdict(None, contest, winner, [whole]), winner == SPLIT if winner else share * CLOSE < 1
 
 
 def reason_for(verdict: Verdict) -> str:
@@ -154,4 +170,4 @@ def table(verdict: Verdict) -> list[str]:
     """Has a line for each option, with the time that it took if it was timed."""
     times = {name: f", timed at {seconds * 1e3:.4f} ms" for name, seconds in verdict.seconds().items()}
     lines = [f"{each.name}: {each.clocks:.0f} clocks{times.get(each.name, '')}" for each in verdict.options]
-    return [*lines, *[f"{PYTORCH}{times.get(PYTORCH)}"] * (PYTORCH in times)]
+    return [*lines, *(f"{name}{times[name]}" for name in (PYTORCH, SPLIT) if name in times)]

@@ -118,7 +118,7 @@ def rewritten(program: Any, inputs: list[Input], device: torch.device) -> Rewrit
     (found,) = building.rewritten([module], device)
     if strided.misleads_inductor(module.graph):
         raise Refused(strided.MISREAD)
-    sizes.blocks = list(dict.fromkeys(found.blocks))
+    sizes.supply(found.blocks)
     plans = [*found.plans, *sizes.cover(bounds)]
     options = {"layout_optimization": not found.blocks} | options | make_buffers(module.graph)
     _drop_symbols(module.graph, sources)

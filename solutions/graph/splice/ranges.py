@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +40,11 @@ class Range:
         self.places = {symbol: places[symbol] for symbol in symbols}
         self.bounds: dict[Any, tuple[int, int]] = {}
         self._known: dict[tuple[int, ...], bool] = {}
+
+    def supply(self, blocks: Iterable[Repertoire]) -> None:
+        """A block may have a size that no traced tensor has, as a phase of an upsampled layer does."""
+        self.blocks = list(dict.fromkeys(blocks))
+        self.factors = list(dict.fromkeys([*self.factors, *(each for block in self.blocks for each in block.factors)]))
 
     def _sizes(self, point: Point) -> Sizes | None:
         """Returns None where the graph was rewritten on an assumption that fails there."""

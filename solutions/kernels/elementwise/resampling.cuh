@@ -2,11 +2,16 @@
 //
 // With kScatters it makes the gradient of that instead. Each cell then sums the cells that were interpolated from it,
 // in a fixed order. Adjacent cells share most of their loads, so those hit L1 and the stores bound the kernel.
+//
+// With kPhases, the source holds the phases of a convolution of an upsampled input, one after another along the
+// channels. A cell is the sum of one cell of each.
 #pragma once
 
-using plan::kAxes;           // The last of d, h and w, which are resampled.
-using plan::kCentred;        // Whether it is measured from its centre, or else from its corner.
-using plan::kLinear;         // Whether a cell has two neighbours along each of those, or one.
+using plan::factor, plan::shift;  // The factor of each axis, and what each phase adds to a cell along each.
+using plan::kAxes;                // The last of d, h and w, which are resampled.
+using plan::kCentred;             // Whether it is measured from its centre, or else from its corner.
+using plan::kLinear;              // Whether a cell has two neighbours along each of those, or one.
+using plan::kPhases;
 using plan::kSourceVectors;  // Whether the thread's channels are one aligned vector of the source.
 
 namespace {
@@ -63,7 +68,7 @@ template <int kChannels>
 struct Resampler {
   using Values = float[kChannels];
   const T* source;
-  int64_t stride_n, stride_c, strides[3];
+  int64_t stride_n, stride_c, stride_phase, strides[3];
   Axis axes[3];
   Divisor height, width;  // The target's.
 
@@ -73,6 +78,7 @@ struct Resampler {
     return {o->source,
             stride.n,
             stride.c,
+            own.c * stride.c,
             {stride.d, stride.h, stride.w},
             {Axis::of(in.d, out.d), Axis::of(in.h, out.h), Axis::of(in.w, out.w)},
             Divisor(own.h),
@@ -129,6 +135,15 @@ struct Resampler {
 #pragma unroll
       for (float& value : values) value = 0;
       add_readers<3 - kAxes>(values, from, cell, pairs);
+    } else if constexpr (kPhases > 0) {
+#pragma unroll
+      for (int phase = 0; phase < kPhases; ++phase) {
+        const T* own = from + phase * stride_phase;
+#pragma unroll
+        for (int axis = 3 - kAxes; axis < 3; ++axis)
+          own += unsigned(cell[axis] + shift(3 * phase + axis)) / factor(axis) * strides[axis];
+        phase ? add<3, false>(values, own, pairs) : add<3, true>(values, own, pairs);
+      }
     } else {
 #pragma unroll
       for (int axis = 3 - kAxes; axis < 3; ++axis) {
