@@ -28,7 +28,6 @@ from harness.batch.seats import Seats
 from harness.cli.table import number
 from harness.device.memory import evaluation_bytes
 from harness.problem.source import run_module
-from solutions.graph.candidates.folding import FOLDED
 
 _TRACING = threading.Lock()  # The counter of products hooks every module, in every thread.
 NAMES = re.compile("conv|pooling", re.IGNORECASE)
@@ -122,7 +121,7 @@ def attempt(problem: Path, level: int, fuse: bool, baselines: tuple[str, ...], s
 
 
 def is_folded(record: Record) -> bool:
-    return FOLDED in (record.output or "")
+    return "folded" in record.flags
 
 
 def table(rows: Sequence[sweep.Row]) -> str:
@@ -147,7 +146,7 @@ def _means(records: Sequence[Record]) -> list[str]:
         lines += ["", f"The {len(gaps)} problems that were timed on {devices} are {figures}."]
     lines += _gains("with a baseline", records)
     plain = [record for record in records if not is_folded(record)]
-    return lines + _gains("in which no average was folded", plain) * (len(plain) < len(records))
+    return lines + _gains("that are not folded", plain) * (len(plain) < len(records))
 
 
 def _gains(which: str, records: Sequence[Record]) -> list[str]:

@@ -67,6 +67,7 @@ class Journal:
     note_inputs: Callable[[Iterable[Path]], None] = lambda paths: None
     own_files: Callable[[], Iterable[Path]] = tuple  # Lists the files in which a failed build's text may stand.
     winners: dict[str, str] = field(default_factory=dict)  # The plan that a library's clock chose in each contest.
+    folded: bool = False  # Whether a library has said that it skips products by an exact rewrite.
     supervised: bool = False  # Whether the harness runs this process, and so wants kernels emulated if there is no GPU.
 
     def first_text(self, name: Literal["fault", "refusal"]) -> str:

@@ -43,6 +43,7 @@ _TEXT_COLUMNS = ("case", "dtype", "layout", "pass", "status")
 _FLAGS = {
     "under_floor": "the time is under half of what moving its bytes takes, so treat it with suspicion",
     "reused_output": "it returned the same memory from two calls, so each call overwrites the answer before it",
+    "folded": "it skips products by an exact rewrite, and its floor still counts them",
 }
 
 

@@ -306,4 +306,4 @@ def _enter_checks(solution: CheckedSolution, record: Record) -> None:
     record.extra_memory_bytes, record.plans = solution.extra_bytes, solution.runner.builds.winners or None
     record.atol, record.rtol = solution.verifier.tolerances or (None, None)
     record.excused_elements, record.inconclusive_draws = solution.verifier.excused, len(solution.doubts)
-    record.flags += ["reused_output"] * solution.reuses_outputs
+    record.flags += ["reused_output"] * solution.reuses_outputs + ["folded"] * solution.runner.builds.folded

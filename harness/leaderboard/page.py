@@ -17,6 +17,7 @@ Geometric means of speed-ups in device time. *Tuned* is the faster of `cudnn.ben
 same run, and a speed-up in **bold** is a loss. *Of floor* is the floor over the time. It is left out where the time
 is clearly under the floor that was stored with it, which is then no floor. fast_p is the share of rows that
 are correct and over p times as fast as tuned. The work behind a *stale* row may have changed since.
+A *folded* row skips products by an exact rewrite.
 A mean covers only the rows that are stored, which may be a part of a problem's cases and passes.
 Level 1 holds single layers, level 2 blocks of several, and level 3 whole networks.
 `python -m harness.leaderboard` renders this page, and [docs/timing.md](docs/timing.md) has the method."""

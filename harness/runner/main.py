@@ -150,6 +150,7 @@ def _build_report() -> Builds:
         kernels=tuple({name for each in JOURNAL.loaded for name in each.text("kernels").split()}),
         refusal=JOURNAL.first_text("refusal"),
         winners=JOURNAL.winners,
+        folded=JOURNAL.folded,
     )
 
 

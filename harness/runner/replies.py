@@ -47,6 +47,7 @@ class Builds:
     kernels: tuple[str, ...] = ()  # The emulated kernels that have run.
     refusal: str = ""  # Why an emulated launch did not start.
     winners: dict[str, str] = field(default_factory=dict)  # Those of the journal.
+    folded: bool = False  # As the journal says.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,11 +12,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from solutions.epilogue.chain import ACROSS, WORDS, Chain, Strided
+from solutions.epilogue.chain import ACROSS, TOTAL_WORDS, WORDS, Chain, Strided
 from solutions.epilogue.operations import OPERATIONS
 from solutions.runtime.plan import C_TYPES
 
 HEADERS = "access", "running"
+LAYER = "layer"  # The kind of pool that stands for a second pointwise layer.
 ELEMENTS = C_TYPES | {torch.bool: "bool"}
 WITHOUT_PRODUCT = "add", "sub", "maximum", "minimum", "as_bfloat16", "as_float16"
 CELLS, CHANNELS = (
@@ -177,7 +178,7 @@ def source_of(prologue: Chain, first: Chain, pool: str, second: Chain, target: S
     starts = list(itertools.accumulate(map(tensors_of, (prologue, first, second))))
     writers = _Writer(prologue), _Writer(first, starts[0], None if pool else target), _Writer(second, starts[1], target)
     entering, summed, pooled = ("\n".join(filter(None, writer.lines())) for writer in writers)
-    ahead = "\n".join(writers[1].prefetches())
+    ahead = "\n".join(writers[1 + (pool == LAYER)].prefetches())
     last = second if pool else first
     kinds = " ".join(f"visit({_kind(kind)}(), {slot});" for slot, (_, kind) in enumerate(last.totals))
     queued = " ".join(f"visit({starts[0] + index}, {slot});" for slot, index in enumerate(writers[1].queued))
@@ -189,7 +190,7 @@ static constexpr bool kExists = true, kStores = {int(last.kept is not None)};
 static constexpr bool kPrologue = {int(not prologue.is_empty)}, kPrefetches = {int(bool(ahead))};
 static constexpr bool kMoments = {int(any(kind == "moments" for _, kind in last.totals))};
 static constexpr int kTensors = {starts[2]}, kTotals = {len(last.totals)};
-using Pool = {_kind(pool or "sum")};
+using Pool = {_kind(pool if pool in TOTAL_WORDS else "sum")};
 
 template <class Visit>
 static __device__ __forceinline__ void each_total(Visit visit) {{ {kinds} }}

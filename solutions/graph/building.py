@@ -12,10 +12,12 @@ import torch
 from torch import fx
 
 from harness.build import BuildError, ToolchainError
+from harness.build.journal import JOURNAL
 from solutions.epilogue import totals
 from solutions.geometry import Refused
 from solutions.graph import outcome, rewriting
 from solutions.graph.candidates.blocks import is_convolution
+from solutions.graph.candidates.folding import FOLDED
 from solutions.graph.capture import effects, joint, meetings, strided
 from solutions.graph.capture.sharing import Sharing
 from solutions.graph.nodes.editing import VIEWS, kind_of
@@ -155,6 +157,7 @@ class Passes:
         self._tokens = effects.drop_tokens(modules[0].graph)
         parameters = parameters_of(traced, torch_private.real_inputs(self.call.graph))
         notes = [note for each in found for note in each.notes]
+        JOURNAL.folded |= any(FOLDED in note.text for note in notes)
         self.report.add(self.call.place, [each.graph for each in modules], notes, parameters)
         for each in found:
             outcome.explain(each)

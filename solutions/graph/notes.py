@@ -1,6 +1,7 @@
 """Words the lines of the report: what a block took in, what it became, and what it left."""
 
 import operator
+import re
 from typing import Any
 
 from torch import fx
@@ -33,13 +34,21 @@ def label_of(source: fx.Node) -> str:
     return f"on {'x'.join(sizes)} {str(x.dtype).removeprefix('torch.')}"
 
 
+def _became(plans: list[Plan]) -> str:
+    return f" became {' and '.join(dict.fromkeys(plan.name for plan in plans))}"
+
+
+def in_other_kernels(note: Note, plans: list[Plan]) -> Note:
+    return note._replace(text=re.sub(" became [^;]*", _became(plans), note.text))
+
+
 def describe(candidate: Candidate, plans: list[Plan]) -> str:
     nodes = dict.fromkeys(
         node.all_input_nodes[0] if node.target is operator.getitem else node for node in candidate.nodes
     )
     named = [name_of(node) for node in nodes if kind_of(node) not in (*VIEWS, *IDENTITIES, None)]
     named += ["cat"] * any(stored.part for stored in candidate.region.results)
-    text = f"{', '.join(named)} became {' and '.join(dict.fromkeys(plan.name for plan in plans))}"
+    text = f"{', '.join(named)}{_became(plans)}"
     left = {f"{called_as(n)} ({why})": None for n, why in candidate.left.items() if not _ends_chains(n)}
     return text + f"; left out: {', '.join(left)}" * bool(left)
 

@@ -2,16 +2,19 @@
 
 import os
 import sys
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from solutions.graph.choice import timing
 from solutions.graph.report import Note
+from solutions.ops.fused import BLOCKS
 from solutions.ops.repertoire import Repertoire
 from solutions.runtime import Plan
 from solutions.runtime.contest import Contest
 from solutions.runtime.kernel import Builder
 
 EXPLAIN = "KERNELGAUGE_EXPLAIN"
+NOTE = "note"  # Under this key, the call of a block has the place of its note.
 
 
 class Rewritten(NamedTuple):
@@ -20,6 +23,13 @@ class Rewritten(NamedTuple):
     blocks: list[Repertoire]
     verdicts: list[tuple[Note, timing.Verdict]]
     ahead: Builder | None
+
+    def add(self, call: Any, plans: Iterable[Plan], note: Note) -> None:
+        """Takes the call of a block that has been spliced in."""
+        call.meta[NOTE] = len(self.notes)
+        self.notes.append(note)
+        self.plans.extend(plans)
+        self.blocks.append(BLOCKS[call.args[-1]])
 
     @property
     def contests(self) -> list[Contest]:

@@ -113,9 +113,8 @@ def _settle(node: fx.Node, options: list[ranking.Option], found: Rewritten, titl
         plans = filled(chosen.candidate.block).plans(chosen.choice)
         text = f"{title.text}: {describe(chosen.candidate, plans)}"
         saved = title.saved_seconds + verdict.saved_seconds()
-        found.notes.append(title._replace(text=text, is_ours=True, saved_seconds=saved))
-        found.plans.extend(plans)
-        found.blocks.append(splicing.splice(node, chosen.candidate, chosen.pick))
+        call = splicing.splice(node, chosen.candidate, chosen.pick)
+        found.add(call, plans, title._replace(text=text, is_ours=True, saved_seconds=saved))
     else:
         _leave(node, found, title, timing.reason_for(verdict))
     found.verdicts.append((found.notes[-1], verdict))
@@ -222,6 +221,7 @@ def rewrite(
         _note_pool(node, found, *node.meta[PLANNED])
     tidy(graph)
     if found.verdicts:
+        between.take_pairs(graph, found)
         between.take_passes(graph, found, device_type)
     between.take_finishes(graph, found)
     between.work_in_place(graph, found, donated)

@@ -31,7 +31,7 @@ def _entry(prologue: Chain) -> PrologueCost:
 
 
 class Pool(NamedTuple):
-    kind: str  # "sum", "max" or "min".
+    kind: str  # "sum", "max" or "min", or LAYER in a Pair.
     windows: tuple[Window, ...]  # One for each axis of the convolution.
 
 

@@ -14,6 +14,7 @@ from solutions.kernels.elementwise.resampling import PHASES
 from solutions.ops import phases, resampling, stand_ins
 from solutions.ops.block import Block, Pool, as_rows
 from solutions.ops.elementwise import Elementwise
+from solutions.ops.pair import Pair
 from solutions.ops.weight_gradient import WeightAndBiasGradient, WeightGradient
 
 REDUCTIONS: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}
@@ -92,7 +93,11 @@ def by_pytorch(block: Block, x: Tensor, weight: Tensor, bias: Any, *further: Ten
             y = x.new_zeros(()).expand(as_rows(block.target).size)
         else:
             y = _products(block, _kept(block.prologue, x, operands).to(block.dtype), weight, bias)
-        y = _pooled(_kept(block.first, y, operands), block.pool) if block.pool else y
+        if isinstance(block, Pair):
+            hidden = _kept(block.first, y, operands).to(block.dtype).flatten(2)
+            y = (further[block.second_weights].flatten(1) @ hidden).reshape(block.target.size)
+        elif block.pool:
+            y = _pooled(_kept(block.first, y, operands), block.pool)
         chain, steps, size = block.last, _steps(block.last, y, operands), y.flatten(2).shape
         found = [steps[chain.kept].expand(size).reshape(block.target.size)] if chain.kept is not None else []
         found += [steps[step] for step, _ in chain.outputs]

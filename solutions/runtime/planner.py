@@ -137,8 +137,13 @@ def made(layer: Layer, pick: Pick, families: Sequence[Family]) -> Choice | None:
     return None
 
 
-def choose(layer: Layer, families: Sequence[Family]) -> Choice:
-    """Returns the choice with the least estimate. One of the families must have an offer for the layer."""
-    choice = made(layer, estimates(layer, families)[0].pick, families)
+def remade(layer: Layer, pick: Pick, families: Sequence[Family]) -> Choice:
+    """Takes the pick of one of this layer's own estimates."""
+    choice = made(layer, pick, families)
     assert choice, "a family must remake what it has offered"
     return choice
+
+
+def choose(layer: Layer, families: Sequence[Family]) -> Choice:
+    """Returns the choice with the least estimate. One of the families must have an offer for the layer."""
+    return remade(layer, estimates(layer, families)[0].pick, families)

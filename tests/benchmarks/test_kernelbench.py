@@ -8,7 +8,6 @@ from benchmarks import kernelbench
 from harness import Record
 from harness.device.memory import CONTEXTS_BYTES
 from harness.problem.locate import ROOT
-from solutions.graph.candidates.folding import FOLDED
 
 PROBLEM = """
 import torch
@@ -102,11 +101,11 @@ def row(name, **fields):
     return {"problem": name, "record": record.to_dict()}
 
 
-def test_a_problem_whose_average_was_folded_is_marked_and_also_left_out():
-    folded = row("a", status="correct", speedup_tuned=32, output=f"conv on 1x2x3, with mean {FOLDED}: convolution")
+def test_a_problem_that_was_folded_is_marked_and_also_left_out():
+    folded = row("a", status="correct", speedup_tuned=32, flags=["folded"])
     lines = kernelbench.table([folded, row("b", status="correct", speedup_tuned=2)]).splitlines()
     assert lines[2].startswith("| a | correct, folded |") and lines[3].startswith("| b | correct |")
-    assert "are 8.00x" in lines[-2] and lines[-1].startswith("The 1 in which no average was folded are 2.00x")
+    assert "are 8.00x" in lines[-2] and lines[-1].startswith("The 1 that are not folded are 2.00x")
 
 
 @pytest.mark.parametrize("run", sorted(ROOT.glob("benchmarks/runs/kernelbench_*.jsonl")), ids=lambda run: run.stem)

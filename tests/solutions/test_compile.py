@@ -21,10 +21,12 @@ from harness.leaderboard import trace
 from harness.options import Options
 from solutions.epilogue import totals
 from solutions.epilogue.chain import Chain, Step, Strided
-from solutions.geometry import Arguments, Machine, Pooling, dense
+from solutions.geometry import Arguments, Layout, Machine, Pooling, dense
 from solutions.geometry.averaging import FoldedAxis
+from solutions.graph.candidates.linear import POINTWISE
 from solutions.kernels.dense.staged import STAGED
 from solutions.kernels.depthwise import norm
+from solutions.kernels.elementwise.resampling import PHASES
 from solutions.kernels.pointwise import product
 from solutions.kernels.pool.maximum import MAX_GENERAL, MAX_STENCIL
 from solutions.ops import summed_taps
@@ -32,6 +34,7 @@ from solutions.ops.block import Block, as_rows
 from solutions.ops.elementwise import Elementwise
 from solutions.ops.families import FAMILIES
 from solutions.ops.operator import layer_of
+from solutions.ops.pair import Pair
 from solutions.ops.resampling import Resampling
 from solutions.ops.weight_gradient import WeightGradient
 from solutions.replay import cast
@@ -70,8 +73,19 @@ def parts(machine, dtype):
                     yield from filter(None, (next(iter(family.offers(form)), None), *copies))
 
 
+def pair_plan(machine, width):
+    """An MLP with a GELU and a residual."""
+    ends, hidden = (dense((128, n, 56, 56), True) for n in (width, 4 * width))
+    first, last = (dense(size, False) for size in ((4 * width, width, 1, 1), (width, 4 * width, 1, 1)))
+    gelu = Chain((Step("value"), Step("gelu", (0,))), kept=1)
+    added = Chain((Step("value"), Step("operand"), Step("add", (0, 1))), (Strided(as_rows(ends), torch.bfloat16),), 2)
+    sides = (ends, first, hidden, hidden, gelu), (hidden, last, ends, ends, added)
+    block = Pair.of(*(Block(POINTWISE, torch.bfloat16, *each) for each in sides), Layout((width,), (1,)))
+    return planner.choose(replace(block.layer(torch.device("cpu")), machine=machine), block.families).offer.plan()
+
+
 def plans(machine, dtype):
-    """Returns one plan for each file, and one that interpolates."""
+    """Returns one plan for each file, one that interpolates, and one that sums phases."""
     found = [
         part.plan if hasattr(part, "given") else next(iter(part.variants())).plan() for part in parts(machine, dtype)
     ]
@@ -90,9 +104,13 @@ def plans(machine, dtype):
     chain = Chain(kept=None, outputs=((0, Strided(as_rows(sides[1]), rows.dtype)),))
     block = Resampling(Arguments("linear"), rows.dtype, sides[0], sides[0], sides[1], sides[1], chain)
     resampling = planner.choose(replace(block.layer(torch.device("cpu")), machine=machine), block.families).offer.plan()
+    phases, sums = Arguments(PHASES, (2,) * 3, (2,) * 3, (1,) * 3), dense((2, 8 * 24, 5, 5, 5), dtype != "float32")
+    block = block._replace(arguments=phases, dtype=torch.float32, source=sums)
+    phased = planner.choose(replace(block.layer(torch.device("cpu")), machine=machine), block.families).offer.plan()
+    found += [pair_plan(machine, 24)] if machine.has_mma else []
     tables = summed_taps.tables_of([FoldedAxis([range(2), range(1, 3)])])
     found += [summed_taps.plan(dense((8, 4, 3), False), getattr(torch, dtype), machine, tables)]
-    return {plan.file: plan for plan in reversed(found) if plan} | {"kernels/elementwise/resampling.cuh": resampling}
+    return {plan.file: plan for plan in reversed(found) if plan} | {"resampling": resampling, PHASES: phased}
 
 
 def test_the_plans_cover_every_file_and_the_estimates_every_table_of_rates():
@@ -175,6 +193,11 @@ def test_the_weights_kernel_with_a_prologue_neither_spills_nor_waits_for_each_pr
     said = ptxas_says(plan, toolkit, tmp_path)
     assert plan.name == "dense/staged/weights.cu" and "serialized" not in said
     assert set(re.findall(r"(\d+) bytes spill", said)) == {"0"}
+
+
+def test_a_pair_of_layers_neither_spills_nor_waits_for_each_product(toolkit, tmp_path):
+    said = ptxas_says(pair_plan(H100, 96), toolkit, tmp_path)
+    assert "serialized" not in said and set(re.findall(r"(\d+) bytes spill", said)) == {"0"}
 
 
 def test_a_stage_with_an_odd_number_of_lines_does_not_wait_for_each_product(toolkit, tmp_path):

@@ -5,9 +5,10 @@ import torch
 
 from solutions.geometry import machine_of
 from solutions.geometry.machine import MMA_SYNC
-from tests.solutions import test_chains, test_dense_conv, test_gradient_chains, test_prologue
+from tests.solutions import test_chains, test_dense_conv, test_gradient_chains, test_pairs, test_prologue
 from tests.solutions.oracle import seeds
 from tests.solutions.test_gradient_chains import recomputing as recomputing
+from tests.solutions.test_pairs import times as times
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +23,11 @@ def as_older(monkeypatch):
 @seeds(2, 24)
 def test_all_three_passes_on_any_tiling(device, seed, force):
     test_dense_conv.test_any_arguments_on_any_staged_tiling(device, seed, force)
+
+
+@seeds(1, 12)
+def test_pairs_of_pointwise_layers(device, seed, times):
+    test_pairs.test_any_widths_and_chains(device, seed)
 
 
 @seeds(1, 12)

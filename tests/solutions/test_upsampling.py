@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import solutions
+from harness import evaluate
 from solutions.geometry.upsampling import UpsampledAxis
 from solutions.graph import compiling
 from solutions.graph.candidates.folding import FOLDED
@@ -150,6 +151,32 @@ def test_all_sizes_may_be_open(device, always):
 
 def test_a_training_step_folds_it_in_its_forward_pass(device, always):
     assert check_step(usual(), image(), device, torch.bfloat16, "last", autocast=True).count(FOLDED) == 4
+
+
+def test_the_harness_judges_it_and_marks_its_record(device):
+    reference = """import torch
+from torch import nn
+
+class Model(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Upsample(scale_factor=2), nn.Conv2d(32, 16, 1))
+
+get_inputs, get_init_inputs = lambda: [torch.randn(2, 32, 5, 6)], list
+"""
+    solution = f"""{reference}
+import solutions
+from solutions.graph.choice import timing
+
+weigh, timing.selection.LEAST_ELEMENTS = timing.verdict_on_split, 1
+timing.verdict_on_split = lambda *given: (weigh(*given)[0], True)
+
+class ModelNew(Model):
+    def __init__(self):
+        super().__init__()
+        solutions.fuse(self)
+"""
+    (record,) = evaluate(reference, solution, device=device, timing=False, sandbox=False)
+    assert (record.status, record.flags) == ("correct", ["folded"]), record.message
 
 
 @pytest.mark.parametrize(("seconds", "folds"), [(0.01, True), (1, False)])

@@ -44,9 +44,7 @@ class Option(NamedTuple):
 
     @property
     def choice(self) -> planner.Choice:
-        choice = planner.made(self.layer, self.pick, self.candidate.block.families)
-        assert choice, "a family must remake what it has offered"
-        return choice
+        return planner.remade(self.layer, self.pick, self.candidate.block.families)
 
     @property
     def name(self) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from solutions.geometry import Fusion, Layout, Summing, dense, example_of, filled
+from solutions.geometry import Fusion, Layer, Layout, Summing, dense, example_of, filled
 from solutions.graph.candidates.blocks import summing_of
 from solutions.graph.candidates.linear import LINEAR
 from solutions.graph.choice import ranking
@@ -16,7 +16,8 @@ from solutions.graph.nodes.editing import aten, layout_of, name_of, value_of
 from solutions.graph.nodes.padding import padding_of
 from solutions.graph.nodes.passes import BACKWARD, RECOMPUTED
 from solutions.ops import fused
-from solutions.runtime import Plan, clock, selection
+from solutions.ops.block import Block
+from solutions.runtime import Plan, clock, planner, selection
 from solutions.runtime.contest import PYTORCH, Contest, Trial
 
 MOST_RIVALS = 3  # Each is a build.
@@ -44,10 +45,10 @@ class Verdict(NamedTuple):
     def seconds(self) -> dict[str, float]:
         return {name: cost.device for name, cost in (self.contest.times() or {}).items()}
 
-    def saved_seconds(self) -> float:
+    def saved_seconds(self, against: str = PYTORCH) -> float:
         times = self.seconds()
-        both = self.winner in times and math.isfinite(times.get(PYTORCH, math.inf))
-        return times[PYTORCH] - times[self.winner] if self.winner and both else 0
+        both = self.winner in times and math.isfinite(times.get(against, math.inf))
+        return times[against] - times[self.winner] if self.winner and both else 0
 
 
 def _pass(nbytes: int, device: torch.device) -> Trial:
@@ -59,8 +60,8 @@ def _pass(nbytes: int, device: torch.device) -> Trial:
     return Trial(f"a pass over {nbytes} bytes", prepare)
 
 
-def _ours(option: Option, device: torch.device) -> Trial:
-    block, has_bias = filled(option.candidate.block), option.candidate.inputs[2] is not None
+def trial_of(block: Block, has_bias: bool, layer: Layer, pick: planner.Pick, device: torch.device) -> Trial:
+    block = filled(block)
 
     def prepare() -> Callable[[], object]:
         x, weight = (clock.sample(each, block.dtype, device) for each in (block.source, block.weight))
@@ -68,9 +69,14 @@ def _ours(option: Option, device: torch.device) -> Trial:
         operands = [
             clock.sample(given, own.dtype, device) for given, own in zip(block.given, block.operands, strict=True)
         ]
-        return functools.partial(fused.launcher(block, option.choice), x, weight, bias, *operands)
+        choice = planner.remade(layer, pick, block.families)
+        return functools.partial(fused.launcher(block, choice), x, weight, bias, *operands)
 
-    return Trial(f"{option.layer.machine} {option.layer.tensor_cores} {block} {option.pick}", prepare, True)
+    return Trial(f"{layer.machine} {layer.tensor_cores} {block} {pick}", prepare, True)
+
+
+def _ours(option: Option, device: torch.device) -> Trial:
+    return trial_of(option.candidate.block, option.candidate.inputs[2] is not None, option.layer, option.pick, device)
 
 
 def _trials(*options: Option, device: torch.device) -> tuple[Trial, ...]:
@@ -170,4 +176,5 @@ def table(verdict: Verdict) -> list[str]:
     """Has a line for each option, with the time that it took if it was timed."""
     times = {name: f", timed at {seconds * 1e3:.4f} ms" for name, seconds in verdict.seconds().items()}
     lines = [f"{each.name}: {each.clocks:.0f} clocks{times.get(each.name, '')}" for each in verdict.options]
-    return [*lines, *(f"{name}{times[name]}" for name in (PYTORCH, SPLIT) if name in times)]
+    named = {each.name for each in verdict.options}
+    return [*lines, *(f"{name}{time}" for name, time in times.items() if name not in named)]

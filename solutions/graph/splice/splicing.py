@@ -2,12 +2,13 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from solutions.geometry import Size, factors_in
+from solutions.geometry import Size
 from solutions.graph.candidates.blocks import Candidate
 from solutions.graph.candidates.regions import Region, Total, correction_of, owners_of, reciprocal_count
 from solutions.graph.nodes.editing import Editor, arguments_of, aten, kind_of, note_edited, tidy, value_of
@@ -15,7 +16,6 @@ from solutions.graph.nodes.grid import POSITION, SAMPLE, scattered
 from solutions.graph.nodes.pools import reduced_dims
 from solutions.graph.nodes.slices import owner_of
 from solutions.ops import fused
-from solutions.ops.repertoire import Repertoire
 from solutions.runtime.planner import Pick
 
 JOINS = {"sum": aten.sum.dim_IntList, "max": aten.amax.default, "min": aten.amin.default}
@@ -59,10 +59,10 @@ def _replace_total(editor: Editor, node: Any, total: Total, words: fx.Node, join
         editor.replace(owner, results[index])
 
 
-def _call(editor: Editor, candidate: Candidate, name: str) -> list[fx.Node]:
+def _call(editor: Editor, inputs: Sequence[Any], name: str) -> list[Any]:
     """Returns a node for each of the block's results."""
-    sizes = [Size(1, (factor,)) for factor in factors_in(candidate.block)]
-    call = editor.call(fused.FUSED, *candidate.inputs, sizes, name)
+    sizes = [Size(1, (factor,)) for factor in fused.BLOCKS[name].factors]
+    call = editor.call(fused.FUSED, *inputs, sizes, name)
     return [editor.call(operator.getitem, call, index) for index in range(len(value_of(call)))]
 
 
@@ -76,25 +76,38 @@ def _replace_stored(editor: Editor, region: Region, groups: list[list[fx.Node]],
     tidy(editor.place.graph)
 
 
-def splice(root: fx.Node, candidate: Candidate, pick: Pick) -> Repertoire:
+def splice(root: fx.Node, candidate: Candidate, pick: Pick) -> fx.Node:
+    """Returns the block's call."""
     editor, region = Editor(root), candidate.region
-    results = _call(editor, candidate, name := fused.register(candidate.block, pick))
+    results = _call(editor, candidate.inputs, fused.register(candidate.block, pick))
     groups, totals = list(region.results.values()), list(dict.fromkeys(total[:2] for total in region.totals.values()))
     for node, total in region.totals.items():
         words = results[len(groups) + totals.index(total[:2])]
         _replace_total(editor, node, total, words, candidate.block.joins_samples)
     if candidate.bias_gradient:
         editor.replace(candidate.bias_gradient, results[-1])
+    call = results[0].args[0]
     _replace_stored(editor, region, groups, results)
-    return fused.BLOCKS[name]
+    return call
+
+
+def _take_over(call: Any, results: Sequence[fx.Node]) -> None:
+    """Gives these the users of the call's first results."""
+    for old in [each for each in call.users if each.args[1] < len(results)]:
+        old.replace_all_uses_with(results[old.args[1]])
+        note_edited(old)
+
+
+def splice_pair(later: fx.Node, inputs: Sequence[Any], name: str) -> None:
+    """Takes the call of the later of two blocks, and the inputs and the name of the block of both."""
+    _take_over(later, _call(Editor(later), inputs, name))
+    tidy(later.graph)
 
 
 def splice_finished(call: Any, candidate: Candidate, name: str) -> None:
     """Takes the call of a block, and that block with a finish and its name."""
     editor, region = Editor(call), candidate.region
-    results = _call(editor, candidate, name)
+    results = _call(editor, candidate.inputs, name)
     first = len(results) - len(region.results)
-    for old in [each for each in call.users if each.args[1] < first]:
-        old.replace_all_uses_with(results[old.args[1]])
-        note_edited(old)
+    _take_over(call, results[:first])
     _replace_stored(editor, region, list(region.results.values()), results[first:])
