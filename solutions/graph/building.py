@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -172,7 +171,11 @@ class Passes:
 
     def _play_from_tapes(self, modules: Sequence[fx.GraphModule], misleads: bool) -> None:
         """Where a pass cannot have one tape, each of its blocks has its own."""
-        apart = functools.partial(fused.replay, self.range.blocks)
+
+        def apart() -> None:
+            self.report.remark("replays each block by itself, since no one tape could repeat a whole pass")
+            fused.replay(self.range.blocks)
+
         if misleads or any(joint.is_more_than_a_call(node) for each in modules for node in each.graph.nodes):
             self.pending.append(apart)
         else:

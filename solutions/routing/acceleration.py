@@ -65,13 +65,14 @@ def report(model: nn.Module) -> str:
 
     For a fused model, it lists each chain, the kernels that it became, and what was left to PyTorch.
     """
-    layers, lines, moved, chains = _layers(model), [], set(), fused.describe(model)
+    layers, lines, moved, unseen, chains = _layers(model), [], set(), 0, fused.describe(model)
     if chains and not any(map(modules.router_of, layers.values())):
         return "\n".join(chains)
     for name, module in layers.items():
         for label, choice in _choices(module):
             if choice is None:
                 lines.append(f"{name}: it has not run yet, or only under torch.compile")
+                unseen += 1
                 continue
             verdicts: dict[str, list[str]] = {}
             passes = POOL_CALLS if kinds.kind_of(type(module))[0] in POOLS else PASSES
@@ -83,4 +84,6 @@ def report(model: nn.Module) -> str:
                 text if len(verdicts) == 1 else f"{' and '.join(names)}: {text}" for text, names in verdicts.items()
             ]
             lines.append(f"{name}{label}: {'; '.join(parts)}")
-    return "\n".join([f"{len(moved)} of {len(layers)} layers run our kernels in at least one pass.", *lines, *chains])
+    summary = f"{len(moved)} of {len(layers)} layers run our kernels in at least one pass."
+    summary += f" Nothing is known yet of {unseen}, which may run them too." * bool(unseen)
+    return "\n".join([summary, *lines, *chains])

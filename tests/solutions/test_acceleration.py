@@ -182,6 +182,7 @@ def test_under_the_compiler_no_general_kernel_runs(dynamic, launches):
     torch.testing.assert_close(step(compiled, x), expected)
     assert launches and not any("general" in file for file in launches)
     assert "0: it has not run yet, or only under torch.compile" in solutions.report(model)
+    assert "Nothing is known yet of" in solutions.report(model).splitlines()[0]
 
 
 def test_second_derivatives_survive_the_eager_backend(launches):

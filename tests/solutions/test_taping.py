@@ -151,7 +151,8 @@ def test_generated_code_that_is_lost_or_not_understood_leaves_each_block_its_tap
     reader = types.SimpleNamespace(ismethod=inspect.ismethod, getsource=Mock(side_effect=source))
     monkeypatch.setattr(watching, "inspect", reader)
     monkeypatch.setattr(watching, "_is_understood", watching._is_understood.__wrapped__)
-    assert FUSED in compare(lambda net, x: net.block(x).flip(1), device, calls=CALLS)
+    report = compare(lambda net, x: net.block(x).flip(1), device, calls=CALLS)
+    assert FUSED in report and "replays each block by itself" in report
     assert [each.runs for each in passes] == [CALLS] and all(each.replays for each in fused.BLOCKS.values())
 
 

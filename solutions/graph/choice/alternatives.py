@@ -12,7 +12,7 @@ from solutions.graph.candidates import folding, narrowing, rerunning, upsampling
 from solutions.graph.candidates.blocks import Alternative, summing_of
 from solutions.graph.choice import ranking, timing
 from solutions.graph.choice.ranking import Option
-from solutions.graph.nodes.editing import Editor, Refused, tidy
+from solutions.graph.nodes.editing import Editor, Refused, tidy, value_of
 
 QUICKER = "it is quicker as it is"
 
@@ -26,11 +26,15 @@ def fold(node: fx.Node) -> Alternative:
 
 
 def fold_upsampling(node: fx.Node) -> tuple[list[fx.Node], timing.Verdict]:
-    """Returns the convolutions that have taken the node's place, or none if it is quicker as it is."""
+    """Returns the convolutions that have taken the node's place, or none if it is quicker as it is.
+
+    Each phase needs a copy of its taps.
+    """
     try:
         found = upsampling.folded(node)
         sums = (ranking.sum_option(each, found.further_bytes * (each is found.sums[0])) for each in found.sums)
-        whole, parts = ranking.bare_option(node, found.saved_bytes), [*map(ranking.bare_option, found.phases), *sums]
+        phases = (ranking.bare_option(each, 2 * value_of(each.args[1]).nbytes) for each in found.phases)
+        whole, parts = ranking.bare_option(node, found.saved_bytes), [*phases, *sums]
         verdict, is_quicker = timing.verdict_on_split(node, whole, parts)
         if is_quicker:
             Editor(node).replace(found.old, found.new)
