@@ -1,6 +1,7 @@
 """Zeros around a convolution's input become its windows' padding, in all three passes."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import solutions
+from solutions.ops import fused
 from tests.solutions.gradients import check_step
 from tests.solutions.oracle import DTYPES, seeds
 from tests.solutions.test_chains import Block, check
@@ -57,6 +59,37 @@ def test_pytorchs_convolution_takes_an_even_padding(device, fusing):
 def test_any_other_padding_keeps_its_values(device, fusing, layer, pad):
     fusing()
     check(Block(lambda layer, x: layer(pad(x)), layer), torch.randn(2, 8, 40), device=device)
+
+
+def video(pad):
+    return Block(lambda first, last, x: last(pad(first(x).relu())), nn.Conv3d(8, 16, 1), nn.Conv3d(16, 8, (3, 1, 1)))
+
+
+def repeated(y):
+    return torch.cat([y[:, :, :1].repeat(1, 1, 2, 1, 1), y, y[:, :, -1:].repeat(1, 1, 1, 1, 1)], 2)
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize(
+    ("pad", "left"),
+    [
+        (lambda y: F.pad(y, (1, 1, 1, 1, 2, 0), "replicate"), ["pad"]),
+        (lambda y: F.pad(y, (1, 1, 1, 1, 1, 1), "reflect"), ["pad"]),
+        (lambda y: F.pad(y, (0,) * 6, "replicate"), []),
+        (repeated, []),
+    ],
+    ids=["replicated", "reflected", "by_nothing", "repeated"],
+)
+def test_a_volume_that_is_padded_from_its_edges_stays_in_channels_last(device, fusing, as_if_large, pad, left, layout):
+    report = check(model := video(pad), torch.randn(1, 8, 8, 4, 6), device=device, dtype=torch.bfloat16, layout=layout)
+    (last,) = (each.block for each in fused.BLOCKS.values() if each.block.weight.size == (8, 16, 3, 1, 1))
+    assert last.source.channels_last and re.findall("pad|repeat", left_of(model)) == left
+    assert ("relu, cat became" in report) == (pad is repeated)
+
+
+@pytest.mark.parametrize("pad", [repeated, lambda y: F.pad(y, (0, 0, 1, 1, 2, 0), "replicate")])
+def test_such_a_volume_has_the_right_gradients(device, fusing, pad):
+    check_step(video(pad), torch.randn(1, 8, 8, 4, 6), device, torch.bfloat16, "last")
 
 
 @pytest.mark.parametrize("amounts", [(1, 1, 1, 1), (2, 0, 0, 1)])

@@ -24,7 +24,8 @@ from solutions.ops.resampling import RESAMPLE
 LEAST_CHANNELS, CHANNEL_UNIT = 16, 8  # With others, a position's channels are no whole vectors.
 _OTHERS = """
     convolution convolution_backward cat slice select expand constant_pad_nd native_dropout _unsafe_index
-    _unsafe_index_put avg_pool2d_backward avg_pool3d_backward slice_backward reflection_pad2d replication_pad2d
+    _unsafe_index_put avg_pool2d_backward avg_pool3d_backward slice_backward
+    reflection_pad2d replication_pad2d reflection_pad3d replication_pad3d
     upsample_nearest2d upsample_nearest3d upsample_nearest2d_backward upsample_nearest3d_backward
     max_pool2d_with_indices_backward max_pool3d_with_indices_backward _adaptive_avg_pool2d_backward
     _native_batch_norm_legit_no_training sym_size
