@@ -14,6 +14,7 @@ import solutions
 from harness import evaluate
 from solutions.geometry.upsampling import UpsampledAxis
 from solutions.graph import compiling
+from solutions.graph.candidates import upsampling
 from solutions.graph.candidates.folding import FOLDED
 from solutions.graph.choice import timing
 from solutions.ops.phases import summed
@@ -147,6 +148,17 @@ def test_all_sizes_may_be_open(device, always):
         x = arrange(torch.randn(size).to(device, torch.bfloat16), "last")
         assert_alike(model(x), plain(x))
     assert solutions.report(plain).count(FOLDED) == 2
+
+
+def test_a_sequence_is_folded_only_where_pytorch_finds_the_same_cells(device, always, monkeypatch):
+    for factor, mode in itertools.product(range(2, upsampling.MOST_FACTOR + 1), upsampling.NEAREST):
+        small = torch.arange(upsampling.MOST_EXTENT // factor, device=device)[None, None].float()
+        assert torch.equal(F.interpolate(small, None, factor, mode), small.repeat_interleave(factor, 2))
+    plain, x = upsampled(nn.Conv1d(32, 8, 1)).to(device), torch.randn(2, 32, 6, device=device)
+    assert_alike(torch.compile(plain, backend=compiling.backend, dynamic=True)(x), plain(x))
+    assert FOLDED not in solutions.report(plain)
+    monkeypatch.setattr(upsampling, "MOST_EXTENT", 11)
+    assert FOLDED not in check(plain, x, device=device)
 
 
 def test_a_training_step_folds_it_in_its_forward_pass(device, always):

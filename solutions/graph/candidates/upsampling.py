@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from solutions.geometry import Arguments
+from solutions.geometry import Arguments, factors_in, filled
 from solutions.geometry.upsampling import UpsampledAxis
 from solutions.graph.candidates.blocks import candidates, check, input_bytes, layer_arguments
 from solutions.graph.candidates.resampling import source_of
@@ -25,7 +25,8 @@ from solutions.ops.phases import PHASE, SUM_OF_PHASES
 from solutions.ops.resampling import RESAMPLE
 
 NEAREST = "nearest", "nearest-exact"
-MOST_FACTOR = 8  # With some larger ones, PyTorch's float32 finds other cells than a division does.
+# Past either of these, PyTorch's float32 can find other cells than a division of integers does.
+MOST_FACTOR, MOST_EXTENT = 8, 1 << 22
 MOST_PHASES = 9  # Each is a build and a launch.
 PIECES = 1, 2, 4  # Into which the output's channels may be cut.
 
@@ -60,6 +61,8 @@ def _axes(node: Any, upsampling: Any) -> list[UpsampledAxis]:
     factors = [after // before for before, after in zip(small, large, strict=True)]
     if not all(type(each) is int and each <= MOST_FACTOR for each in factors):
         raise Refused("a factor is large, or may change")
+    if max(filled(large)) > MOST_EXTENT or (len(large) == 1 and factors_in(large)):
+        raise Refused("it is very long, or is a sequence that may become so")
     padding = a.padding[: len(small)], a.padding[-len(small) :]
     axes = [*map(UpsampledAxis, factors, value_of(node.args[1]).shape[2:], *padding)]
     if math.prod(axis.phases for axis in axes) > MOST_PHASES:
