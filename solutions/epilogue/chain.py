@@ -83,6 +83,10 @@ class Chain(NamedTuple):
     def is_across(self, step: int) -> bool:
         return self.steps[step].operation in (*ACROSS, WORDS)
 
+    @property
+    def reduces_channels(self) -> bool:
+        return any(map(self.is_across, range(len(self.steps))))
+
     def variation(self) -> list[tuple[bool, bool]]:
         """Says of each step whether it varies from cell to cell, and from channel to channel."""
         found: list[tuple[bool, bool]] = []

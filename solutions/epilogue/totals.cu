@@ -9,6 +9,7 @@
 using plan::kBatch;                     // Partial results of one total that a thread loads together.
 using plan::kChannelsLast;              // Whether the channels of a partial result lie side by side.
 using plan::kCount;                     // The totals.
+using plan::kGroup;                     // Channels that the chain sees as one position's, or 0 for all.
 using plan::kKind;                      // The reduction, by its place in TOTAL_WORDS of chain.py.
 using plan::kThreads, plan::kChannels;  // Of a block.
 
@@ -31,23 +32,48 @@ struct Addresses {
 #endif
 };
 
+__device__ __forceinline__ int own_channel() { return kChannelsLast ? threadIdx.x % kChannels : threadIdx.x / kLanes; }
+__device__ __forceinline__ int own_lane() { return kChannelsLast ? threadIdx.x / kChannels : threadIdx.x % kLanes; }
+
 #ifdef KG_FUSED
+// The first lanes of a group's channels. A block holds whole groups, and all of its threads must call `join`.
+struct Group {
+  static constexpr int kSize = kGroup + !kGroup;
+
+  static __device__ __forceinline__ bool is_first() { return own_channel() % kSize == 0; }
+
+  template <class Reduction>
+  static __device__ __forceinline__ void join(float (&values)[1]) {
+    __shared__ float shown[kChannels];
+    if (own_lane() == 0) shown[own_channel()] = values[0];
+    __syncthreads();
+    if (own_lane() == 0) {
+      const float* const own = shown + own_channel() / kSize * kSize;
+      values[0] = own[0];
+#pragma unroll
+      for (int i = 1; i < kSize; ++i) values[0] = Reduction::join(values[0], own[i]);
+    }
+    __syncthreads();
+  }
+};
+
+// A thread that is not `real` stores nothing, and needs a channel that exists.
 template <Moment kMoment>
-__device__ __forceinline__ void run_finish(const Addresses& of, int n, int c, const Total<Kind> (&totals)[kCount]) {
+__device__ __forceinline__ void run_finish(const Addresses& of, int n, int c, const Total<Kind> (&totals)[kCount],
+                                           bool real = true) {
   float unused = 0;
-  const auto cell = [&](int) { return Cell{n, 0, true}; };
-  const auto channel = [&](int) { return Channel{c, true}; };
+  const auto cell = [&](int) { return Cell{n, kGroup ? c / Group::kSize : 0, real}; };
+  const auto channel = [&](int) { return Channel{kGroup ? c % Group::kSize : c, true}; };
   const auto at = [&](int, int) -> float& { return unused; };
   const auto word = [&](int i) KG_INLINE { return totals[i / kWords].words[i % kWords]; };
-  using Tile = SumTile<TileShape<1, 1>, decltype(channel), decltype(at), decltype(word)>;
+  using Tile = SumTile<TileShape<1, 1, false, 1, 1, Group>, decltype(channel), decltype(at), decltype(word)>;
   Fused::run<kMoment>(Tile(cell, channel, at, word), of.tensors);
 }
 #endif
 
 __global__ void __launch_bounds__(kThreads) join_totals(const Addresses of, Tensor in, Tensor out) {
   __shared__ float joined[kCount][kLanes][kChannels][kWords];
-  const int own = kChannelsLast ? threadIdx.x % kChannels : threadIdx.x / kLanes;
-  const int lane = kChannelsLast ? threadIdx.x / kChannels : threadIdx.x % kLanes;
+  const int own = own_channel(), lane = own_lane();
   const int parts = in.size.w / kWords, pieces = out.size.w / kWords, blocks = ceil_div(in.size.c, kChannels);
   const int piece = blockIdx.x % pieces, c = blockIdx.x / pieces % blocks * kChannels + own;
   const int64_t n = blockIdx.x / pieces / blocks;
@@ -78,9 +104,10 @@ __global__ void __launch_bounds__(kThreads) join_totals(const Addresses of, Tens
 #pragma unroll
     for (int k = 0; k < (lane < half ? kCount : 0); ++k) totals[k].join(joined[k][lane + half][own]);
   }
-  if (lane > 0 || c >= in.size.c) return;
+  const bool real = lane == 0 && c < in.size.c;
+  if (!real && !kGroup) return;
 #ifdef KG_FUSED
-  run_finish<Moment::kSummed>(of, n, c, totals);
+  run_finish<Moment::kSummed>(of, n, real ? c : 0, totals, real);
 #else
 #pragma unroll
   for (int i = 0; i < kCount * kWords; ++i)

@@ -1,7 +1,7 @@
 """Runs a block with PyTorch's own operators, step by step, where its kernel is missing."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from solutions.epilogue.chain import ACROSS, WORDS, Chain
+from solutions.epilogue.totals import group_of
 from solutions.geometry import Layout
 from solutions.kernels.elementwise.resampling import PHASES
 from solutions.ops import phases, resampling, stand_ins
@@ -30,7 +31,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _steps(chain: Chain, value: Tensor, operands: Iterator[Tensor]) -> list[Tensor]:
+def _steps(chain: Chain, value: Tensor, operands: Iterator[Tensor], words: Sequence[Tensor] = ()) -> list[Tensor]:
     """Each result is float32, and broadcasts to samples by channels by positions."""
     rows, found = value.flatten(2).float(), list[Tensor]()
     given = [next(operands).as_strided(*each.layout[:2]) for each in chain.operands]
@@ -39,7 +40,7 @@ def _steps(chain: Chain, value: Tensor, operands: Iterator[Tensor]) -> list[Tens
         if name in ("value", "operand"):
             result = rows if name == "value" else given[int(number)]
         elif name == "word":
-            result = rows[..., int(number), None]
+            result = words[int(number)]
         elif name in ("constant", "inside"):
             result = rows.new_full((), number if name == "constant" else 1, dtype=torch.float64)
         elif name in ACROSS:
@@ -107,7 +108,9 @@ def by_pytorch(block: Block, x: Tensor, weight: Tensor, bias: Any, *further: Ten
             across, dims = chain.is_across(step), (0, 2) if block.joins_samples else (2,)
             found.append(steps[step].mT if across else _words(steps[step].expand(size), kind, dims))
         if block.finish.outputs:
-            steps = _steps(block.finish, torch.cat(found[-len(chain.totals) :], 2), operands)
+            joined, group = torch.cat(found[-len(chain.totals) :], 2), group_of(block.finish, size[1]) or size[1]
+            words = joined.unflatten(1, (-1, group)).transpose(1, 2).unbind(3)
+            steps = _steps(block.finish, words[0], operands, words)
             found[-len(chain.totals) :] = (steps[step] for step, _ in block.finish.outputs)
     made = (x.new_empty_strided(layout.size, layout.stride, dtype=dtype) for layout, dtype in block.results())
     return [result.copy_(values) for result, values in zip(further[len(block.given) :] or made, found, strict=True)]

@@ -96,6 +96,9 @@ def plans(machine, dtype):
     vector = Strided(dense((2, 24, 1), False), getattr(torch, dtype))
     finish = Chain((Step("value"), Step("word", number=4)), kept=None, outputs=((1, vector),))
     found += [totals.plans("moments", dense((2, 24, 3000), True), machine, 2, finish)[-1][0]]
+    groups = Strided(dense((2, 6, 4), True), vector.dtype)
+    finish = Chain((*finish.steps, Step("sum across channels", (1,))), kept=None, outputs=((2, groups),))
+    found += [totals.plans("moments", dense((2, 24, 3000), True), machine, 2, finish)[-1][0]]
     rows = Strided(dense((2, 24, 300), dtype == "float32"), getattr(torch, dtype))
     chain = Chain((Step("value"), Step("operand")), (rows,), None, ((1, rows),), ((1, "moments"),))
     block = Elementwise(Arguments("elementwise"), rows.dtype, *[rows.layout] * 4, chain)

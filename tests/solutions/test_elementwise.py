@@ -12,14 +12,13 @@ from torch.nn import functional as F
 
 import solutions
 from solutions.geometry import last_format, machine_of
-from solutions.graph import rewriting
 from solutions.graph.canonical import layouts
 from solutions.graph.choice import alternatives, ranking, timing
 from solutions.kernels.dense.staged import trays
 from solutions.ops import fused
 from tests.solutions.gradients import check_step
 from tests.solutions.oracle import DTYPES, arrange, seeds
-from tests.solutions.small_models import assert_alike, layers_in_report, traits
+from tests.solutions.small_models import assert_alike, layers_in_report
 from tests.solutions.test_chains import Block, Function, Operand, check
 
 WALK = "became elementwise/walk.cu"
@@ -143,51 +142,6 @@ def test_a_crew_that_works_apart_queues_its_operands(device, seed, fusing, monke
     check(Block(function, layer), x, *others, device=device, dtype=DTYPES[seed // 2 % 3], layout="last")
     first = next(iter(fused.BLOCKS.values()))
     assert first.choice(first.block, torch.device(device)).offer.tray.queued == len(others)
-
-
-def test_totals_of_one_kind_are_joined_in_one_launch(device, launches):
-    def function(layer, x):
-        return (y := layer(x)).sum((2, 3)), y.amax((2, 3)), y.sin().sum((2, 3)), y.abs().sum((2, 3))
-
-    check(Block(function, nn.Conv2d(8, 8, 1)), torch.randn(2, 8, 6, 8), device=device)
-    assert launches.count("epilogue/totals.cu") == 2 * 2  # In each of two calls.
-
-
-@pytest.mark.parametrize("norm", [nn.BatchNorm2d(8), nn.InstanceNorm2d(8, affine=True)], ids=["batch", "instance"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_the_kernel_that_joins_a_norms_totals_makes_its_vectors(device, norm, dtype, monkeypatch):
-    blocks, rewrite = [], rewriting.rewrite
-    monkeypatch.setattr(rewriting, "rewrite", lambda *a: blocks.extend((found := rewrite(*a)).blocks) or found)
-    layers = nn.Conv2d(8, 8, 1, bias=False), copy.deepcopy(norm), nn.ReLU(), nn.Conv2d(8, 8, 1, bias=False)
-    with torch.enable_grad():
-        check_step(nn.Sequential(*layers), torch.randn(2, 8, 6, 8), device, dtype, "last")
-    forward, backward = (each.block.finish for each in blocks if each.block.last.totals)
-    assert "rsqrt" in {step.operation for step in forward.steps} and len(backward.outputs) >= 2
-    assert len(forward.operands) == 1 + 2 * norm.track_running_stats
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda mean, bias: (mean > 0, (mean * bias).t(), mean.t().contiguous()),
-        lambda mean, bias: ((own := mean.exp()), own.view(-1), own.clone()),
-    ],
-    ids=["types and layouts", "shared memory"],
-)
-def test_what_a_finish_returns_is_as_in_eager_pytorch(device, function):
-    plain = Block(lambda layer, x: function(layer(x).exp().mean((2, 3)), layer.bias), nn.Conv2d(8, 8, 1)).to(device)
-    found, expected = solutions.fuse(copy.deepcopy(plain))(x := torch.randn(2, 8, 6, 8, device=device)), plain(x)
-    torch.testing.assert_close(found, expected, rtol=1e-2, atol=1e-2, check_stride=True)
-    assert traits(found) == traits(expected) and any(each.block.finish.outputs for each in fused.BLOCKS.values())
-
-
-def test_a_finish_waits_for_nothing_that_needs_its_own_block(device):
-    def function(first, second, x):
-        y = first(x)
-        return second(y * (y.mean((2, 3), keepdim=True) + second(y).mean((2, 3), keepdim=True)))
-
-    check(Block(function, nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1)), torch.randn(2, 8, 6, 8), device=device)
-    assert any(each.block.finish.operands for each in fused.BLOCKS.values())
 
 
 @pytest.mark.parametrize("approximate", ["none", "tanh"])

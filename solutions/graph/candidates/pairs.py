@@ -39,7 +39,7 @@ def pair_of(later: Any) -> tuple[fx.Node, Pair, tuple[Any, ...]]:
     if not (_is_pointwise(first) and _is_pointwise(second) and second.prologue.is_empty):
         raise Refused("they are not both plain pointwise layers")
     chain = first.first
-    if chain.results != [chain.kept] or any(map(chain.is_across, range(len(chain.steps)))):
+    if chain.results != [chain.kept] or chain.reduces_channels:
         raise Refused("what lies between them has further results, or reduces its channels")
     alike = all(side.is_dense(True) for side in (first.target, second.source))
     if not alike or as_rows(first.target) != as_rows(second.source):

@@ -116,7 +116,7 @@ def folded(node: Any) -> Folded:
     axes, old = _axes(node, path[0]), next(filter(is_new_layout, node.users), node)
     (samples, channels, *space), dtype, count = value_of(node).shape, value_of(node).dtype, _pieces(node, axes)
     whole = next(candidates(node)).block
-    needs_a_tile = whole.pool or any(map(whole.first.is_across, range(len(whole.first.steps))))
+    needs_a_tile = whole.pool or whole.first.reduces_channels
     editor, (_, weight, bias) = Editor(node), node.args[:3]
     x = _small_input(editor, path, layout_of(old).channels_last)
     settings = [[getattr(axis, name) for axis in axes] for name in ("phases", "factor", "shift")]

@@ -38,6 +38,7 @@ def outermost_first(atoms: Sequence[Atom]) -> list[int]:
 
 class Grid(NamedTuple):
     size: tuple[int, ...]  # The samples, the channels, and each axis of space.
+    order: tuple[int, int, int] = SAMPLE, CHANNEL, POSITION  # In which a probe counts. The last two may be exchanged.
 
     @property
     def positions(self) -> int:
@@ -48,9 +49,10 @@ class Grid(NamedTuple):
 
     def atoms(self, probe: Probe) -> list[Atom]:
         """Lists them in the probe's order."""
-        found, borders = [], (self.size[1] * self.positions, self.positions, 1)
+        innermost = self.positions if self.order[-1] == POSITION else self.size[1]
+        found, borders = [], (self.size[1] * self.positions, innermost, 1)
         for dim, (size, stride) in enumerate(zip(probe.shape, probe.strides, strict=True)):
-            for axis, border in enumerate(borders):
+            for axis, border in zip(self.order, borders, strict=True):
                 if size == 1:
                     break
                 inner = stride and (1 if stride % border == 0 else 0 if border % stride else border // stride)
@@ -74,7 +76,8 @@ class Grid(NamedTuple):
         return closest is not None and closest[1].axis == CHANNEL
 
     def placed(self, editor: Editor, node: fx.Node, probe: Probe) -> fx.Node:
-        """Takes a tensor whose elements are in the grid's order, and brings them into the probe's."""
+        """Takes a tensor of samples by channels by positions, and brings its elements into the probe's order."""
+        node = editor.permuted(node, self.order)
         return node if probe.is_contiguous() else scattered(editor, node, self.atoms(probe))
 
     def gathered(self, editor: Editor, node: fx.Node, probe: Probe) -> tuple[fx.Node, Strided]:
@@ -85,13 +88,15 @@ class Grid(NamedTuple):
         varying = {atoms[index].axis for index, stride in zip(order, spread.strides, strict=True) if stride}
         kept = [atoms[index].size if atoms[index].axis in varying else 1 for index in order]
         size = self.extents(atom for atom in atoms if atom.axis in varying)
+        counted = [size[axis] for axis in self.order]
         with contextlib.suppress(Refused):  # An axis of the grid may not have one stride.
-            return node, Strided(Layout(size, probe_of(kept, spread.strides).view(size).strides), dtype)
+            strides = probe_of(kept, spread.strides).view(counted).permute(self.order).strides
+            return node, Strided(Layout(size, strides), dtype)
         node = editor.permuted(editor.reshaped(editor.call(aten.expand.default, node, list(probe.shape)), sizes), order)
         for dim in (dim for dim, count in enumerate(kept) if count == 1):
             node = editor.call(aten.slice.Tensor, node, dim, 0, 1)
-        node = editor.reshaped(editor.call(aten.clone.default, node, memory_format=torch.contiguous_format), size)
-        return node, Strided(dense(size, False), dtype)
+        node = editor.reshaped(editor.call(aten.clone.default, node, memory_format=torch.contiguous_format), counted)
+        return node, Strided(dense(size, self.order[-1] == CHANNEL), dtype)
 
 
 def scattered(editor: Editor, node: fx.Node, atoms: Sequence[Atom]) -> fx.Node:

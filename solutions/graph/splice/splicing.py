@@ -48,8 +48,7 @@ def _replace_total(editor: Editor, node: Any, total: Total, words: fx.Node, join
         )
     mean, squares = word(1), word(2)
     if rest:
-        for dim in rest:  # Measured from the first of them, equal means have exactly that mean.
-            mean = editor.call(aten.slice.Tensor, mean, dim, 0, 1)
+        mean = joined(aten.amax.default, mean)  # Measured from one of them, equal means have exactly that mean.
         mean = editor.call(aten.add.Tensor, mean, joined(aten.mean.dim, editor.call(aten.sub.Tensor, word(1), mean)))
         distances = editor.call(aten.sub.Tensor, word(1), mean)
         weighted = editor.call(aten.mul.Tensor, editor.call(aten.mul.Tensor, distances, distances), word(0))
