@@ -80,10 +80,12 @@ def test_it_stands_in_for_partial_results_folded_averages_and_parts(device, seed
     assert len(missing) == 1
 
 
-def test_it_stands_in_for_a_training_step(device, fusing, as_if_large, missing):
+def test_it_stands_in_for_a_training_step(device, fusing, as_if_large, launches, missing):
+    """The C++ that plays tapes is there, as in a warm cache, so the later steps would be recorded."""
     layers = nn.Conv2d(16, 16, 3, 2, 1), nn.BatchNorm2d(16), nn.SiLU(), nn.ConvTranspose2d(16, 16, 3, 2, 1, 1)
     report = check_step(nn.Sequential(*layers), torch.randn(2, 16, 8, 8), device, torch.bfloat16, "last")
     assert "weights' gradient" in report and "walk.cu" in report and missing
+    assert "replays each block by itself" in report
 
 
 @pytest.mark.parametrize("needs_gradients", [False, True])

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from harness.build import NoCompiler
 from solutions.graph.splice.hoisting import Boxed
 from solutions.graph.splice.watching import ALLOCATOR, VIEWER, Watcher
 from solutions.ops import fused
@@ -47,8 +48,12 @@ class _Recorder(recording.Recorder, Watcher):
     def _launch(self, kernel: Kernel, operands: Operands, *further: torch.Tensor) -> None:
         self._require_here(operands.source)
         self.add_launch(kernel, operands, *further)
-        with observed(None), torch_private.without_dispatch_modes():
-            kernel.launch(operands, *further)
+        try:
+            with observed(None), torch_private.without_dispatch_modes():
+                kernel.launch(operands, *further)
+        except NoCompiler:
+            self.is_whole = False  # PyTorch now stands in for the block.
+            raise
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if operator in fused.RUNS:
@@ -159,7 +164,7 @@ class Taped:
         with recording.ONE_MODE, recorder:
             results = self.run(values)
         tensors, others = _split(results)
-        tape = recorder.tape(tensors)
+        tape = recorder.tape(tensors) if recorder.is_whole else None
         if recorder.is_whole and recorder.sees_all:
             self.tapes[key] = tape, others
         else:
