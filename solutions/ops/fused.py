@@ -1,8 +1,8 @@
 """The operator that runs a block."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,7 +11,7 @@ from harness.build.cache import digest
 from solutions.epilogue.chain import Strided
 from solutions.geometry import Layout, factors_in, filled
 from solutions.ops import binding, library, stand_ins
-from solutions.ops.block import Block, as_rows
+from solutions.ops.block import Block, Join, as_rows
 from solutions.ops.interpreting import by_pytorch
 from solutions.ops.operator import Tensors
 from solutions.ops.repertoire import Repertoire
@@ -45,39 +45,50 @@ def _words_of(tensors: Iterable[tuple[Layout, torch.dtype]]) -> list[int | None]
     return [word for layout, _ in tensors for word in (None, *layout.stride)]
 
 
+class _Joining(NamedTuple):
+    """One launch of the kernel that joins totals. Its tensors are named by their places among the block's results."""
+
+    kernel: Kernel
+    reads: Sequence[int]
+    operands: slice  # Those of the block's that it takes.
+    fills: Sequence[int]
+    targets: Sequence[tuple[Layout, torch.dtype]]
+    ends: bool  # Whether what it fills is returned.
+
+
+def _joinings(block: Block, joins: Iterable[Join]) -> Iterator[_Joining]:
+    results, plain, count = block.results(), block.own_results, len(block.operands)
+    for places, _, launches in joins:
+        reads = [plain + place for place in places]
+        for plan, layout in launches:
+            fills = range(plain, len(results)) if plan.fused else reads
+            targets = results[plain:] if plan.fused else [(layout, torch.float32)] * len(places)
+            operands = block.finish.operands if plan.fused else ()
+            words = _words_of([*operands, *targets]) if plan.fused else [None] * len(places)
+            kernel = Kernel(plan, [*[None] * len(places), *words])
+            yield _Joining(kernel, reads, slice(count - len(operands), count), fills, targets, plan is launches[-1][0])
+
+
 def launcher(block: Block, choice: Choice) -> Call:
     """The operands must be laid out as the block says, and so must the results if it is given them to fill."""
-    stores, results, joins, finish = block.last.kept is not None, block.results(), block.joins(choice), block.finish
-    plain, count = block.own_results, len(block.operands)
-    early = count - len(finish.operands)
+    stores, results, joins = block.last.kept is not None, block.results(), block.joins(choice)
+    plain, count, joinings = block.own_results, len(block.operands), list(_joinings(block, joins))
+    early = count - len(block.finish.operands)
     partials = {place: (join.partial, torch.float32) for join in joins for place in join.places}
     made = [*results[:plain], *(partials[place] for place in sorted(partials))]
     words = _words_of([*block.operands[:early], *made[stores:]])
     bound = binding.Pass(choice, [*block.output.as_volume().size[2:], *(words or [0] * 4)])
 
-    joining = []  # Each launch, with the places of its totals, the tensors that it fills, and whether they are results.
-    for places, _, launches in joins:
-        for plan, layout in launches:
-            targets = results[plain:] if plan.fused else [(layout, torch.float32)] * len(places)
-            own = _words_of([*finish.operands, *targets]) if plan.fused else [None] * len(places)
-            kernel = Kernel(plan, [*[None] * len(places), *own])
-            joining.append((kernel, [plain + place for place in places], targets, plan is launches[-1][0]))
-
     def call(x: torch.Tensor, weight: torch.Tensor, bias: Any, *further: torch.Tensor) -> list[torch.Tensor]:
-        found = list((given := further[count:])[:plain])
-        found += _empty(x, made[len(found) :])
-        block.run(bound, found[0], x, weight, bias, *further[:early], *found[stores:])
-        for kernel, places, layouts, ends in joining:
-            sources = [found[index] for index in places]
-            if kernel.plan.fused:
-                found[plain:] = given[plain:] or _empty(x, layouts)
-                kernel.launch(Operands(x, found[plain]), *sources, *further[early:count], *found[plain:])
-                continue
-            targets = [given[index] for index in places] if given and ends else _empty(x, layouts)
-            kernel.launch(Operands(x, targets[0]), *sources, *targets)
-            for index, target in zip(places, targets, strict=True):
-                found[index] = target
-        return found
+        first = list((given := further[count:])[:plain])
+        first += _empty(x, made[len(first) :])
+        block.run(bound, first[0], x, weight, bias, *further[:early], *first[stores:])
+        found = dict(enumerate(first))
+        for kernel, reads, operands, fills, layouts, ends in joinings:
+            targets = [given[place] for place in fills] if given and ends else _empty(x, layouts)
+            kernel.launch(Operands(x, targets[0]), *(found[place] for place in reads), *further[operands], *targets)
+            found.update(zip(fills, targets, strict=True))
+        return [found[place] for place in range(len(results))]
 
     return call
 
