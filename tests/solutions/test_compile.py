@@ -85,7 +85,7 @@ def pair_plan(machine, width):
 
 
 def plans(machine, dtype):
-    """Returns one plan for each file, one that interpolates, and one that sums phases."""
+    """Returns one plan for each file, one that interpolates, one that sums phases, and one that joins groups."""
     found = [
         part.plan if hasattr(part, "given") else next(iter(part.variants())).plan() for part in parts(machine, dtype)
     ]
@@ -98,7 +98,7 @@ def plans(machine, dtype):
     found += [totals.plans("moments", dense((2, 24, 3000), True), machine, 2, finish)[-1][0]]
     groups = Strided(dense((2, 6, 4), True), vector.dtype)
     finish = Chain((*finish.steps, Step("sum across channels", (1,))), kept=None, outputs=((2, groups),))
-    found += [totals.plans("moments", dense((2, 24, 3000), True), machine, 2, finish)[-1][0]]
+    grouped = totals.plans("moments", dense((2, 24, 3000), True), machine, 2, finish)[-1][0]
     rows = Strided(dense((2, 24, 300), dtype == "float32"), getattr(torch, dtype))
     chain = Chain((Step("value"), Step("operand")), (rows,), None, ((1, rows),), ((1, "moments"),))
     block = Elementwise(Arguments("elementwise"), rows.dtype, *[rows.layout] * 4, chain)
@@ -113,7 +113,8 @@ def plans(machine, dtype):
     found += [pair_plan(machine, 24)] if machine.has_mma else []
     tables = summed_taps.tables_of([FoldedAxis([range(2), range(1, 3)])])
     found += [summed_taps.plan(dense((8, 4, 3), False), getattr(torch, dtype), machine, tables)]
-    return {plan.file: plan for plan in reversed(found) if plan} | {"resampling": resampling, PHASES: phased}
+    further = {"resampling": resampling, PHASES: phased, "groups": grouped}
+    return {plan.file: plan for plan in reversed(found) if plan} | further
 
 
 def test_the_plans_cover_every_file_and_the_estimates_every_table_of_rates():

@@ -141,3 +141,12 @@ def test_any_reduction_of_adjacent_channels_joins_a_finish(device, name, rewritt
     found, expected = solutions.fuse(copy.deepcopy(plain))(x := torch.randn(2, 8, 6, 8, device=device)), plain(x)
     torch.testing.assert_close(found, expected, rtol=1e-2, atol=1e-3, check_stride=True)
     assert traits(found) == traits(expected) and [each.reduces_channels for each in finishes(rewritten)] == [joins]
+
+
+def test_groups_keep_their_order_in_a_concatenation(device):
+    def function(layer, last, x):
+        groups = F.silu(layer(x)).mean((2, 3)).view(2, 8, 8)
+        return last(torch.cat([groups.softmax(2), groups - groups.amax(2, keepdim=True)], 1))
+
+    check(Block(function, nn.Conv2d(8, 64, 1), nn.Conv1d(16, 8, 1)), torch.randn(2, 8, 6, 8), device=device)
+    assert any(each.block.finish.reduces_channels for each in fused.BLOCKS.values())

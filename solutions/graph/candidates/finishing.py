@@ -22,6 +22,7 @@ from solutions.graph.nodes.grid import CHANNEL, POSITION, SAMPLE, Grid, probe_of
 from solutions.graph.nodes.pools import REDUCTIONS, reduced_dims
 from solutions.graph.nodes.rounding import MOMENTS
 from solutions.ops.block import Block
+from solutions.ops.concatenation import PART
 from solutions.ops.fused import BLOCKS
 
 
@@ -50,6 +51,8 @@ class _Finish(Region):
         """A word lies among others, so it may have been copied to get the strides of the total that it stands for."""
         if source := laid_out_from(node):
             return self._hold(node, self.held[source])
+        if node.target is PART and self.grid.order[-1] == CHANNEL:
+            raise Refused("a concatenation does not see the channels in groups")
         if kind_of(node) is aten.expand and not waits:
             return self._hold(node, self._spread(self.held[node.args[0]], value_of(node).shape))
         super()._join(node, abilities, waits)
