@@ -128,6 +128,7 @@ GROUPED = {
     "a softmax and a variance": (True, lambda g, bias: (g.softmax(2) * bias.view(4, 6), g.var(2) * bias[:4])),
     "two dimensions": (True, lambda g, bias: (g.view(2, 4, 2, 3).amin((2, 3)).t(), g.sum(1), g * bias[:6])),
     "two sizes of group": (True, lambda g, bias: (g.amax(2), g.view(2, 2, 12).amax(2), g.view(2, 8, 3).amax(2))),
+    "a total and its copies": (True, lambda g, bias: ((s := g.sum(2)), s[..., None].expand(2, 4, 6).reshape(2, 24))),
     "an expanded result": (True, lambda g, bias: (g.sum(2, keepdim=True).expand(2, 4, 6),)),
     "channels that lie apart": (False, lambda g, bias: (g.amax(1).exp(),)),
 }

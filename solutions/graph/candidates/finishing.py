@@ -58,12 +58,13 @@ class _Finish(Region):
         super()._join(node, abilities, waits)
 
     def _spread(self, held: Held, shape: Sequence[Any]) -> Held:
-        """Gives each channel of a group the value of that group."""
+        """Gives each channel its group's value. That is a step of its own, since it is stored in another shape."""
         strides, channels = held.probe.expand(shape).strides, self.grid.size[CHANNEL]
         new = [size for size, stride in zip(shape, strides, strict=True) if size > 1 and not stride]
         if self.grid.extents(self.grid.atoms(held.probe))[CHANNEL] > 1 or new != [channels]:
             raise Refused("it spreads the values over more than a group")
-        return held._replace(probe=probe_of(shape, [stride or 1 for stride in strides]))
+        value = self.steps.add(Step("as_float32", (held.value.index,), channels))
+        return Held(value, probe_of(shape, [stride or 1 for stride in strides]), held.dtype)
 
     def _may_repeat(self, node: fx.Node) -> bool:
         return len(node.users) == 1
