@@ -18,6 +18,7 @@ from solutions.graph.candidates import upsampling
 from solutions.graph.candidates.folding import FOLDED
 from solutions.graph.choice import timing
 from solutions.ops.phases import summed
+from solutions.runtime import clock
 from tests.solutions.gradients import check_step
 from tests.solutions.oracle import DTYPES, arrange, seeds
 from tests.solutions.small_models import assert_alike, layers_in_report
@@ -191,10 +192,16 @@ class ModelNew(Model):
     assert (record.status, record.flags) == ("correct", ["folded"]), record.message
 
 
-@pytest.mark.parametrize(("seconds", "folds"), [(0.01, True), (1, False)])
+@pytest.mark.parametrize(("seconds", "folds"), [(0.1, True), (0.4, False)])
 def test_the_clock_decides(times, monkeypatch, seconds, folds):
+    """A convolution of the large input takes 1 s, each of the four phases takes `seconds`, and all else is free."""
+
+    def cost(call, device):
+        is_small = call.args[0].shape == image().shape
+        return clock.Cost(0 if call.args[0].dtype == torch.float32 else seconds if is_small else 1, 0)
+
     monkeypatch.setattr(timing, "MOST_RIVALS", 1)
-    times.update({"staged": seconds, "flat": seconds, "walk": seconds})
+    monkeypatch.setattr(clock, "cost", cost)
     model = solutions.fuse(copy.deepcopy(plain := usual().bfloat16()))
     assert_alike(model(x := arrange(image().bfloat16(), "last")), plain(x))
     assert (FOLDED in solutions.report(model)) == folds
