@@ -104,6 +104,15 @@ def worked_out(expression: Any, symbols: dict[Any, Any]) -> Any:
     return sympy_interp(PythonReferenceAnalysis, symbols, expression)
 
 
+@contextlib.contextmanager
+def as_traced(fake_mode: Any) -> Iterator[None]:
+    """Operators then run on fake tensors as they did for the tracer. Some of their C++ would fix an open size."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    with fake_mode, enable_python_dispatcher():
+        yield
+
+
 def is_transformed() -> bool:
     """Says whether a tracer or a transform is at work, which should see PyTorch's own operators."""
     return in_functorch() or in_forward_mode() or torch.jit.is_tracing()

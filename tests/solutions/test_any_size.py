@@ -134,6 +134,15 @@ def test_a_view_that_is_right_only_for_the_example_is_not_followed(device, watch
     assert "convolution became" in report and "left out: view (it joins dimensions" in report
 
 
+def test_a_pad_that_changes_its_layout_keeps_the_batch_open(device, watch):
+    def function(first, second, x):
+        return second(F.pad(F.softplus(first(x)), (1, 0, 0, 1)))
+
+    model = Block(function, nn.Conv2d(3, 16, 3, padding=1), nn.Conv2d(16, 16, 3))
+    compare(model, [(batch, 3, 7, 9) for batch in (2, 6, 5)], device)
+    assert watch.graphs == 2
+
+
 def test_a_size_far_out_needs_no_trace_either(device, watch):
     compare(Net(), [(2, 8, 6, 8), (3, 8, 6, 8), (15, 8, 6, 8)], device)
     assert watch.graphs == 2

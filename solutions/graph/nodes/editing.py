@@ -97,7 +97,7 @@ class Editor:
         """Gives the node the fake tensor that its inputs now lead to."""
         given, named = fx.map_arg((node.args, node.kwargs), fake_of)
         values = (each.meta.get("val") for each in self.place.graph.nodes)
-        with next(each.fake_mode for each in values if hasattr(each, "fake_mode")):
+        with torch_private.as_traced(next(each.fake_mode for each in values if hasattr(each, "fake_mode"))):
             node.meta["val"] = node.target(*given, **named)
         node.meta.pop("value", None)
         return node

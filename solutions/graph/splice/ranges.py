@@ -33,18 +33,22 @@ class Range:
     def __init__(self, factors: Sequence[Factor], places: Mapping[Any, int], device: torch.device) -> None:
         """`places` says which of the graph's inputs brings each symbol. Raises Refused if none brings one."""
         self.least = 2  # Of an open factor. As under `torch.compile`, a size of 1 has a graph of its own.
-        self.factors, self.device, self.blocks = factors, device, list[Repertoire]()
-        symbols = sorted({symbol for factor in factors for symbol in factor.expression.free_symbols}, key=str)
-        if not places.keys() >= set(symbols):
-            raise Refused("its sizes follow from no input")
-        self.places = {symbol: places[symbol] for symbol in symbols}
+        self.factors, self.device, self.blocks, self._brought = factors, device, list[Repertoire](), places
+        self.places = self._places()
         self.bounds: dict[Any, tuple[int, int]] = {}
         self._known: dict[tuple[int, ...], bool] = {}
+
+    def _places(self) -> dict[Any, int]:
+        symbols = sorted({symbol for factor in self.factors for symbol in factor.expression.free_symbols}, key=str)
+        if not self._brought.keys() >= set(symbols):
+            raise Refused("its sizes follow from no input")
+        return {symbol: self._brought[symbol] for symbol in symbols}
 
     def supply(self, blocks: Iterable[Repertoire]) -> None:
         """A block may have a size that no traced tensor has, as a phase of an upsampled layer does."""
         self.blocks = list(dict.fromkeys(blocks))
         self.factors = list(dict.fromkeys([*self.factors, *(each for block in self.blocks for each in block.factors)]))
+        self.places = self._places()
 
     def _sizes(self, point: Point) -> Sizes | None:
         """Returns None where the graph was rewritten on an assumption that fails there."""
