@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import math
 import types
 from collections.abc import Callable, Iterator
-from operator import floordiv, or_
+from operator import floordiv, or_, truediv
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx import Proxy
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
@@ -96,12 +98,26 @@ def example_for(size: Any, expression: Any) -> int:
     return int(expression.xreplace(size.node.shape_env.backed_var_to_val))
 
 
+@functools.cache
+def _arithmetic() -> Any:
+    """PyTorch's own takes no proxy in a rounding or a true division."""
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    def rounded(function: Callable[[Any], int], x: Any, dtype: torch.dtype) -> Any:
+        return x.tracer.create_proxy("call_function", function, (x,), {}) if isinstance(x, Proxy) else function(x)
+
+    found: Any = PythonReferenceAnalysis()
+    found.int_truediv = truediv
+    for function in (math.trunc, math.floor, math.ceil, round):
+        setattr(found, f"{function.__name__}_to_int", functools.partial(rounded, function))
+    return found
+
+
 def worked_out(expression: Any, symbols: dict[Any, Any]) -> Any:
     """Evaluates an expression by Python's operators, on numbers, open sizes or proxies."""
     from torch.utils._sympy.interp import sympy_interp
-    from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-    return sympy_interp(PythonReferenceAnalysis, symbols, expression)
+    return sympy_interp(_arithmetic(), symbols, expression)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """After two sizes, a fused model takes others with no trace and no build."""
 
 import copy
+import math
 import random
 
 import pytest
@@ -140,6 +141,27 @@ def test_a_pad_that_changes_its_layout_keeps_the_batch_open(device, watch):
 
     model = Block(function, nn.Conv2d(3, 16, 3, padding=1), nn.Conv2d(16, 16, 3))
     compare(model, [(batch, 3, 7, 9) for batch in (2, 6, 5)], device)
+    assert watch.graphs == 2
+
+
+def resized(size):
+    return lambda x: F.interpolate(x, (size(x.shape[2]), x.shape[3]))
+
+
+RESIZINGS = {
+    "a fractional factor": lambda x: F.interpolate(x, scale_factor=0.7, mode="bilinear"),
+    "a quotient": resized(lambda n: int(n / 2)),
+    "floor": resized(lambda n: math.floor(n * 1.3)),
+    "round": resized(lambda n: round(n * 0.75)),
+    "a root": resized(lambda n: int(n**0.5) + int(math.sqrt(3 * n))),
+    "TensorFlow's padding": lambda x: F.pad(x, (0, 0, 0, math.ceil(x.shape[2] / 4) * 4 - x.shape[2] + 1)),
+}
+
+
+@pytest.mark.parametrize("resize", RESIZINGS.values(), ids=RESIZINGS)
+def test_a_size_can_be_worked_out_in_floats(device, watch, resize):
+    model = Block(lambda layer, x: layer(resize(x)).relu(), dense(3, 1, 1)())
+    assert FUSED in compare(model, [(2, 8, height, 8) for height in (10, 13, 15, 11)], device)
     assert watch.graphs == 2
 
 
