@@ -30,7 +30,8 @@ def around(function):
 
 
 def sources_in_channels_last():
-    return [each.block.source.channels_last for each in fused.BLOCKS.values()]
+    """A block that has a finish is listed without it too, so like sources count once."""
+    return [each.channels_last for each in dict.fromkeys(own.block.source for own in fused.BLOCKS.values())]
 
 
 BETWEEN = {
