@@ -153,6 +153,16 @@ class Compiler:
         self.report, self.options = report, options
 
     def __call__(self, module: fx.GraphModule, examples: Sequence[Any]) -> Run:
+        try:
+            return self._compiled(module, examples)
+        except torch_private.inductor_error():
+            if not captured.symbol_places(module.graph):
+                raise
+            self.report.remark("compiles each size by itself (PyTorch's compiler fails where its sizes are open)")
+            fixed = compile_apart(self, dynamic=False)
+            return lambda *values: fixed(module.forward, values, {})
+
+    def _compiled(self, module: fx.GraphModule, examples: Sequence[Any]) -> Run:
         if not (kind := device_type(examples)):
             return module.forward
         self.report.watch(torch_private.real_inputs(module.graph))

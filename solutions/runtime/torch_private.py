@@ -296,6 +296,12 @@ def compile_with_inductor(module: Any, examples: list[Any], inlined_reads: int =
         return compile(module, examples, _inductor_settings(inlined_reads) | options)
 
 
+def inductor_error() -> type[Exception]:
+    from torch._inductor.exc import InductorError
+
+    return InductorError
+
+
 def wrapping_generated_code(wrap: Callable[[Any], Any]) -> Any:
     """Inside it, each function that Inductor generates or finds in its cache goes through `wrap`."""
     from unittest.mock import patch

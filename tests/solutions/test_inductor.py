@@ -1,8 +1,11 @@
 """What is left of a graph really goes to Inductor here, on the CPU too, and still does what eager PyTorch does."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
+from torch._inductor.graph import GraphLowering
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional as F
@@ -14,7 +17,7 @@ from solutions.graph.capture import meetings
 from solutions.graph.splice import grouping
 from solutions.ops import replaying
 from solutions.runtime.kernel import Kernel
-from tests.solutions.gradients import check_step
+from tests.solutions.gradients import check_step, step
 from tests.solutions.small_models import FUSED, Net, assert_alike, compare, image
 from tests.solutions.test_chains import Block, identity
 
@@ -248,3 +251,28 @@ def test_the_running_statistics_of_many_norms_are_written_together(device, monke
     with torch.enable_grad():
         check_step(Block(function, nn.Conv2d(8, 8, 3, padding=1, bias=False), *norms), image("cpu"), device)
     assert set(written) == {9}  # All means and variances, and the one count that goes up by two.
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_each_size_gets_a_graph_where_inductor_fails_on_open_sizes(device, trains, monkeypatch):
+    """It does on some views whose strides it cannot order."""
+
+    def run(lowering, *values):
+        assert not any(isinstance(each, torch.SymInt) for each in values)
+        return usual(lowering, *values)
+
+    def function(net, x):
+        net.count += 1
+        return net.conv(x).tanh().cumsum(3) / 8
+
+    usual, plain = GraphLowering.run, Net(function).to(device)
+    monkeypatch.setattr(GraphLowering, "run", run)
+    monkeypatch.setattr(torch._inductor.config, "fx_graph_cache", False)
+    model = solutions.fuse(copy.deepcopy(plain))
+    with torch.set_grad_enabled(trains):
+        for batch in (2, 3, 2):
+            x = torch.randn(batch, 8, 6, 8, device=device) / 8
+            found, expected = ((step(each, x) if trains else (each(x), each.count)) for each in (model, plain))
+            assert_alike(found, expected)
+    assert "compiles each size by itself" in (report := solutions.report(model))
+    assert "on 3x8x6x8 float32: convolution, tanh" in report
