@@ -55,8 +55,12 @@ class Layout(NamedTuple):
         return like.new_empty_strided(self.size, self.stride)
 
     def restored(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Returns the tensor if it has exactly these strides, or else a copy that has."""
-        return tensor if tensor.stride() == self.stride else self.empty(tensor).copy_(tensor)
+        """Returns the tensor if it has these strides, or else a copy that has. A stride may be zero."""
+        if (stride := tensor.stride()) == self.stride or self.has_strides_of(Layout(self.size, stride)):
+            return tensor
+        once, copy = tuple(slice(None if each else 1) for each in self.stride), self.empty(tensor)
+        copy[once] = tensor[once]
+        return copy
 
 
 def _channels_are_closest(size: Sequence[int], stride: Sequence[int]) -> bool:

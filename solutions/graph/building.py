@@ -151,7 +151,7 @@ class Passes:
         """Our kernels are then built while PyTorch compiles the rest."""
         kind, traced = self.call.device.type, [each.graph for each in modules]
         found = rewritten(modules, self.call.device, self._sharing.alone)
-        self._saved = Saved(traced[0], modules[-1].graph)
+        self._saved = Saved(modules[-1].graph)
         self._sharing.drop_views(modules[0].graph)
         self._tokens = effects.drop_tokens(modules[0].graph)
         parameters = parameters_of(traced, torch_private.real_inputs(self.call.graph))
@@ -200,7 +200,7 @@ class Passes:
 
     def backward(self, values: list[Any]) -> Any:
         """As in eager PyTorch, it goes by the setting of TF32 that holds now."""
+        run, values, device = self._runs[1], self._saved.ready(values), self.call.device
         if self._as_traced and torch_private.tf32_allowed() != self.tf32:
             return self._as_traced.forward(*values)
-        run, values, device = self._runs[1], self._saved.ready(values), self.call.device
         return overlapping.overlapped(run, values, device) if overlapping.is_captured(device) else run(values)

@@ -276,3 +276,20 @@ def test_each_size_gets_a_graph_where_inductor_fails_on_open_sizes(device, train
             assert_alike(found, expected)
     assert "compiles each size by itself" in (report := solutions.report(model))
     assert "on 3x8x6x8 float32: convolution, tanh" in report
+
+
+def test_saved_tensors_may_come_back_contiguous(device):
+    """One has channels last, one has gaps and one repeats its values. The second size is open."""
+
+    def function(first, second, third, x):
+        y = first(x).tanh()
+        return second(y).tanh() * third(y[:, :8]) + third(x[:1].sin().expand_as(x))
+
+    model = Block(function, nn.Conv2d(8, 16, 1), nn.Conv2d(16, 8, 1), nn.Conv2d(8, 8, 1)).to(device)
+    solutions.fuse(model)
+    for shape in (2, 8, 6, 8), (3, 8, 6, 10):
+        with torch.enable_grad():
+            expected = step(model, x := torch.randn(shape, device=device))
+            with torch.autograd.graph.save_on_cpu(pin_memory=True):
+                torch.testing.assert_close(step(model, x), expected, rtol=0, atol=0)
+    assert "on 3*x8x6x10* float32: convolution, tanh became" in solutions.report(model)
