@@ -14,6 +14,7 @@ from tests.solutions.gradients import check_step, step
 from tests.solutions.oracle import DTYPES, seeds
 from tests.solutions.small_models import layers_in_report
 from tests.solutions.test_chains import Block, identity
+from tests.solutions.test_no_compiler import missing as missing
 
 pytestmark = pytest.mark.usefixtures("fusing")
 
@@ -57,8 +58,13 @@ def test_what_the_compiler_gets_wrong_runs_our_operator_at_any_size(device, pool
 
 @pytest.mark.parametrize(
     "pool",
-    [nn.AvgPool2d(3, 2, ceil_mode=True), nn.AvgPool2d(7, 1, 3), lambda x: F.avg_pool2d(x, (5, 7), padding=(0, 2))],
-    ids=["overhanging", "large", "keywords"],
+    [
+        nn.AvgPool2d(3, 2, ceil_mode=True),
+        nn.AvgPool2d(7, 1, 3),
+        lambda x: F.avg_pool2d(x, (5, 7), padding=(0, 2)),
+        nn.LPPool2d(2, 3, 2, ceil_mode=True),
+    ],
+    ids=["overhanging", "large", "keywords", "of powers"],
 )
 def test_a_step_that_we_do_not_take_keeps_that_from_the_compiler(device, pool, monkeypatch):
     monkeypatch.setattr(compiling, "COMPILED", ("cuda", "cpu"))
@@ -66,6 +72,15 @@ def test_a_step_that_we_do_not_take_keeps_that_from_the_compiler(device, pool, m
     with torch.enable_grad():
         assert_eagers(model, fused, torch.randn(2, 16, 8, 8), device)
     assert "left to eager PyTorch (it needs gradients, and has no convolution" in layers_in_report(fused)
+
+
+@pytest.mark.filterwarnings("ignore:kernelgauge lacks")
+def test_a_step_whose_kernel_for_that_is_missing_keeps_it_from_the_compiler_too(device, missing, monkeypatch):
+    monkeypatch.setattr(compiling, "COMPILED", ("cuda", "cpu"))
+    fused = solutions.fuse(copy.deepcopy(model := around(nn.AvgPool2d(2, ceil_mode=True))).to(device))
+    with torch.enable_grad():
+        assert_eagers(model, fused, torch.randn(2, 16, 7, 8), device)
+    assert "left to eager PyTorch (we have no kernel for one of its pools" in layers_in_report(fused)
 
 
 def watched(left, compiled=building._compiled):

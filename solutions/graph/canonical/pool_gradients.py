@@ -19,6 +19,7 @@ from solutions.graph.nodes.editing import (
     ALIASES,
     Editor,
     Refused,
+    arguments_of,
     aten,
     fitted,
     kind_of,
@@ -56,13 +57,16 @@ def _plan(call: fx.Node, former: fx.Node, layer: Layer, must: bool = False) -> N
     call.meta[PLANNED] = name_of(former), plan
 
 
+def _is_misjudged(node: fx.Node) -> bool:
+    return captured.is_misjudged(AVERAGES[kind_of(node)], **arguments_of(node))
+
+
 def _average(node: Any, device_type: str) -> None:
     """Windows that lie side by side stay with the compiler, which needs no pass for them."""
     (dy, x), axes, editor = node.args[:2], AVERAGES[kind_of(node)], Editor(node)
     a = pools.window_arguments("pool", node, axes)
     pools.require_kernel(x, device_type)
-    must = captured.is_misjudged(axes, a.kernel_size, a.padding, a.ceil_mode)
-    if not must and (factors_in(layout_of(x)) or a.kernel_size == a.stride):
+    if not (must := _is_misjudged(node)) and (factors_in(layout_of(x)) or a.kernel_size == a.stride):
         raise Refused("the compiler is as quick, or our operator would be planned for each size")
     fitted(a, value_of(x).example[-axes:])
     batch = (1,) * (value_of(x).dim() == axes + 1)
@@ -104,7 +108,10 @@ def _maximum(node: Any, device_type: str, met: Callable[[], Container[fx.Node]])
 
 
 def take_pools(joint: fx.Graph, device_type: str) -> None:
+    """Raises Refused if the compiler would be left with a gradient that it gets wrong."""
     rewrite_each(joint, AVERAGES, lambda node: _average(node, device_type))
+    if any(_is_misjudged(node) for node in joint.nodes if kind_of(node) in AVERAGES and node.users):
+        raise Refused("we have no kernel for one of its pools")
     met = functools.cache(lambda: set(meetings.met_totals(joint)))
     rewrite_each(joint, MAXIMA, lambda node: _maximum(node, device_type, met))
     tidy(joint)

@@ -11,7 +11,11 @@ from solutions.geometry import Refused
 from solutions.runtime import torch_private
 
 PLAIN = torch.Tensor, torch.nn.Parameter, torch_private.FakeTensor
-AVERAGES = {f"avg_pool{axes}d": axes for axes in (1, 2, 3)}
+_PARAMETERS = {
+    "avg": "input kernel_size stride padding ceil_mode",
+    "lp": "input norm_type kernel_size stride ceil_mode",
+}
+AVERAGES = {f"{kind}_pool{axes}d": (axes, names.split()) for kind, names in _PARAMETERS.items() for axes in (1, 2, 3)}
 MOST_COMPILED_TAPS = 25  # The compiler makes a kernel of its own for a window of so many.
 DROPOUTS: dict[Any, tuple[str, ...]] = {
     torch.nn.functional.dropout: ("input", "p", "training"),
@@ -42,13 +46,14 @@ def is_misjudged(axes: int, kernel_size: Any, padding: Any = 0, ceil_mode: Any =
     return bool(ceil_mode or (any(torch_private.leaves(padding)) and taps > MOST_COMPILED_TAPS))
 
 
-def trains_misjudged_average(graph: fx.Graph) -> bool:
-    def given(node: fx.Node) -> dict[str, Any]:
-        return dict(zip(("input", "kernel_size", "stride", "padding", "ceil_mode"), node.args, strict=False))
+def _trains_misjudged(node: fx.Node) -> bool:
+    axes, names = AVERAGES.get(getattr(node.target, "__name__", "").partition(".")[0], (0, []))
+    given = dict(zip(names, node.args, strict=False)) | node.kwargs
+    return bool(axes) and example_of(node).requires_grad and is_misjudged(axes, **given)
 
-    named = ((node, AVERAGES.get(getattr(node.target, "__name__", "").partition(".")[0])) for node in graph.nodes)
-    trained = ((node, axes) for node, axes in named if axes and example_of(node).requires_grad)
-    return any(is_misjudged(axes, **given(node), **node.kwargs) for node, axes in trained)
+
+def trains_misjudged_average(graph: fx.Graph) -> bool:
+    return any(map(_trains_misjudged, graph.nodes))
 
 
 def require_fusable(graph: fx.Graph) -> None:
