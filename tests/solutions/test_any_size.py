@@ -144,6 +144,13 @@ def test_a_pad_that_changes_its_layout_keeps_the_batch_open(device, watch):
     assert watch.graphs == 2
 
 
+def test_an_instance_norm_with_running_statistics_takes_an_open_batch(device, watch):
+    model = nn.Sequential(dense(3)(), nn.ReLU(), nn.InstanceNorm2d(8, track_running_stats=True))
+    assert "on 3*x8x6x8 float32: convolution, add, relu, mul, add" in compare(
+        model, [(n, 8, 6, 8) for n in (2, 3, 4)], device
+    )
+
+
 def resized(size):
     return lambda x: F.interpolate(x, (size(x.shape[2]), x.shape[3]))
 

@@ -50,11 +50,12 @@ def _replace(nodes: list[Any]) -> None:
         if len(space) not in shaped:
             shaped[len(space)] = [editor.reshaped(each, (*value_of(each).shape, *[1] * len(space))) for each in whole]
         own = shaped[len(space)]
-        scale, shift = (editor.call(aten.slice.Tensor, e, 0, end, end + channels) if nodes[1:] else e for e in own)
+        if nodes[1:]:  # A norm by itself may have an open number of channels, as an instance norm does.
+            own, end = [editor.call(aten.slice.Tensor, each, 0, end, end + channels) for each in own], end + channels
+        scale, shift = own
         result = editor.call(aten.add.Tensor, editor.call(aten.mul.Tensor, node.args[0], scale), shift)
         for user in [user for user in node.users if (user.target, user.args[1]) == (operator.getitem, 0)]:
             editor.replace(user, result)
-        end += channels
 
 
 def decompose_running_norms(graph: fx.Graph) -> None:
