@@ -70,7 +70,7 @@ def _channels_are_closest(size: Sequence[int], stride: Sequence[int]) -> bool:
 
 def is_channels_last(tensor: torch.Tensor) -> bool:
     """Says whether channels lie closer together than any two positions. A slice of such a tensor counts too."""
-    return _channels_are_closest(tensor.shape, tensor.stride())
+    return bool(_channels_are_closest(tensor.shape, tensor.stride()))
 
 
 def dense(size: Sequence[int], channels_last: bool) -> Layout:

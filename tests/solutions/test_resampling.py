@@ -123,3 +123,12 @@ def test_an_export_keeps_it_whole_too(given):
     traced = program.traced(model, (x,), {}, None, fuses=True)
     assert len(traced.graph.find_nodes(op="call_function", target=RESAMPLE)) == 1
     torch.testing.assert_close(traced.module()(x), model(x))
+
+
+def test_an_export_takes_a_sequence_that_is_stretched_to_an_open_length():
+    def stretched(x):
+        return F.interpolate(x[..., :2].exp(), x.shape[2:])
+
+    x, length = torch.randn(2, 16, 8), torch.export.Dim("length", min=8, max=32)
+    traced = program.traced(Block(stretched), (x,), {}, [({2: length},)], fuses=True)
+    torch.testing.assert_close(traced.module()(x := torch.randn(2, 16, 11)), stretched(x))
