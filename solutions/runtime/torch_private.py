@@ -98,6 +98,11 @@ def example_for(size: Any, expression: Any) -> int:
     return int(expression.xreplace(size.node.shape_env.backed_var_to_val))
 
 
+def assumptions_of(size: Any) -> list[Any]:
+    """Returns the conditions on open sizes under which this size's graph was traced."""
+    return size.node.shape_env.get_nontrivial_guards()
+
+
 @functools.cache
 def _arithmetic() -> Any:
     """PyTorch's own takes no proxy in a rounding or a true division."""

@@ -13,7 +13,7 @@ from torch.export import Dim
 
 import kernelgauge
 from solutions.graph import compiling
-from solutions.graph.exporting import archive
+from solutions.graph.exporting import archive, program
 from solutions.graph.exporting.encoding import decoded, encoded
 from solutions.graph.exporting.inputs import Input, Open
 from solutions.ops import fused
@@ -164,6 +164,24 @@ def test_a_failed_export_says_why_and_leaves_an_older_file_whole(device, fusing,
     with pytest.raises(ValueError, match="writes to its input"):
         kernelgauge.export(nn.ReLU(inplace=True), inputs["x"], path)
     assert path.read_text() == "older" and list(tmp_path.iterdir()) == [path]
+
+
+class Halving(nn.Module):
+    def __init__(self, rounded):
+        super().__init__()
+        self.rounded = rounded
+
+    def forward(self, x):
+        return (y := x[..., ::8].exp())[..., : self.rounded(y.shape[2] / 2)]
+
+
+def test_a_trace_that_holds_for_only_a_part_of_a_range_is_refused(tmp_path):
+    x, shapes = torch.randn(2, 3, 32), [{2: 4 * Dim("length", min=8, max=16)}]
+    with pytest.raises(ValueError, match="does not hold for all values of dimension 2 of x"):
+        kernelgauge.export(Halving(int), x, tmp_path / "model.pt2", shapes)
+    for rounded, own in (torch.sym_int, shapes), (int, [{2: 4 * Dim("length", min=8, max=10)}]):
+        traced = program.traced(Halving(rounded), (x,), {}, own, fuses=False)
+        program.require_whole_ranges(traced, list(program.inputs_of(traced, [x])))
 
 
 def test_the_replay_module_that_a_file_brings_serves_with_no_compiler():

@@ -60,6 +60,7 @@ def export(model: nn.Module, example_inputs: Any, path: str | os.PathLike[str], 
         traced = program.traced(model, arguments, keywords, dynamic_shapes, fuses := bool(compiling.device_type(state)))
         inputs, found = list(program.inputs_of(traced, tensors)), program.Rewritten({}, [], {}, 0)
         try:
+            program.require_whole_ranges(traced, inputs)
             with torch_private.without_autocast():
                 found = program.rewritten(traced, inputs, device) if fuses else found
         except Refused as why:

@@ -14,6 +14,7 @@ from solutions.graph import building
 from solutions.graph.candidates.blocks import is_convolution
 from solutions.graph.canonical import decompositions
 from solutions.graph.capture import interpolation, meetings, strided
+from solutions.graph.exporting import assumptions
 from solutions.graph.exporting.encoding import encoded
 from solutions.graph.exporting.inputs import Input, Open
 from solutions.graph.nodes.editing import Editor, aten, tidy_all
@@ -70,6 +71,18 @@ def inputs_of(program: Any, examples: list[torch.Tensor]) -> Iterator[Input]:
         sizes = enumerate(fake_of(node).shape)
         found = [_size(program, size, f"dimension {dim} of {node.name}") for dim, size in sizes]
         yield Input(node.name, str(example.dtype), example.device.type, found, list(example.dim_order()))
+
+
+def require_whole_ranges(program: Any, inputs: list[Input]) -> None:
+    """Raises Refused if the program is right for only some of the sizes that its inputs may have."""
+    bounds, names, assumed = {}, {}, list[Any]()
+    for node, given in zip(_given(program), inputs, strict=True):
+        for dim, (size, traced) in enumerate(zip(given.sizes, fake_of(node).shape, strict=True)):
+            if isinstance(size, Open):
+                (symbol,) = torch_private.expression_of(traced).free_symbols
+                bounds[symbol], names[symbol] = (size.low, size.high), f"dimension {dim} of {given.name}"
+                assumed = assumed or torch_private.assumptions_of(traced)
+    assumptions.require_true(assumed, bounds, names)
 
 
 def _add_symbols(program: Any, inputs: list[Input]) -> dict[fx.Node, tuple[fx.Node, int, Open]]:
