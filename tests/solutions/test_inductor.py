@@ -267,9 +267,8 @@ def test_each_size_gets_a_graph_where_inductor_fails_on_open_sizes(device, train
 
     usual, plain = GraphLowering.run, Net(function).to(device)
     monkeypatch.setattr(GraphLowering, "run", run)
-    monkeypatch.setattr(torch._inductor.config, "fx_graph_cache", False)
     model = solutions.fuse(copy.deepcopy(plain))
-    with torch.set_grad_enabled(trains):
+    with torch.set_grad_enabled(trains), torch._inductor.config.patch(fx_graph_cache=False):
         for batch in (2, 3, 2):
             x = torch.randn(batch, 8, 6, 8, device=device) / 8
             found, expected = ((step(each, x) if trains else (each(x), each.count)) for each in (model, plain))
