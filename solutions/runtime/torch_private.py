@@ -98,9 +98,23 @@ def example_for(size: Any, expression: Any) -> int:
     return int(expression.xreplace(size.node.shape_env.backed_var_to_val))
 
 
+def is_known(condition: Any) -> bool:
+    """Says whether a condition holds for all values of its open sizes, and adds no guard."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
 def assumptions_of(size: Any) -> list[Any]:
     """Returns the conditions on open sizes under which this size's graph was traced."""
     return size.node.shape_env.get_nontrivial_guards()
+
+
+def as_python(expression: Any) -> str:
+    """Writes an expression as Dynamo writes a guard. Besides its symbols, it may name `math` and `torch`."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return str(PythonPrinter().doprint(expression))
 
 
 @functools.cache
@@ -132,6 +146,13 @@ def as_traced(fake_mode: Any) -> Iterator[None]:
 
     with fake_mode, enable_python_dispatcher():
         yield
+
+
+def new_fake_mode() -> Any:
+    """Its tensors leave no trace in the symbols of another graph."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return torch._subclasses.FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
 
 
 def is_transformed() -> bool:

@@ -1,5 +1,6 @@
 """An exported model is one file, which runs our kernels where nothing can be built."""
 
+import contextlib
 import copy
 import json
 import unittest.mock
@@ -12,6 +13,7 @@ from torch import nn
 from torch.export import Dim
 
 import kernelgauge
+from solutions.geometry import Refused
 from solutions.graph import compiling
 from solutions.graph.exporting import archive, program
 from solutions.graph.exporting.encoding import decoded, encoded
@@ -20,6 +22,7 @@ from solutions.ops import fused
 from solutions.replay import native
 from solutions.runtime import torch_private
 from tests.solutions.serving import serve
+from tests.solutions.test_chains import Block
 
 
 class Net(nn.Module):
@@ -180,8 +183,56 @@ def test_a_trace_that_holds_for_only_a_part_of_a_range_is_refused(tmp_path):
     with pytest.raises(ValueError, match="does not hold for all values of dimension 2 of x"):
         kernelgauge.export(Halving(int), x, tmp_path / "model.pt2", shapes)
     for rounded, own in (torch.sym_int, shapes), (int, [{2: 4 * Dim("length", min=8, max=10)}]):
-        traced = program.traced(Halving(rounded), (x,), {}, own, fuses=False)
-        program.require_whole_ranges(traced, list(program.inputs_of(traced, [x])))
+        traced, conditions = program.traced(Halving(rounded), (x,), {}, own, fuses=False)
+        program.require_whole_ranges(traced, conditions, list(program.inputs_of(traced, [x])))
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x + 1 if x.numel() == 21 * 21 else x - 1
+
+
+def test_a_call_on_a_rare_size_for_which_the_trace_fails_is_refused(tmp_path):
+    """The sample that `export` takes of these ranges lacks the one size that takes the other branch."""
+    shapes = [{0: Dim("height", min=8, max=32), 1: Dim("width", min=8, max=32)}]
+    kernelgauge.export(Branching(), torch.zeros(10, 12), path := tmp_path / "model.pt2", shapes)
+    model = kernelgauge.load(path)
+    assert torch.equal(model(torch.zeros(21, 20)), torch.full((21, 20), -1.0))
+    with pytest.raises(ValueError, match="does not hold for all values of dimension 0 of x and dimension 1 of x"):
+        model(torch.zeros(21, 21))
+
+
+@pytest.mark.parametrize(
+    ("function", "differs"),
+    [
+        (lambda x: x + 1 if x.shape[0] == 1 else x - 1, True),
+        (lambda x: x + 1 if x.shape[0] > 1 else x - 1, True),
+        (lambda x: x + 1 if x.shape[0] - 1 else x - 1, True),
+        (lambda x: x * (1 // x.shape[0]), True),
+        (lambda x: x[:2].sum(0), True),
+        (lambda x: x[-2:].sum(0), True),
+        (lambda x: x[1] + 1, True),
+        (lambda x: x / max(x.shape[0], 2), False),
+        (lambda x: x[x > 0].sum(), False),
+        (lambda x: x.squeeze(), True),
+        (lambda x: x.squeeze((0, 2)), True),
+        (lambda x: x.squeeze(-1), False),
+        (lambda x: x + 1 if x.shape[0] > 0 else x - 1, False),
+        (lambda x: nn.functional.instance_norm(x.mT).reshape(-1), False),
+    ],
+)
+def test_a_range_from_one_is_refused_if_the_model_does_something_else_there(function, differs):
+    """The tracer takes every open size for at least 2."""
+
+    def check(least):
+        shapes = [({0: Dim("batch", min=least, max=8)},)]
+        traced, conditions = program.traced(Block(function), (x,), {}, shapes, fuses=False)
+        program.require_whole_ranges(traced, conditions, list(program.inputs_of(traced, [x])))
+
+    x = torch.randn(4, 3, 1)
+    check(3)
+    with pytest.raises(Refused, match="all values of dimension 0") if differs else contextlib.nullcontext():
+        check(1)
 
 
 def test_the_replay_module_that_a_file_brings_serves_with_no_compiler():

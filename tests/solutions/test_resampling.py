@@ -120,7 +120,7 @@ def test_an_unchanged_size_is_left_to_pytorch(device):
 @pytest.mark.parametrize("given", [{"mode": "nearest"}, {"mode": "bilinear", "align_corners": True}])
 def test_an_export_keeps_it_whole_too(given):
     model, x = nn.Upsample(scale_factor=2, **given), torch.randn(2, 16, 4, 6)
-    traced = program.traced(model, (x,), {}, None, fuses=True)
+    traced, _ = program.traced(model, (x,), {}, None, fuses=True)
     assert len(traced.graph.find_nodes(op="call_function", target=RESAMPLE)) == 1
     torch.testing.assert_close(traced.module()(x), model(x))
 
@@ -130,5 +130,5 @@ def test_an_export_takes_a_sequence_that_is_stretched_to_an_open_length():
         return F.interpolate(x[..., :2].exp(), x.shape[2:])
 
     x, length = torch.randn(2, 16, 8), torch.export.Dim("length", min=8, max=32)
-    traced = program.traced(Block(stretched), (x,), {}, [({2: length},)], fuses=True)
+    traced, _ = program.traced(Block(stretched), (x,), {}, [({2: length},)], fuses=True)
     torch.testing.assert_close(traced.module()(x := torch.randn(2, 16, 11)), stretched(x))

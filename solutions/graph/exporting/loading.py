@@ -11,6 +11,7 @@ import torch
 
 from solutions.geometry import machine_of
 from solutions.graph.exporting import archive
+from solutions.graph.exporting.assumptions import Assumption
 from solutions.graph.exporting.encoding import decoded
 from solutions.graph.exporting.inputs import Input
 from solutions.ops import fused
@@ -73,6 +74,7 @@ class Exported:
     def __init__(self, runner: Any, manifest: Mapping[str, Any], device: torch.device) -> None:
         self.device, self._runner, self._lock = device, runner, threading.Lock()
         self._inputs, self._keywords = [*map(Input.from_json, manifest["inputs"])], manifest["keywords"]
+        self._assumptions = [Assumption(*each) for each in manifest["assumptions"]]
         self._given, self._returned = map(torch_private.spec_from_text, runner.get_call_spec())
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -83,6 +85,10 @@ class Exported:
             raise TypeError(f"the model takes {names}, in the places and containers in which they were exported")
         symbols: dict[str, tuple[int, str]] = {}
         tensors = [each.fitted(x, self.device, symbols) for each, x in zip(self._inputs, values, strict=True)]
+        found = {symbol: value for symbol, (value, _) in symbols.items()}
+        for assumption in self._assumptions:
+            if not assumption.holds(found):
+                raise ValueError(f"the model needs another export for these sizes, since {assumption.failure}")
         # The lock is held only while the launches are queued, on the calling thread's stream.
         with self._lock, torch.no_grad(), torch_private.without_autocast(), _on(self.device), raising_failures():
             results = self._runner.run(tensors)

@@ -57,17 +57,18 @@ def export(model: nn.Module, example_inputs: Any, path: str | os.PathLike[str], 
     if path.is_dir():
         raise IsADirectoryError(f"path must name a file, but {path} is a folder")
     with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as scratch, torch.no_grad():
-        traced = program.traced(model, arguments, keywords, dynamic_shapes, fuses := bool(compiling.device_type(state)))
+        fuses = bool(compiling.device_type(state))
+        traced, conditions = program.traced(model, arguments, keywords, dynamic_shapes, fuses)
         inputs, found = list(program.inputs_of(traced, tensors)), program.Rewritten({}, [], {}, 0)
         try:
-            program.require_whole_ranges(traced, inputs)
+            assumed = program.require_whole_ranges(traced, conditions, inputs)
             with torch_private.without_autocast():
                 found = program.rewritten(traced, inputs, device) if fuses else found
         except Refused as why:
             raise ValueError(f"the model cannot be exported for these inputs, since {why}") from None
         libraries = _libraries(found.plans, device.type == "cuda")
         manifest: dict[str, Any] = {"target": target_of(device), "blocks": found.blocks, "kernels": list(libraries)}
-        manifest |= {"inputs": [each._asdict() for each in inputs], "keywords": list(keywords)}
+        manifest |= {"inputs": [each._asdict() for each in inputs], "keywords": list(keywords), "assumptions": assumed}
         replays = device.type in replaying.DEVICES and found.layers >= building.LEAST_REPLAYED and native.module()
         libraries |= {native.NAME: replays.__file__} if replays else {}
         draft = Path(scratch, "model.pt2")

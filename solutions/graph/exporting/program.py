@@ -14,7 +14,8 @@ from solutions.graph import building
 from solutions.graph.candidates.blocks import is_convolution
 from solutions.graph.canonical import decompositions
 from solutions.graph.capture import interpolation, meetings, strided
-from solutions.graph.exporting import assumptions
+from solutions.graph.exporting import ones
+from solutions.graph.exporting.assumptions import Assumption, points
 from solutions.graph.exporting.encoding import encoded
 from solutions.graph.exporting.inputs import Input, Open
 from solutions.graph.nodes.editing import Editor, aten, tidy_all
@@ -36,16 +37,18 @@ class Rewritten(NamedTuple):
 
 def traced(
     model: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], dynamic_shapes: Any, fuses: bool
-) -> Any:
-    """Returns a program in the operators that the backend of `torch.compile` gets."""
-    program = torch.export.export(model, arguments, keywords, dynamic_shapes=dynamic_shapes)
+) -> tuple[Any, list[Any]]:
+    """Returns a program in the operators that the backend of `torch.compile` gets, and its unguarded conditions."""
+    with ones.decisions() as decided:
+        program = torch.export.export(model, arguments, keywords, dynamic_shapes=dynamic_shapes)
+    conditions = [*map(torch_private.expression_of, decided), *ones.needed_by_operators(program)]
     with interpolation.kept_whole(program.graph_module) if fuses else contextlib.nullcontext():
         program = program.run_decompositions(torch_private.composite_decompositions() | decompositions.table())
     if written := sorted(program.graph_signature.user_inputs_to_mutate.values()):
         raise ValueError(f"the model writes to its input {', '.join(written)}: have it work on a clone")
     for node in program.graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         program.graph.erase_node(node)  # It would count as a reader of its tensor.
-    return program
+    return program, conditions
 
 
 def _given(program: Any) -> list[fx.Node]:
@@ -73,16 +76,23 @@ def inputs_of(program: Any, examples: list[torch.Tensor]) -> Iterator[Input]:
         yield Input(node.name, str(example.dtype), example.device.type, found, list(example.dim_order()))
 
 
-def require_whole_ranges(program: Any, inputs: list[Input]) -> None:
-    """Raises Refused if the program is right for only some of the sizes that its inputs may have."""
-    bounds, names, assumed = {}, {}, list[Any]()
+def require_whole_ranges(program: Any, conditions: list[Any], inputs: list[Input]) -> list[tuple[str, str]]:
+    """Raises Refused if the trace fails on a sample of its inputs' sizes. Returns what each call must still check."""
+    sizes, names, assumed, found = {}, {}, list[Any](), []
     for node, given in zip(_given(program), inputs, strict=True):
         for dim, (size, traced) in enumerate(zip(given.sizes, fake_of(node).shape, strict=True)):
             if isinstance(size, Open):
-                (symbol,) = torch_private.expression_of(traced).free_symbols
-                bounds[symbol], names[symbol] = (size.low, size.high), f"dimension {dim} of {given.name}"
+                sizes[size.symbol], names[size.symbol] = size, f"dimension {dim} of {given.name}"
                 assumed = assumed or torch_private.assumptions_of(traced)
-    assumptions.require_true(assumed, bounds, names)
+    for each in dict.fromkeys([*assumed, *conditions]):
+        if (symbols := {*map(str, each.free_symbols)}) and symbols <= sizes.keys():
+            bounds = {symbol: (size.low, size.high) for symbol, size in sizes.items() if symbol in symbols}
+            stored = torch_private.as_python(each), " and ".join(names[symbol] for symbol in bounds)
+            assumption = Assumption(*stored)
+            if not all(map(assumption.holds, points(bounds))):
+                raise Refused(assumption.failure)
+            found.append(stored)
+    return found
 
 
 def _add_symbols(program: Any, inputs: list[Input]) -> dict[fx.Node, tuple[fx.Node, int, Open]]:
