@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import solutions
 from solutions.geometry import last_format
 from solutions.graph import compiling
-from solutions.graph.choice import timing
+from solutions.graph.choice import ranking, timing
 from solutions.runtime import cache, clock, contest
 from tests.solutions.gradients import check_step
 from tests.solutions.oracle import arrange, seeds
@@ -45,7 +45,8 @@ def paired(model, device, x=None, dtype=torch.bfloat16):
 
 
 @seeds(4, 64)
-def test_any_widths_and_chains(device, seed):
+def test_any_widths_and_chains(device, seed, monkeypatch):
+    monkeypatch.setattr(ranking, "TIE", 0)  # The whole chain stays in the kernel, whatever the estimates say.
     draw, axes = random.Random(seed), 2 + seed % 3 // 2
     size = draw.choice((1, 3)), *(draw.randint(2, 5) for _ in range(axes - 1)), draw.randint(2, 40)
     widths = [8 * draw.randint(2, most) for most in (12, 20, 20)]

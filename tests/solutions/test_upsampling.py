@@ -82,6 +82,13 @@ def test_a_norm_takes_its_moments_from_the_sum_and_nothing_is_copied(device, alw
     assert solutions.report(model).startswith("1 of 1 convolutions") and "cat" not in left_of(model)
 
 
+def test_a_change_of_layout_at_its_end_does_not_cost_the_sum_its_chain(device, always):
+    """On a GPU, a group norm makes its input contiguous."""
+    model = usual(after=lambda y: F.group_norm(y.tanh().contiguous(), 4))
+    report = check(model, image(), device=device, dtype=torch.bfloat16, layout="last")
+    assert "sum_of_phases, add, tanh, var_mean became" in report
+
+
 def test_no_square_is_stored_for_a_norm_across_channels(device, always):
     report = check(usual(after=F.normalize), image(), device=device, dtype=torch.bfloat16, layout="last")
     assert "sum_of_phases, add became" in report

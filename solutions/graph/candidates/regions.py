@@ -324,13 +324,16 @@ class Region:
         """Says whether the result is a part with gaps between its rows, which the kernel can store as its own."""
         return bool(stored.part) and has_row_gaps(stored.part) and self._can_keep(stored)
 
+    def _is_stored_last(self, node: fx.Node) -> bool:
+        return self.grid.is_channels_last(node, self.held[node].probe)
+
     def chain(self) -> tuple[Chain, list[fx.Node], Layout]:
         """Returns the chain, its operands, and the layout of the value that it keeps."""
         kept, outputs = None, []
         target = dense(self.grid.size, self.grid.is_channels_last(self.root, self.probe))
         for stored, (node, *_) in self.results.items():
             probe = self.held[node].probe
-            size, last = self.grid.extents(self.grid.atoms(probe)), self.grid.is_channels_last(node, probe)
+            size, last = self.grid.extents(self.grid.atoms(probe)), self._is_stored_last(node)
             if kept is None and self._can_keep(stored):
                 kept = stored.step
                 target = layout_of(stored.part) if self._keeps_apart(stored) else dense(self.grid.size, last)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import fx
 
 from solutions.geometry import Arguments, dense
 from solutions.graph.candidates.blocks import Candidate
@@ -18,10 +19,13 @@ RUNGS = ("elementwise", "totals"), ("elementwise",), ()
 
 
 class _Walk(Region):
-    """Its kernel stores nothing but the chain's outputs."""
+    """Its kernel stores nothing but the chain's outputs, and all in one layout. A copy makes any other."""
 
     def _can_keep(self, stored: Stored) -> bool:
         return False
+
+    def _is_stored_last(self, node: fx.Node) -> bool:
+        return layout_of(self.root).channels_last
 
 
 def source_of(node: Any) -> Any:
