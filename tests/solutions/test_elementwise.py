@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import random
+import re
 
 import pytest
 import torch
@@ -34,6 +35,11 @@ def bare(monkeypatch):
 
 def passes(report):
     return [line.partition(": ")[2].partition(" became")[0] for line in report.splitlines() if WALK in line]
+
+
+def stored_types(x):
+    results = (result for each in fused.BLOCKS.values() for result in each.block.results())
+    return {dtype for own, dtype in results if own.elements >= x.numel()}
 
 
 def residual(layer, norm, last, x):
@@ -171,10 +177,22 @@ def test_a_group_norm_on_a_concatenation_stores_no_copy_and_nothing_in_float32(d
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             model(arrange(x.to(device, torch.bfloat16), "last").requires_grad_())
     assert saved and not any(torch.equal(*pair) for pair in itertools.combinations(saved, 2))
-    stored = {
-        dtype for each in fused.BLOCKS.values() for own, dtype in each.block.results() if own.elements >= x.numel()
-    }
-    assert stored == {torch.bfloat16} and any(each.endswith("sub, sub") for each in passes(report))
+    assert stored_types(x) == {torch.bfloat16} and any(each.endswith("sub, sub") for each in passes(report))
+
+
+@pytest.mark.parametrize("activation", [F.silu, F.relu])
+def test_a_gradient_is_stored_in_16_bits_where_its_norm_works_in_float32(device, activation, monkeypatch):
+    """Autocast does this to a group norm on a GPU."""
+
+    def function(first, second, x):
+        wide = first(x).to(torch.promote_types(x.dtype, torch.float32))
+        return second(activation(F.group_norm(wide, 4)).to(x.dtype))
+
+    monkeypatch.setattr(ranking, "TIE", 0)
+    model, x = Block(function, nn.Conv2d(16, 16, 1), nn.Conv2d(16, 16, 1)), torch.randn(2, 16, 6, 8)
+    report = check_step(model, x, device, torch.bfloat16, "last")
+    assert re.search("input's gradient.*: convolution, .*sum, sum became", report), report
+    assert stored_types(x) == {torch.bfloat16}
 
 
 def test_a_layer_of_16_bits_can_still_run_twice_for_its_statistics(device, monkeypatch):

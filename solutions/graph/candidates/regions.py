@@ -100,6 +100,7 @@ class Region:
         self.totals: dict[fx.Node, Total] = {}
         self.pairs: set[fx.Node] = set()  # Each gives a variance and a mean, which its users hold.
         self.left: dict[fx.Node, str] = {}  # The users of held nodes that could not join, and why.
+        self.redone: set[fx.Node] = set()  # Held for the totals alone. They stay in the graph for their other users.
         self._hold_root()
 
     def _hold_root(self) -> None:
@@ -131,12 +132,14 @@ class Region:
         if widening := [*filter(self._only_widens, joined)]:
             again = type(self)(self.root, self.grid, self.probe, self.dtype, self.scale)
             return again.grow(abilities, spared, {*put_off, *widening})
-        if not (rounded := roundings({node: held.dtype for node, held in self.held.items()}, self.left, self.totals)):
+        self.redone = self._narrower_if_redone()
+        rounded = roundings({node: held.dtype for node, held in self.held.items()}, self.left, self.totals)
+        if not (rounded := rounded | {node for node in self.held if self._feeds_redone(node)}):
             return self
         settled = type(self)(self.root, self.grid, self.probe, self.dtype, self.scale, rounded)
         for node in joined:
             settled._join(node, abilities, waits=False)
-        settled.left = self.left
+        settled.left, settled.redone = self.left, self.redone
         return settled
 
     def _only_widens(self, node: fx.Node) -> bool:
@@ -147,6 +150,27 @@ class Region:
         full = [each for each in node.all_input_nodes if value_of(each).numel() == value_of(node).numel()]
         halves = len(full) == 1 and full[0] in self.held and self.held[full[0]].dtype in HALVES
         return halves and self.held[node].dtype == torch.float32
+
+    def _narrower_if_redone(self) -> set[fx.Node]:
+        """Finds the steps of a gradient that would be stored in float32, for a pass that waits for their sums.
+
+        Under autocast, those are the slope of an activation after a group norm. If the pass works them out again from
+        16 bits and one saved tensor, it moves fewer bytes.
+        """
+        wide = {node for node, held in self.held.items() if held.dtype == torch.float32}
+        given = {each for node in wide for each in node.all_input_nodes} - wide
+        awaited = {self.left[user] for node in wide for user in node.users if user in self.left} == {WAITS}
+        of_gradient = not self._may_repeat(self.root) and any(map(self._may_repeat, given))
+        if not (awaited and of_gradient and self.dtype in HALVES):
+            return set()
+        sources = {self.held[each].value.index for each in given if each in self.held}
+        read = sum(tensor.dtype.itemsize for _, tensor in self.operands if tensor.is_large)
+        stays = all(user in wide or user not in self.held for node in wide for user in node.users)
+        sums = {total.kind for total in self.totals.values()} == {"sum"}
+        return wide if stays and sums and len(sources) == 1 and read < torch.float32.itemsize else set()
+
+    def _feeds_redone(self, node: fx.Node) -> bool:
+        return node not in self.redone and not self.redone.isdisjoint(node.users)
 
     def take(self, nodes: Iterable[fx.Node], editor: Editor) -> "Region":
         """Holds these elementwise nodes and no others, or raises Refused. `editor` makes what their operands need."""
@@ -302,7 +326,7 @@ class Region:
         """Groups the held nodes that others use by what must be stored for them. Truth values become numbers."""
         found: dict[Stored, list[fx.Node]] = {}
         for node in self.held:
-            if any(user in self.left for user in node.users):
+            if self._feeds_redone(node) or (node not in self.redone and any(user in self.left for user in node.users)):
                 found.setdefault(self._stored(node), []).append(node)
         # The first is the one that the kernel can store itself, if any is.
         return dict(sorted(found.items(), key=lambda item: not self._can_keep(item[0])))
