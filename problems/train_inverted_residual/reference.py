@@ -19,7 +19,9 @@ CHECK_CASES: dict[str, dict[str, Any]] = {
 LEVEL = 2
 TRAIN_MODE = True
 BACKWARD = True
-DTYPES = ("bfloat16",)
+# In bfloat16, PyTorch's own gradient of `norm2.bias` misses the greatest tolerance on `inverted_56`: the mean that a
+# norm's gradient subtracts is below the last place there. No answer could be judged.
+DTYPES = ("float16",)
 LAYOUTS = ("channels_first", "channels_last")
 
 
