@@ -199,8 +199,8 @@ class ModelNew(Model):
     assert (record.status, record.flags) == ("correct", ["folded"]), record.message
 
 
-@pytest.mark.parametrize(("seconds", "folds"), [(0.1, True), (0.4, False)])
-def test_the_clock_decides(times, monkeypatch, seconds, folds):
+@pytest.mark.parametrize(("seconds", "folds", "bias"), [(0.1, True, True), (0.4, False, True), (0.1, True, False)])
+def test_the_clock_decides(times, monkeypatch, seconds, folds, bias):
     """A convolution of the large input takes 1 s, each of the four phases takes `seconds`, and all else is free."""
 
     def cost(call, device):
@@ -209,6 +209,6 @@ def test_the_clock_decides(times, monkeypatch, seconds, folds):
 
     monkeypatch.setattr(timing, "MOST_RIVALS", 1)
     monkeypatch.setattr(clock, "cost", cost)
-    model = solutions.fuse(copy.deepcopy(plain := usual().bfloat16()))
+    model = solutions.fuse(copy.deepcopy(plain := upsampled(nn.Conv2d(32, 16, 3, padding=1, bias=bias)).bfloat16()))
     assert_alike(model(x := arrange(image().bfloat16(), "last")), plain(x))
     assert (FOLDED in solutions.report(model)) == folds

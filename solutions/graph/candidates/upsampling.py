@@ -131,7 +131,8 @@ def folded(node: Any) -> Folded:
             piece = editor.call(aten.add.Tensor, piece, editor.reshaped(shift, (end - first, *[1] * len(axes))))
         phases += own
         pieces.append(piece)
-    new = editor.call(aten.cat.default, pieces, 1) if count > 1 else pieces[0]
+    # A sum that nothing read would store nothing as it was timed.
+    new = editor.call(aten.cat.default, pieces, 1) if count > 1 else editor.call(aten.alias.default, pieces[0])
     is_private = all(len(each.users) == 1 for each in {*path, reader_of(node)} - {node})
     saved = (value_of(x).nbytes + input_bytes(node)) * is_private
     return Folded(old, new, phases, sums, saved, value_of(node).nbytes * (2 if needs_a_tile else count > 1))
