@@ -28,7 +28,7 @@ STEPS = {
 }
 TABLES = {
     "docs/training.md": ("training", "training_blocks", "training_others"),
-    "docs/fusion.md": ("inference", "inference_mma_sync"),
+    "docs/fusion.md": ("inference", "inference_autotuned", "inference_mma_sync"),
 }
 
 
