@@ -11,6 +11,7 @@ import solutions
 from solutions.epilogue import totals
 from solutions.graph import rewriting
 from solutions.graph.nodes.editing import name_of
+from solutions.graph.splice import buffers
 from solutions.ops import fused
 from solutions.runtime import selection
 from tests.solutions.gradients import check_step
@@ -151,3 +152,16 @@ def test_groups_keep_their_order_in_a_concatenation(device):
 
     check(Block(function, nn.Conv2d(8, 64, 1), nn.Conv1d(16, 8, 1)), torch.randn(2, 8, 6, 8), device=device)
     assert any(each.block.finish.reduces_channels for each in fused.BLOCKS.values())
+
+
+def test_a_block_with_a_finish_still_writes_its_part_in_place(device, rewritten, monkeypatch):
+    def function(first, norm, second, last, x):
+        skip = first(x)
+        return last(torch.cat([second(F.silu(norm(skip))), skip], 1))
+
+    monkeypatch.setattr(buffers, "PLACE", None)  # A copy into the buffer would call it.
+    layers = nn.Conv2d(8, 16, 1), nn.GroupNorm(4, 16), nn.Conv2d(16, 16, 1), nn.Conv2d(32, 8, 1)
+    report = check(
+        Block(function, *layers), torch.randn(2, 8, 6, 8), device=device, dtype=torch.bfloat16, layout="last"
+    )
+    assert "var_mean, cat became" in report and finishes(rewritten)[0].reduces_channels

@@ -12,6 +12,7 @@ import solutions
 from solutions.geometry import last_format
 from solutions.graph import compiling
 from solutions.graph.choice import ranking, timing
+from solutions.graph.splice import buffers
 from solutions.runtime import cache, clock, contest
 from tests.solutions.gradients import check_step
 from tests.solutions.oracle import arrange, seeds
@@ -112,7 +113,8 @@ def test_padding_makes_no_nan_of_an_infinity(device):
     assert paired(model, device, x) == 2
 
 
-def test_it_reads_an_unaligned_input_and_writes_a_part(device):
+def test_it_reads_an_unaligned_input_and_writes_a_part(device, monkeypatch):
+    monkeypatch.setattr(buffers, "PLACE", None)  # A copy into the buffer would call it.
     model = mlp(lambda first, last, x: torch.cat([last(first(x[:, 1:17]).relu()), first(x[:, 1:17]).tanh()], 1))
     assert paired(model, device, torch.randn(2, 24, 4, 6)) == 2 and "cat " + PAIR in solutions.report(model)
 

@@ -9,9 +9,19 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from solutions.geometry import filled
-from solutions.graph.nodes.editing import Editor, aten, base_of, note_edited, rewrite_each, tidy, value_of
+from solutions.graph.nodes.editing import (
+    VIEWS,
+    Editor,
+    Refused,
+    aten,
+    kind_of,
+    note_edited,
+    rewrite_each,
+    tidy,
+    value_of,
+)
 from solutions.graph.nodes.slices import has_row_gaps
-from solutions.graph.nodes.values import Value, fake_of
+from solutions.graph.nodes.values import Value
 from solutions.ops.concatenation import CONCATENATED, PART, PLACE
 from solutions.ops.fused import FUSED, FUSED_INTO
 
@@ -26,11 +36,16 @@ class Slot(NamedTuple):
     part: Any
 
 
-def _result_of(part: fx.Node) -> Any:
-    """Returns the result of a block that the part is a view of, or None."""
-    base = base_of(part)
-    ours = base.target is operator.getitem and base.args[0].target is FUSED
-    return base if ours and fake_of(base).untyped_storage() is fake_of(part).untyped_storage() else None
+def _result_of(node: Any) -> Any:
+    """Returns the result of a block that the node is a view of, or None."""
+    if kind_of(node) not in VIEWS:
+        return node if node.target is operator.getitem and node.args[0].target is FUSED else None
+    try:
+        if kind_of(node) is aten.reshape:
+            value_of(node.args[0]).view(value_of(node).shape)
+    except Refused:
+        return None
+    return _result_of(node.args[0])
 
 
 def _empty(editor: Editor, size: Any, like: Value) -> fx.Node:
