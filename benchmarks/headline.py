@@ -26,6 +26,12 @@ STEPS = {
     "training_blocks": ("training of blocks", "docs/training.md"),
     "inference": ("inference of networks", "docs/fusion.md"),
 }
+# Each has a level and a mode.
+FUSED_PROBLEMS = {
+    "the suite's blocks": (2, "eval"),
+    "the suite's blocks in training, each pass": (2, "train"),
+    "the suite's networks": (3, "eval"),
+}
 TABLES = {
     "docs/training.md": ("training", "training_blocks", "training_others"),
     "docs/fusion.md": ("inference", "inference_autotuned", "inference_mma_sync"),
@@ -60,7 +66,10 @@ def lines() -> Iterator[Line]:
     stored, checkout = results.load(ROOT / "results"), Checkout(ROOT)
     main = [each for each in stored if each.solution == "solution.py"]
     fused = [r for r in main if b"solutions.fuse" in (ROOT / "problems" / r.problem / r.solution).read_bytes()]
-    yield _of_records("`fuse`: the suite's blocks", "LEADERBOARD.md", fused)
+    for work, kind in FUSED_PROBLEMS.items():
+        yield _of_records(
+            f"`fuse`: {work}", "LEADERBOARD.md", [r for r in fused if (checkout.level(r), r.mode) == kind]
+        )
     yield _of_records("operators: KernelBench's level 1", page, _kernelbench("level1"))
     yield _of_records("operators: the suite's layers", "LEADERBOARD.md", [r for r in main if checkout.level(r) == 1])
 
