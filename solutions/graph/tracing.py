@@ -31,6 +31,7 @@ class Untraceable(Exception):
 
 def arrange(graph: fx.Graph, free: Collection[fx.Node]) -> None:
     if graph.find_nodes(op="call_function", target=aten.convolution.default):
+        decompositions.use_plain_casts(graph)
         decompositions.drop_plain_copies(graph)
         padding.arrange_paddings(graph)
         instances.keep_samples_apart(graph)

@@ -208,6 +208,22 @@ def test_a_number_that_changes_is_traced_only_twice(device, watch, numbers, monk
     assert watch.graphs == 2 and layers_in_report(model).count("relu, mul became") == 2
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_chain_of_16_bits_goes_on_past_a_number_that_changes(device, watch, trains):
+    def function(net, x, by):
+        return (net.conv(x) * by).tanh()
+
+    model = solutions.fuse(Net(function).to(device, torch.bfloat16))
+    x = torch.randn(2, 8, 6, 8).to(device, torch.bfloat16).requires_grad_(trains)
+    for number in 0.5, 0.25, 1.5:
+        with torch.set_grad_enabled(trains):
+            results = model(x, number), function(model, x, number)
+            assert_alike(*results)
+            if trains:
+                assert_alike(*(torch.autograd.grad(y.sum(), x)[0] for y in results))
+    assert watch.graphs == 2 and layers_in_report(model).count("convolution, mul, tanh became") == 2
+
+
 def test_results_with_open_sizes_share_memory(device, watch):
     model = solutions.fuse(Net(lambda net, x: ((y := net.block(x)), y.view(len(x) * 2, -1))).to(device))
     for batch in (2, 3, 5):

@@ -110,6 +110,15 @@ def drop_plain_copies(graph: fx.Graph) -> None:
     tidy(graph)
 
 
+def _plain_cast(node: Any) -> None:
+    (editor := Editor(node)).replace(node, editor.call(aten._to_copy.default, node.args[0], dtype=node.args[1]))
+
+
+def use_plain_casts(graph: fx.Graph) -> None:
+    """The tracer puts casts of its own around each operator that takes a Python float which may change."""
+    rewrite_each(graph, [torch.ops.prims.convert_element_type], _plain_cast)
+
+
 def _free_constant(node: Any) -> None:
     """A tensor that takes only its shape or type from another would otherwise count as a user of that one's values."""
     result, given = value_of(node), understood(node, "size fill_value dtype layout device pin_memory memory_format")
