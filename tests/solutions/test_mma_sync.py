@@ -26,8 +26,8 @@ def test_all_three_passes_on_any_tiling(device, seed, force):
 
 
 @seeds(1, 12)
-def test_pairs_of_pointwise_layers(device, seed, times):
-    test_pairs.test_any_widths_and_chains(device, seed)
+def test_pairs_of_pointwise_layers(device, seed, times, monkeypatch):
+    test_pairs.test_any_widths_and_chains(device, seed, monkeypatch)
 
 
 @seeds(1, 12)

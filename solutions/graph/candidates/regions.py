@@ -161,13 +161,14 @@ class Region:
         given = {each for node in wide for each in node.all_input_nodes} - wide
         awaited = {self.left[user] for node in wide for user in node.users if user in self.left} == {WAITS}
         of_gradient = not self._may_repeat(self.root) and any(map(self._may_repeat, given))
-        if not (awaited and of_gradient and self.dtype in HALVES):
+        if not (awaited and of_gradient):
             return set()
-        sources = {self.held[each].value.index for each in given if each in self.held}
+        sources = {self.held[each].value.index: self.held[each].dtype for each in given if each in self.held}
+        from_halves = [dtype in HALVES for dtype in sources.values()] == [True]
         read = sum(tensor.dtype.itemsize for _, tensor in self.operands if tensor.is_large)
         stays = all(user in wide or user not in self.held for node in wide for user in node.users)
         sums = {total.kind for total in self.totals.values()} == {"sum"}
-        return wide if stays and sums and len(sources) == 1 and read < torch.float32.itemsize else set()
+        return wide if stays and sums and from_halves and read < torch.float32.itemsize else set()
 
     def _feeds_redone(self, node: fx.Node) -> bool:
         return node not in self.redone and not self.redone.isdisjoint(node.users)
