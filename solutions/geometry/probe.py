@@ -48,6 +48,14 @@ class Probe:
                 found.append((size, stride))
         return found[::-1]
 
+    def has_view(self, shape: Sequence[Any]) -> bool:
+        """Says whether it can take this shape with no copy."""
+        try:
+            self.view(shape)
+        except Refused:
+            return False
+        return True
+
     def view(self, shape: Sequence[Any]) -> "Probe":
         runs, strides = self._runs(), []
         left, step = runs.pop()

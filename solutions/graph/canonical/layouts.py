@@ -13,7 +13,7 @@ from torch import fx
 
 from solutions.geometry import Layout, last_format
 from solutions.graph.nodes import pools
-from solutions.graph.nodes.editing import VIEWS, Editor, Refused, aten, kind_of, layout_of, tidy, value_of
+from solutions.graph.nodes.editing import VIEWS, Editor, aten, kind_of, layout_of, tidy, value_of
 from solutions.graph.nodes.lowering import LOWERINGS
 from solutions.graph.nodes.passes import BACKWARD
 from solutions.graph.nodes.rounding import IDENTITIES, MOMENTS
@@ -77,13 +77,8 @@ def _is_private(node: fx.Node) -> bool:
 
 
 def _traced_again(node: Any) -> None:
-    if kind_of(node) in (aten.view, aten._unsafe_view):
-        try:
-            value_of(node.args[0]).view(value_of(node).shape)
-        except Refused:
-            node.update_arg(
-                0, Editor(node).call(aten.clone.default, node.args[0], memory_format=torch.contiguous_format)
-            )
+    if kind_of(node) in (aten.view, aten._unsafe_view) and not value_of(node.args[0]).has_view(value_of(node).shape):
+        node.update_arg(0, Editor(node).call(aten.clone.default, node.args[0], memory_format=torch.contiguous_format))
     Editor(node).trace(node)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from solutions.graph.nodes.editing import Editor, Refused, arguments_of, aten, kind_of, understood, value_of
+from solutions.graph.nodes.editing import Editor, arguments_of, aten, kind_of, understood, value_of
 
 SPLITS = aten.split, aten.split_with_sizes, aten.unbind
 STRIDED = aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter  # They address memory, and not elements.
@@ -22,11 +22,7 @@ def whole(node: fx.Node) -> Ranges:
 def has_row_gaps(node: Any) -> bool:
     """Says whether the positions of a slice of images do not lie evenly apart."""
     size = value_of(node).shape
-    try:
-        value_of(node).view((*size[:2], math.prod(size[2:])))
-    except Refused:
-        return True
-    return False
+    return not value_of(node).has_view((*size[:2], math.prod(size[2:])))
 
 
 def kept_by(node: Any, inner: Ranges) -> Ranges:

@@ -9,17 +9,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from solutions.geometry import filled
-from solutions.graph.nodes.editing import (
-    VIEWS,
-    Editor,
-    Refused,
-    aten,
-    kind_of,
-    note_edited,
-    rewrite_each,
-    tidy,
-    value_of,
-)
+from solutions.graph.nodes.editing import VIEWS, Editor, aten, kind_of, note_edited, rewrite_each, tidy, value_of
 from solutions.graph.nodes.slices import has_row_gaps
 from solutions.graph.nodes.values import Value
 from solutions.ops.concatenation import CONCATENATED, PART, PLACE
@@ -40,12 +30,8 @@ def _result_of(node: Any) -> Any:
     """Returns the result of a block that the node is a view of, or None."""
     if kind_of(node) not in VIEWS:
         return node if node.target is operator.getitem and node.args[0].target is FUSED else None
-    try:
-        if kind_of(node) is aten.reshape:
-            value_of(node.args[0]).view(value_of(node).shape)
-    except Refused:
-        return None
-    return _result_of(node.args[0])
+    copies = kind_of(node) is aten.reshape and not value_of(node.args[0]).has_view(value_of(node).shape)
+    return None if copies else _result_of(node.args[0])
 
 
 def _empty(editor: Editor, size: Any, like: Value) -> fx.Node:
