@@ -70,6 +70,7 @@ def test_any_other_shuffle_stays_with_pytorch(device, fusing, model):
 
 
 def test_the_batch_and_the_height_may_be_open(device, fusing):
+    torch.compiler.reset()  # Dynamo would open the width too, if another test has given `Block` other widths.
     fusing("staged")
     plain = upsampler(size=1).to(device)
     model = torch.compile(plain, backend=compiling.backend)
