@@ -1,22 +1,43 @@
 """Times two models in turns, and measures how far a result is from the exact one."""
 
+import copy
 import datetime
+import functools
 import statistics
 import time
+import types
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 import solutions
 from solutions.graph.candidates.folding import FOLDED
+from solutions.graph.capture.frames import has_own_code
 
 WARM_ROUNDS, ROUNDS = 2, 21
+LONG_MS, LONG_ROUNDS = 500, 5  # A round that takes longer than this is repeated only so often.
 
 
 class Taken(NamedTuple):
     ms: float
     peak_gb: float
+
+
+@functools.cache
+def _with_own_code(kind: Any) -> type:
+    old = kind.forward
+    new = types.FunctionType(old.__code__.replace(), old.__globals__, old.__name__, old.__defaults__, old.__closure__)
+    new.__kwdefaults__ = old.__kwdefaults__
+    return type(kind.__name__, (kind,), {"forward": new, "__module__": kind.__module__})
+
+
+def fused_copy(model: torch.nn.Module) -> torch.nn.Module:
+    """The copy's modules get code of their own. Where one backend gives a function up, Dynamo does so for all."""
+    for module in (twin := copy.deepcopy(model)).modules():
+        if has_own_code(module):
+            module.__class__ = _with_own_code(type(module))
+    return solutions.fuse(twin)
 
 
 def taken(call: Callable[[], object], steps: int = 1) -> Taken:
@@ -32,7 +53,9 @@ def taken(call: Callable[[], object], steps: int = 1) -> Taken:
 
 def in_turns(calls: Sequence[Callable[[], object]], steps: int) -> list[Taken]:
     """Returns each call's median time and its peak of memory."""
-    rounds = [[taken(call, steps) for call in calls] for _ in range(WARM_ROUNDS + ROUNDS)][WARM_ROUNDS:]
+    *_, warm = ([taken(call, steps) for call in calls] for _ in range(WARM_ROUNDS))
+    count = LONG_ROUNDS if sum(each.ms for each in warm) > LONG_MS else ROUNDS
+    rounds = [[taken(call, steps) for call in calls] for _ in range(count)]
     return [Taken(statistics.median(t.ms for t in each), each[-1].peak_gb) for each in zip(*rounds, strict=True)]
 
 

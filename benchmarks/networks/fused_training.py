@@ -8,7 +8,16 @@ from typing import Any
 import torch
 
 import solutions
-from benchmarks.networks.comparing import Taken, captured, circumstances, error_of, in_turns, taken, time_cells
+from benchmarks.networks.comparing import (
+    Taken,
+    captured,
+    circumstances,
+    error_of,
+    fused_copy,
+    in_turns,
+    taken,
+    time_cells,
+)
 from benchmarks.networks.models import BLOCKS, NETWORKS
 
 DEFAULT = ("resnet50", "efficientnet_b0", "convnext_tiny", "unet_resnet34", "dynunet", "diffusion_unet", "hifigan")
@@ -62,7 +71,7 @@ def measure(name: str, channels_last: bool, steps: int, report: bool) -> dict[st
     model, x = NETWORKS[name].prepared(channels_last)
     x, dy = inputs_of(name, model, x)
     torch.compiler.reset()
-    ours = solutions.fuse(copy.deepcopy(model))
+    ours = fused_copy(model)
     models: list[Any] = [torch.compile(model), ours]
     calls = [partial(_gradients, each, x, dy) for each in models]
     # Ours comes first, so that it pays for whatever of the compiler's start the two share.

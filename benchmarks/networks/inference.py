@@ -1,6 +1,5 @@
 """Inference in bfloat16 and channels last, under `torch.compile` and under `solutions.fuse`."""
 
-import copy
 import os
 from functools import partial
 from typing import Any
@@ -9,7 +8,16 @@ import torch
 from torch._inductor import config as inductor_config
 
 import solutions
-from benchmarks.networks.comparing import Taken, captured, circumstances, error_of, in_turns, taken, time_cells
+from benchmarks.networks.comparing import (
+    Taken,
+    captured,
+    circumstances,
+    error_of,
+    fused_copy,
+    in_turns,
+    taken,
+    time_cells,
+)
 from benchmarks.networks.models import NETWORKS
 from solutions.geometry.machine import MMA_SYNC
 
@@ -35,7 +43,7 @@ def measure(name: str, steps: int, report: bool, autotunes: bool) -> dict[str, A
     model, x = model.bfloat16(), x.bfloat16()
     eager_error = error_of(model(x), exact)
     torch.compiler.reset()
-    ours = solutions.fuse(copy.deepcopy(model))
+    ours = fused_copy(model)
     theirs = torch.compile(model, options=AUTOTUNED if autotunes else None)
     calls = [partial(each, x) for each in (theirs, ours)]
     # Ours comes first, so that it pays for whatever of the compiler's start the two share.

@@ -30,6 +30,7 @@ class Fusion(NamedTuple):
     like_target: int = 0  # The operands among those that have the target's type and layout.
     widest_item: int = 0  # The bytes of an element of the widest of those.
     strays: bool = False  # Whether any of those lies otherwise than the target.
+    turns: bool = False  # Whether such a one also varies by channel.
     instructions: int = 0  # Those that it takes for each sum.
     sample_operands: int = 0  # Those of its operands that vary by sample and channel alone.
     across_channels: int = 0  # The reductions for which a tile must hold every channel.

@@ -13,7 +13,7 @@ from torch import fx
 from harness.build.journal import JOURNAL
 from solutions.geometry import Refused
 from solutions.graph.building import CUDA_GRAPHS, Call, Passes
-from solutions.graph.capture import captured, strided
+from solutions.graph.capture import captured, frames, strided
 from solutions.graph.report import Report
 from solutions.graph.splice.ranges import Range
 from solutions.graph.tracing import Traced, Untraceable
@@ -41,7 +41,7 @@ class Graph:
         self.module, self.compiler, self.report = module, compiler, compiler.report
         _ = module.code  # Dynamo writes it only when it is asked for, which it could not do as it traced a call.
         self.written, self.others = captured.overlappable(module.graph)
-        self.tf32, self.place = torch_private.tf32_allowed(), torch_private.place_in_code()
+        self.tf32, self.place = torch_private.tf32_allowed(), torch_private.current_frame().place
         self.range: Range | None = None
         self.pending: list[Callable[[], None]] = []  # What the first call waits for.
         self._fixed: dict[bool, Run] = {}
@@ -108,6 +108,7 @@ def _call(function: Run, arguments: Any, keywords: Any) -> Any:
 
 def compile_apart(compiler: "Compiler", dynamic: bool | None, whole: bool = False) -> Run:
     """Returns a compiled `_call` that shares no graphs, and no memory of the sizes that it has seen, with any other."""
+    frames.steer(Compiler)
     name = f"call_{next(_numbers)}"
     own = types.FunctionType(_call.__code__.replace(co_name=name, co_qualname=name), globals())
     return torch_private.watching_hooks(torch.compile(own, backend=compiler, dynamic=dynamic, fullgraph=whole))

@@ -91,6 +91,7 @@ class Block(NamedTuple):
         in_parts = sum(TOTAL_WORDS[kind] for step, kind in self.last.totals if self.last.is_across(step))
         further = [*read, *(each for _, each in self.last.outputs)]
         large = [each for each in further if each.layout.size[2] > 1]
+        strays = [each for each in large if not each.has_vectors_of(target)]
         fusion = Fusion(
             source_of(self.prologue, self.first, kind, self.second, target),
             stores=self.last.kept is not None,
@@ -98,7 +99,8 @@ class Block(NamedTuple):
             streams=len(large),
             like_target=len(self.last.operands_like(target)),
             widest_item=max((each.dtype.itemsize for each in large), default=0),
-            strays=not all(each.has_vectors_of(target) for each in large),
+            strays=bool(strays),
+            turns=any(each.is_large for each in strays),
             instructions=self.first.instructions,
             sample_operands=sum(each.layout.size[0] > each.layout.size[2] == 1 for each in read),
             across_channels=0 if in_parts else across,

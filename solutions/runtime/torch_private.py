@@ -209,10 +209,64 @@ def tracing_lock() -> Any:
     return compile_lock
 
 
-def place_in_code() -> Any:
-    """Names the frame that Dynamo is compiling. All graphs of one piece of code share it."""
-    compiled = torch._guards.CompileContext.current_compile_id()
-    return compiled and compiled.frame_id
+class Frame(NamedTuple):
+    """The function that Dynamo is compiling, without those that it has inlined."""
+
+    backend: Any
+    place: tuple[Any, int]  # Names its code and its `self`.
+    graph: Any  # Names this compilation of it, which may take several traces.
+    call: int  # Counts the calls of all compiled functions.
+    may_break: bool
+
+
+def _backend_of(graph: Any) -> Any:
+    return getattr(graph.compiler_fn, "_torchdynamo_orig_backend", graph.compiler_fn)
+
+
+def current_frame() -> Frame:
+    from torch._dynamo.mutation_guard import GenerationTracker
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    root, graph = InstructionTranslator.current_tx(), torch._guards.CompileContext.current_compile_id()
+    backend, place = _backend_of(root.output), (graph and graph.frame_id, id(root.f_locals.get("self")))
+    may_break = root.output.is_root_tracer() and not (root.one_graph or root.output.current_tx.error_on_graph_break)
+    return Frame(getattr(backend, "compiler_fn", backend), place, graph, GenerationTracker.generation, may_break)
+
+
+def break_graph(why: str) -> None:
+    torch._dynamo.exc.unimplemented(gb_type=why, context="", explanation=why, hints=[])
+
+
+def steer_dynamo(kind: type, on_call: Callable[[Any, int], None], memory: Callable[[], str]) -> None:
+    """Changes, for good, how Dynamo traces for the backends of this `kind`.
+
+    `on_call` gets each module that is called, and the count of its earlier calls in the trace. `memory` names the
+    record in which Dynamo looks up the sizes that an input has had.
+    """
+    from torch._dynamo.symbolic_convert import compare_op_handlers
+    from torch._dynamo.variables import ConstantVariable, builder, nn_module
+
+    def only_ours(usual: Any, own: Any) -> Any:
+        return lambda *a, **k: own(usual, *a, **k) if isinstance(current_frame().backend, kind) else usual(*a, **k)
+
+    def call(usual: Any, key: str, source: Any, tracer: Any, module: Any) -> Any:
+        on_call(module, earlier := tracer.num_calls.get(key, 0))
+        tracer.num_calls[key] = earlier + 1
+        return usual(key, source, tracer, module)
+
+    def remember(usual: Any, tracer: Any, name: str, *entry: Any, **keywords: Any) -> Any:
+        return usual(tracer, memory() + name, *entry, **keywords)
+
+    def equals(usual: Any, tracer: Any, pair: Any, keywords: Any) -> Any:
+        """torch 2.11 breaks the graph where a tensor is compared with a string, which may mark an empty cache."""
+        tensors = [each for each in pair if each.is_tensor() and each.python_type() is torch.Tensor]
+        texts = [each for each in pair if each.is_python_constant() and each.python_type() is str] if tensors else ()
+        return ConstantVariable.create(False) if texts else usual(tracer, pair, keywords)
+
+    nn_module.record_nn_module_stack = only_ours(nn_module.record_nn_module_stack, call)
+    builder.process_automatic_dynamic = only_ours(builder.process_automatic_dynamic, remember)
+    if torch.__version__ < "2.13":
+        compare_op_handlers["=="] = only_ours(compare_op_handlers["=="], equals)
 
 
 def traced_to_aten(module: Any, examples: Any, take: Any, partition: Any, table: dict[Any, Any]) -> Any:
@@ -458,7 +512,7 @@ def current_capture() -> Capture | None:
     if root.export or is_exporting():
         return None
     graph: Any = root.output
-    wrapper = getattr(graph.compiler_fn, "_torchdynamo_orig_backend", graph.compiler_fn)
+    wrapper = _backend_of(graph)
     options = wrapper.config if isinstance(wrapper, torch._TorchCompileInductorWrapper) else None
     may_leave = graph.current_tx is root and not (root.one_graph or root.error_on_graph_break)
     owner = graph.current_tx.symbolic_locals["self"].realize().value

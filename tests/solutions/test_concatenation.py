@@ -61,6 +61,21 @@ def test_a_skip_connection_is_read_from_its_place(device, fusing):
     assert "cat" not in left_of(model)
 
 
+@seeds(3, 12)
+def test_a_cache_in_channels_first_is_turned_into_its_place(device, seed, fusing, as_if_large):
+    def function(first, second, x, cache):
+        y = F.silu(first(x))
+        return second(torch.cat([cache, y], 2)), y[:, :, -2:].clone()
+
+    draw = random.Random(seed)
+    channels, space = draw.choice((16, 48, 80)), (draw.randint(2, 7), draw.randint(3, 19))
+    model = Block(function, conv(16, channels, 3), conv(channels, axes=3))
+    inputs = torch.randn(2, 16, 3, *space), torch.randn(2, channels, 2, *space)
+    report = check(model, *inputs, device=device, dtype=DTYPES[seed % 3])
+    assert "cat became elementwise/walk.cu" in report and "cat" not in left_of(model)
+    assert all(each.is_contiguous() for each in model(*(x.to(device, DTYPES[seed % 3]) for x in inputs)))
+
+
 @seeds(4, 48)
 def test_any_family_writes_a_part_along_any_of_the_first_axes(device, seed, fusing):
     draw, family = random.Random(seed), ("staged", "stencil", "phased", "flat", "gather", "pointwise")[seed % 6]

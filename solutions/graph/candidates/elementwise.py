@@ -64,6 +64,7 @@ def _is_step(node: Any) -> bool:
     if kind_of(node) not in PLAIN_STEPS or node.target is aten.view.dtype:
         return False
     turns = kind_of(node) is aten.clone and value_of(node).dim() > 2 and not _is_step(node.args[0])
+    turns = turns and not any(user.target is PART for user in node.users)
     if turns and layout_of(node).channels_last != layout_of(node.args[0]).channels_last:
         return False  # PyTorch's compiler turns that tensor over, and the passes then read one layout.
     sides = value_of(node), *([value_of(node.args[0])] if kind_of(node) not in LOWERINGS else [])
@@ -228,6 +229,7 @@ def candidate(first: fx.Node, stored: Collection[fx.Node]) -> Candidate:
     in_rows = _is_in_rows(search.sinks)
     if not (root := next((each for each in read if value_of(each).dim() > 2 - in_rows), None)):
         raise Refused("it reads no tensor with channels and space")
+    root = first if first.target is PART else root
     dtype = next((value_of(each).dtype for each in read if value_of(each).dtype in HALVES), torch.float32)
     region = _Pass(root, first, dtype, {*search.junctions(), *filterfalse(_is_total, search.sinks)}, in_rows)
     nodes = sorted({*search.steps, *search.sinks})

@@ -82,6 +82,16 @@ def _traced_again(node: Any) -> None:
     Editor(node).trace(node)
 
 
+def _turn_parts(cat: Any) -> None:
+    """PyTorch gives a concatenation channels last only if each part has them."""
+    editor, wanted = Editor(cat), last_format(fake_of(cat))
+    if all(value_of(part).dim() == value_of(cat).dim() for part in cat.args[0]):
+        first = (part for part in cat.args[0] if not layout_of(part).channels_last)
+        turned = {part: editor.call(aten.clone.default, part, memory_format=wanted) for part in dict.fromkeys(first)}
+        cat.update_arg(0, [turned.get(part, part) for part in cat.args[0]])
+        editor.trace(cat)
+
+
 def _restored(editor: Editor, node: fx.Node, layout: Layout) -> fx.Node:
     """A chain can hold a clone, and so store its values in that layout."""
     if layout.size[2:] and layout.is_dense(False):
@@ -98,6 +108,8 @@ def prefer_channels_last(graph: fx.Graph, free: Collection[fx.Node] = ()) -> Non
         before, users, editor, new = value_of(node), list(node.users), Editor(node), node
         if not changed.isdisjoint(node.all_input_nodes) and kind_of(node) is not aten.sym_size:
             _traced_again(node)
+        if node in feeding and kind_of(node) is aten.cat and _should_be_last(node):
+            _turn_parts(node)
         if node in feeding and _should_be_last(node):
             source = node.args[0] if kind_of(node) is aten.clone else node
             new = editor.call(aten.clone.default, source, memory_format=last_format(fake_of(node)))

@@ -15,14 +15,19 @@ from solutions.runtime import planner
 LEAST_SHARE = 0.75  # Of the kernel's loads that must be of use.
 
 
+def _writes_part(candidate: Candidate) -> bool:
+    return any(stored.part for stored in candidate.region.results)
+
+
 def choose(candidate: Candidate, device: torch.device) -> planner.Choice:
     """Ours gains by what it keeps in registers: totals, and operands that vary by channel.
 
-    It also writes the part of a concatenation in place, which would otherwise be stored and then copied.
+    It also writes the part of a concatenation in place, which would otherwise be stored and then copied. That pays
+    even where it reads a tensor that lies in another way.
     """
     block, chain = filled(candidate.block), candidate.block.first
     by_channel = any(each.layout.size[1] > each.layout.size[2] == 1 for each in chain.operands)
-    if not (chain.totals or by_channel or any(stored.part for stored in candidate.region.results)):
+    if not (_writes_part(candidate) or ((chain.totals or by_channel) and not block.fusion().strays)):
         raise Refused("it is as quick in PyTorch's compiler")
     if not (block.target.channels_last or isinstance(as_rows(candidate.block.target).size[2], int)):
         raise Refused("its rows may not be whole vectors")
@@ -39,9 +44,9 @@ def choose_resampling(candidates: Iterable[Candidate], device: torch.device) -> 
     """
     for each in candidates:
         block = filled(each.block)
-        gains = block.first.totals or any(stored.part for stored in each.region.results)
+        gains = block.first.totals or _writes_part(each)
         if not (block.target.channels_last or gains or block.arguments.kind.endswith((GRADIENT, PHASES))):
             raise Refused("it is as quick in PyTorch's compiler")
-        if choice := next(planner.choices(block.layer(device), block.families), None):
+        if not block.fusion().strays and (choice := next(planner.choices(block.layer(device), block.families), None)):
             return each, choice
     raise Refused("it is too large")

@@ -10,6 +10,7 @@ from solutions.runtime import RATES, Family, Offer, Plan, Rates
 
 THREADS, WARP = 256, 32
 MOST_ACROSS = 64  # Threads with other channels, so that several are left to share the end of a total.
+TURNING_ACROSS = 2  # A warp then takes whole sectors of a tensor in either layout.
 BATCH = 4  # Vectors of each tensor that a thread loads together.
 LONG = 2.4  # A chain is, with more instructions than this for each large tensor.
 
@@ -55,7 +56,8 @@ class Tiling(Offer):
     @property
     def fuses(self) -> bool:
         fusion = self.layer.fusion
-        return not (fusion.across_channels or fusion.channel_totals or fusion.prologue or fusion.pool or fusion.strays)
+        strays = fusion.strays and not self.last
+        return not (fusion.across_channels or fusion.channel_totals or fusion.prologue or fusion.pool or strays)
 
     @property
     def partials(self) -> int:
@@ -87,7 +89,7 @@ def tilings(kind: type[Tiling], layer: Layer, vector: int) -> Iterator[Tiling]:
     if 2 * max(channels, positions) >= INT32_LIMIT:
         return
     columns, in_row = (channels // vector, 1) if last else (channels, vector)
-    across = even_share(columns, MOST_ACROSS if last else THREADS // WARP)
+    across = even_share(columns, THREADS // WARP if not last else TURNING_ACROSS if fusion.turns else MOST_ACROSS)
     along = THREADS // across if last else min(THREADS // across // WARP * WARP, 2 * WARP)
     share = PLAIN if not fusion.partial_words else TOTALLING if fusion.streams > 2 else READING
     wanted = target.elements // (vector * THREADS * share.blocks * layer.machine.multiprocessors)
