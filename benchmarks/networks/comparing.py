@@ -7,7 +7,7 @@ import statistics
 import time
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -25,7 +25,7 @@ class Taken(NamedTuple):
 
 
 @functools.cache
-def _with_own_code(kind: Any) -> type:
+def _with_own_code(kind: Any) -> Any:
     old = kind.forward
     new = types.FunctionType(old.__code__.replace(), old.__globals__, old.__name__, old.__defaults__, old.__closure__)
     new.__kwdefaults__ = old.__kwdefaults__
@@ -36,7 +36,7 @@ def fused_copy(model: torch.nn.Module) -> torch.nn.Module:
     """The copy's modules get code of their own. Where one backend gives a function up, Dynamo does so for all."""
     for module in (twin := copy.deepcopy(model)).modules():
         if has_own_code(module):
-            module.__class__ = _with_own_code(type(module))
+            module.__class__ = _with_own_code(cast(Any, type(module)))
     return solutions.fuse(twin)
 
 
