@@ -18,6 +18,7 @@ from solutions.graph.canonical import (
     pieces,
     pool_gradients,
     shuffles,
+    stacks,
 )
 from solutions.graph.capture import captured, interpolation, joint, meetings, strided
 from solutions.graph.choice import saving
@@ -37,6 +38,7 @@ def arrange(graph: fx.Graph, free: Collection[fx.Node]) -> None:
         instances.keep_samples_apart(graph)
         masks.mask_by_inputs(graph)
         shuffles.fold_shuffles(graph)
+        stacks.add_stacks(graph)
         layouts.prefer_channels_last(graph, free)
         pieces.join_pieces(graph)
 

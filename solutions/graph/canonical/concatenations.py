@@ -99,6 +99,13 @@ def _computed_by_us(graph: fx.Graph) -> tuple[set[fx.Node], set[fx.Node]]:
     return made, stored
 
 
+def _ends_a_chain(node: Any) -> bool:
+    """Says whether the node is all that a convolution's chain has to store, which it can do in either layout."""
+    while kind_of(node) in PLAIN_STEPS and node.all_input_nodes and len(node.users) == 1:
+        node = node.all_input_nodes[0]
+    return kind_of(node) is aten.convolution and len(node.users) == 1
+
+
 def _buffers(graph: fx.Graph, device_type: str) -> list[Buffer]:
     """The longest concatenations come first, and take in those that are runs of their parts."""
     cats = [n for n in graph.find_nodes(op="call_function", target=aten.cat.default) if _is_plain(n)]
@@ -164,8 +171,8 @@ def share_buffers(graph: fx.Graph, device_type: str) -> None:
     (made, stored), placed = _computed_by_us(graph), set[fx.Node]()
     for number, buffer in enumerate(buffers):
         last = layout_of(buffer.whole).channels_last
-        written = {leaf for leaf in made.intersection(buffer.leaves) - placed if layout_of(leaf).channels_last == last}
-        written = {leaf for leaf in written if owner_of(leaf) is leaf}
+        written = {leaf for leaf in made.intersection(buffer.leaves) - placed if owner_of(leaf) is leaf}
+        written = {leaf for leaf in written if layout_of(leaf).channels_last == last or _ends_a_chain(leaf)}
         copied = value_of(buffer.whole).nbytes - sum(value_of(leaf).nbytes for leaf in written)
         pays = sum(value_of(cat).nbytes for cat in buffer.members) > 2 * copied
         if pays and stored.issuperset(buffer.leaves) and placed.isdisjoint(n for n in buffer.leaves if n not in made):

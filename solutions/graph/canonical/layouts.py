@@ -82,12 +82,13 @@ def _traced_again(node: Any) -> None:
     Editor(node).trace(node)
 
 
-def _turn_parts(cat: Any) -> None:
-    """PyTorch gives a concatenation channels last only if each part has them."""
+def _turn_parts(cat: Any, turned: dict[fx.Node, fx.Node]) -> None:
+    """PyTorch gives a concatenation channels last only if each part has them. Concatenations share those copies."""
     editor, wanted = Editor(cat), last_format(fake_of(cat))
     if all(value_of(part).dim() == value_of(cat).dim() for part in cat.args[0]):
-        first = (part for part in cat.args[0] if not layout_of(part).channels_last)
-        turned = {part: editor.call(aten.clone.default, part, memory_format=wanted) for part in dict.fromkeys(first)}
+        for part in cat.args[0]:
+            if part not in turned and not layout_of(part).channels_last:
+                turned[part] = editor.call(aten.clone.default, part, memory_format=wanted)
         cat.update_arg(0, [turned.get(part, part) for part in cat.args[0]])
         editor.trace(cat)
 
@@ -103,13 +104,13 @@ def prefer_channels_last(graph: fx.Graph, free: Collection[fx.Node] = ()) -> Non
     """The `free` results may come in channels last too."""
     if any(kind_of(node) in STRIDED for node in graph.nodes):
         return
-    (fixed, feeding), changed = _roles(graph, free), set[fx.Node]()
+    (fixed, feeding), changed, turned = _roles(graph, free), set[fx.Node](), dict[fx.Node, fx.Node]()
     for node in [node for node in graph.nodes if node not in fixed and node.target is not BACKWARD]:
         before, users, editor, new = value_of(node), list(node.users), Editor(node), node
         if not changed.isdisjoint(node.all_input_nodes) and kind_of(node) is not aten.sym_size:
             _traced_again(node)
         if node in feeding and kind_of(node) is aten.cat and _should_be_last(node):
-            _turn_parts(node)
+            _turn_parts(node, turned)
         if node in feeding and _should_be_last(node):
             source = node.args[0] if kind_of(node) is aten.clone else node
             new = editor.call(aten.clone.default, source, memory_format=last_format(fake_of(node)))
