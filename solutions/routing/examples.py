@@ -17,7 +17,7 @@ from solutions.routing import decisions, kinds, modules, played, support, trials
 from solutions.routing.decisions import Choice
 from solutions.routing.interception import Interception
 from solutions.routing.router import Timed
-from solutions.runtime.kernel import Kernel, build_all
+from solutions.runtime.kernel import Kernel, build_all, hides_progress
 
 Call = tuple[trials.LayerCall, tuple[bool, ...]]  # And which of the weights and the bias have gradients.
 
@@ -104,7 +104,7 @@ def measure(model: nn.Module, layers: Sequence[nn.Module], inputs: Any) -> list[
     found = _observe(model, layers, inputs).found
     if found:
         native.start()
-    calls = tqdm(dict.fromkeys(call for _, call in found), "planning layers", disable=not found)
+    calls = tqdm(dict.fromkeys(call for _, call in found), "planning layers", disable=hides_progress(found))
     contests = {call: trials.contests(call[0], (True, *call[1]), exact=True) for call in calls}
     choices = decisions.decide([(call[0], contests[call]) for _, call in found], progress=True)
 

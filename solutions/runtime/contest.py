@@ -14,7 +14,7 @@ from harness.build.cache import digest
 from harness.build.journal import JOURNAL
 from solutions.runtime import clock, store, torch_private
 from solutions.runtime.clock import Cost
-from solutions.runtime.kernel import Kernel, build_all, is_observed, kernels_of
+from solutions.runtime.kernel import Kernel, build_all, hides_progress, is_observed, kernels_of
 
 DEVICES = ("cuda",)
 PYTORCH = "PyTorch"  # The name of the entrant that runs none of our kernels.
@@ -102,7 +102,7 @@ def hold(contests: Iterable[Contest], progress: bool = True) -> None:
 
     with torch.no_grad(), torch_private.without_autocast():
         build_all(kernels(), progress)
-        for (key, device), trial in tqdm(trials.items(), "timing", disable=not (progress and trials)):
+        for (key, device), trial in tqdm(trials.items(), "timing", disable=hides_progress(progress and trials)):
             with contextlib.suppress(torch.OutOfMemoryError):
                 costs[key, device] = _cost(trial, device)
     for each in pending:

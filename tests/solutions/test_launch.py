@@ -2,8 +2,16 @@
 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
 
 from harness.build import load_inline
+from harness.build.journal import JOURNAL
+from solutions.geometry import machine_of
+from solutions.replay import cast
+from solutions.runtime.kernel import Kernel, build_all
 from solutions.runtime.plan import ROOT
 
 SOURCE = """
@@ -28,3 +36,11 @@ def test_one_thread_does_not_lower_the_shared_memory_that_another_was_allowed():
         assert thread.submit(launch, 64 << 10).result() is None
     assert launch(96 << 10) is None
     assert launch(1 << 20)
+
+
+@pytest.mark.parametrize("judged", [False, True])
+def test_builds_show_their_progress_except_to_the_harness(judged, monkeypatch, capsys):
+    monkeypatch.setattr(JOURNAL, "supervised", judged)
+    plan = cast.plan(torch.float32, torch.bfloat16, machine_of(torch.device("cpu")), cast.Counts(1))
+    build_all([Kernel(replace(plan, constants={**plan.constants, "kJudged": judged}))], progress=True)
+    assert ("building kernels" in capsys.readouterr().err) != judged
