@@ -34,7 +34,7 @@ FUSED_PROBLEMS = {
 }
 TABLES = {
     "docs/training.md": ("training", "training_blocks", "training_others"),
-    "docs/fusion.md": ("inference", "inference_autotuned", "inference_mma_sync"),
+    "docs/fusion.md": ("inference", "inference_decode", "inference_autotuned", "inference_mma_sync"),
 }
 
 

@@ -6,7 +6,7 @@ import torch
 
 from solutions.geometry import filled
 from solutions.graph.candidates.blocks import Candidate
-from solutions.graph.nodes.editing import Refused
+from solutions.graph.nodes.editing import Refused, aten, kind_of
 from solutions.kernels.elementwise.resampling import PHASES
 from solutions.ops.block import as_rows
 from solutions.ops.resampling import GRADIENT
@@ -19,6 +19,12 @@ def _writes_part(candidate: Candidate) -> bool:
     return any(stored.part for stored in candidate.region.results)
 
 
+def _turns_a_slice(candidate: Candidate) -> bool:
+    """PyTorch's compiler took three times as long to copy a video's last frames into channels first."""
+    copies = filled(candidate.block).fusion().turns and not candidate.block.first.instructions
+    return copies and kind_of(candidate.region.root) is aten.slice
+
+
 def choose(candidate: Candidate, device: torch.device) -> planner.Choice:
     """Ours gains by what it keeps in registers: totals, and operands that vary by channel.
 
@@ -27,7 +33,8 @@ def choose(candidate: Candidate, device: torch.device) -> planner.Choice:
     """
     block, chain = filled(candidate.block), candidate.block.first
     by_channel = any(each.layout.size[1] > each.layout.size[2] == 1 for each in chain.operands)
-    if not (_writes_part(candidate) or ((chain.totals or by_channel) and not block.fusion().strays)):
+    holds_more = (chain.totals or by_channel) and not block.fusion().strays
+    if not (holds_more or _writes_part(candidate) or _turns_a_slice(candidate)):
         raise Refused("it is as quick in PyTorch's compiler")
     if not (block.target.channels_last or isinstance(as_rows(candidate.block.target).size[2], int)):
         raise Refused("its rows may not be whole vectors")
