@@ -15,7 +15,8 @@ CHECK_CASES: dict[str, dict[str, Any]] = {
 }
 
 LEVEL = 3
-DTYPES = ("bfloat16",)
+# In bfloat16, PyTorch's own output is near or over the greatest tolerance on most draws, so no answer could be judged.
+DTYPES = ("float16",)
 LAYOUTS = ("channels_last",)
 
 

@@ -48,7 +48,7 @@ def describe(candidate: Candidate, plans: list[Plan]) -> str:
     )
     named = [name_of(node) for node in nodes if kind_of(node) not in (*VIEWS, *IDENTITIES, None)]
     named += ["cat"] * any(stored.part for stored in candidate.region.results)
-    text = f"{', '.join(named)}{_became(plans)}"
+    text = f"{', '.join(named) or 'copy'}{_became(plans)}"
     left = {f"{called_as(n)} ({why})": None for n, why in candidate.left.items() if not _ends_chains(n)}
     return text + f"; left out: {', '.join(left)}" * bool(left)
 

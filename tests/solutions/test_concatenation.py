@@ -73,7 +73,7 @@ def test_a_cache_in_channels_first_is_turned_into_its_place(device, seed, fusing
     inputs = torch.randn(2, 16, 3, *space), torch.randn(2, channels, 2, *space)
     report = check(model, *inputs, device=device, dtype=DTYPES[seed % 3])
     assert "cat became elementwise/walk.cu" in report and "cat" not in left_of(model)
-    assert "clone" not in left_of(model)
+    assert "copy became elementwise/walk.cu" in report and "clone" not in left_of(model)
     assert all(each.is_contiguous() for each in model(*(x.to(device, DTYPES[seed % 3]) for x in inputs)))
 
 
@@ -149,7 +149,9 @@ def test_a_training_step_saves_slices_of_the_buffer_even_through_a_hook(device, 
 
 
 def test_a_returned_concatenation_may_be_written_to_before_the_backward_pass(device, fusing, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # Two answers in TF32 differ by more than is allowed.
+    monkeypatch.setattr(
+        torch.backends.cudnn, "allow_tf32", False
+    )  # Two answers in TF32 differ by more than is allowed.
     plain = Block(lambda a, b, x: torch.cat([y := a(x).tanh(), b(y).tanh()], 1), conv(16), conv(16)).to(device)
     model, x = solutions.fuse(copy.deepcopy(plain)), arrange(torch.randn(2, 16, 8, 8, device=device), "last")
     with torch.enable_grad():

@@ -21,7 +21,9 @@ def _writes_part(candidate: Candidate) -> bool:
 
 def _turns_a_slice(candidate: Candidate) -> bool:
     """PyTorch's compiler took three times as long to copy a video's last frames into channels first."""
-    copies = filled(candidate.block).fusion().turns and not candidate.block.first.instructions
+    copies = filled(candidate.block).fusion().turns and all(
+        kind_of(node) is aten.clone for node in candidate.region.held
+    )
     return copies and kind_of(candidate.region.root) is aten.slice
 
 
