@@ -1,4 +1,4 @@
-"""The library keeps torch's private names in one module. These tests read it as text, so they run if it cannot."""
+"""The library keeps torch's private names in three modules. These tests read them as text, so none need import."""
 
 import ast
 import pkgutil
@@ -10,7 +10,7 @@ import torch
 
 from harness.problem.locate import ROOT
 
-MODULE = ROOT / "solutions" / "runtime" / "torch_private.py"
+MODULES = [ROOT / "solutions" / "runtime" / f"{name}_private.py" for name in ("dynamo", "inductor", "torch")]
 
 
 def private_names(path):
@@ -22,8 +22,8 @@ def private_names(path):
     return sorted(name for name in names if re.fullmatch(r"(torch|nn)[\w.]*\._[^_][\w.]*", name))
 
 
-@pytest.mark.parametrize("name", private_names(MODULE))
-def test_torch_still_has_it(name):
+@pytest.mark.parametrize(("file", "name"), [(path.name, name) for path in MODULES for name in private_names(path)])
+def test_torch_still_has_it(file, name):
     if "._cuda_" in name and not torch.version.cuda:  # A build without CUDA only declares these.
         declared = (Path(torch.__file__).parent / "_C" / "__init__.pyi").read_text()
         assert f"def {name.rpartition('.')[2]}(" in declared, f"torch {torch.__version__} no longer declares {name}"
@@ -31,9 +31,9 @@ def test_torch_still_has_it(name):
     try:
         pkgutil.resolve_name(name)
     except (AttributeError, ImportError):
-        pytest.fail(f"torch {torch.__version__} has dropped {name}: replace it in {MODULE.name}", pytrace=False)
+        pytest.fail(f"torch {torch.__version__} has dropped {name}: replace it in {file}", pytrace=False)
 
 
 def test_no_other_module_of_the_library_uses_one():
     found = {path: private_names(path) for path in ROOT.glob("solutions/**/*.py")}
-    assert [path for path, names in found.items() if names] == [MODULE]
+    assert sorted(path for path, names in found.items() if names) == MODULES

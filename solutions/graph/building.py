@@ -33,7 +33,7 @@ from solutions.graph.tracing import Traced
 from solutions.ops import fused, replaying, stand_ins
 from solutions.ops.stand_ins import build_available
 from solutions.replay import native
-from solutions.runtime import Plan, contest, torch_private
+from solutions.runtime import Plan, contest, dynamo_private, inductor_private, torch_private
 from solutions.runtime.kernel import Builder
 
 CUDA_GRAPHS = "triton.cudagraphs"  # Inductor's option.
@@ -102,9 +102,9 @@ def _compiled(module: fx.GraphModule, options: dict[str, Any] | None, plans: Seq
     options = needed | options
     fakes = [fake_of(node) for node in module.graph.find_nodes(op="placeholder")]
     try:
-        with torch_private.floats_left_open(), torch_private.wrapping_generated_code(watching.watched):
-            return torch_private.compile_with_inductor(
-                torch_private.taking_a_list(module), fakes, inlined_reads(plans), **options
+        with inductor_private.floats_left_open(), inductor_private.wrapping_generated_code(watching.watched):
+            return inductor_private.compile_with_inductor(
+                inductor_private.taking_a_list(module), fakes, inlined_reads(plans), **options
             )
     except Exception as error:
         if not any(map(stand_ins.lacks_compiler, filter(torch.is_tensor, fakes))):
@@ -154,7 +154,7 @@ class Passes:
         self._saved = Saved(modules[-1].graph)
         self._sharing.drop_views(modules[0].graph)
         self._tokens = effects.drop_tokens(modules[0].graph)
-        parameters = parameters_of(traced, torch_private.real_inputs(self.call.graph))
+        parameters = parameters_of(traced, dynamo_private.real_inputs(self.call.graph))
         notes = [note for each in found for note in each.notes]
         JOURNAL.folded |= any(FOLDED in note.text for note in notes)
         self.report.add(self.call.place, [each.graph for each in modules], notes, parameters)
@@ -188,7 +188,7 @@ class Passes:
         try:
             if len(inputs) != len(module.graph.find_nodes(op="placeholder")):
                 raise Refused("its inputs share memory")
-            state = [place for place, node in enumerate(inputs) if torch_private.is_state(node)]
+            state = [place for place, node in enumerate(inputs) if dynamo_private.is_state(node)]
             return replayer(module, state, self.call.device)
         except Refused as why:
             self.report.remark(f"runs without the CUDA graphs that its mode asks for ({why})")

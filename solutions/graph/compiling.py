@@ -17,7 +17,7 @@ from solutions.graph.capture import captured, frames, strided
 from solutions.graph.report import Report
 from solutions.graph.splice.ranges import Range
 from solutions.graph.tracing import Traced, Untraceable
-from solutions.runtime import torch_private
+from solutions.runtime import dynamo_private, inductor_private, torch_private
 
 COMPILED = ("cuda",)  # The devices on which Inductor takes what is left. Under emulation that runs as it is.
 MOST_HELD_SIZES = 64  # Values of a size that a tensor holds. Each takes a graph, and further ones run as they are.
@@ -41,7 +41,7 @@ class Graph:
         self.module, self.compiler, self.report = module, compiler, compiler.report
         _ = module.code  # Dynamo writes it only when it is asked for, which it could not do as it traced a call.
         self.written, self.others = captured.overlappable(module.graph)
-        self.tf32, self.place = torch_private.tf32_allowed(), torch_private.current_frame().place
+        self.tf32, self.place = torch_private.tf32_allowed(), dynamo_private.current_frame().place
         self.range: Range | None = None
         self.pending: list[Callable[[], None]] = []  # What the first call waits for.
         self._fixed: dict[bool, Run] = {}
@@ -49,8 +49,8 @@ class Graph:
         kind, symbols, options = device_type(examples), captured.symbol_places(module.graph), compiler.options
         device = next((each.device for each in examples if torch.is_tensor(each) and each.is_cuda), torch.device(kind))
         # DDP cuts the graph of one place into parts, which have other parameters.
-        state = tuple(node.name for node in module.graph.find_nodes(op="placeholder") if torch_private.is_state(node))
-        part = self.place, state if torch_private.is_cut_by_ddp() else ()
+        state = tuple(node.name for node in module.graph.find_nodes(op="placeholder") if dynamo_private.is_state(node))
+        part = self.place, state if dynamo_private.is_cut_by_ddp() else ()
         call = Call(module.graph, device, kind in COMPILED, options, part, symbols, self._seen(examples, symbols))
         try:
             traced = Traced(module, examples, kind, call.compiles, bool(options.get(CUDA_GRAPHS)))
@@ -73,7 +73,7 @@ class Graph:
         """Lists the values that each symbol has now, and had while it was fixed."""
         found = {symbol: [torch_private.example_of(examples[place])] for symbol, place in places.items()}
         for node, example in zip(self.module.graph.find_nodes(op="placeholder"), examples, strict=True):
-            if torch.is_tensor(example) and not torch_private.is_state(node):
+            if torch.is_tensor(example) and not dynamo_private.is_state(node):
                 shapes = _SHAPES[self.place, node.name]
                 shapes.add(tuple(map(torch_private.example_of, example.shape)))
                 for dim, size in enumerate(captured.example_of(node).shape):
@@ -111,7 +111,7 @@ def compile_apart(compiler: "Compiler", dynamic: bool | None, whole: bool = Fals
     frames.steer(Compiler)
     name = f"call_{next(_numbers)}"
     own = types.FunctionType(_call.__code__.replace(co_name=name, co_qualname=name), globals())
-    return torch_private.watching_hooks(torch.compile(own, backend=compiler, dynamic=dynamic, fullgraph=whole))
+    return dynamo_private.watching_hooks(torch.compile(own, backend=compiler, dynamic=dynamic, fullgraph=whole))
 
 
 def _with_sizes_fixed(module: fx.GraphModule, held: dict[int, torch.dtype], compiler: "Compiler") -> Run:
@@ -156,7 +156,7 @@ class Compiler:
     def __call__(self, module: fx.GraphModule, examples: Sequence[Any]) -> Run:
         try:
             return self._compiled(module, examples)
-        except torch_private.inductor_error():
+        except inductor_private.inductor_error():
             if not captured.symbol_places(module.graph):
                 raise
             self.report.remark("compiles each size by itself (PyTorch's compiler fails where its sizes are open)")
@@ -166,7 +166,7 @@ class Compiler:
     def _compiled(self, module: fx.GraphModule, examples: Sequence[Any]) -> Run:
         if not (kind := device_type(examples)):
             return module.forward
-        self.report.watch(torch_private.real_inputs(module.graph))
+        self.report.watch(dynamo_private.real_inputs(module.graph))
         subclasses = captured.subclasses(module.graph, examples)
         if any(torch.is_tensor(each) and each.is_neg() for each in examples):
             self.report.remark("left to eager PyTorch (an input is a negated view, whose sign PyTorch's tracer loses)")
@@ -176,7 +176,7 @@ class Compiler:
             captured.drop_idle_dropouts(module)
             # The tracer of torch 2.11 cannot take a changing float without `__torch_function__`.
             plain = torch_private.without_subclasses() if subclasses else contextlib.nullcontext()
-            with plain, torch_private.unseen_by_ddp():
+            with plain, dynamo_private.unseen_by_ddp():
                 return _on_plain_tensors(Graph(module, examples, self), subclasses)
         except Refused as why:
             if strided.names_strided(module.graph):
@@ -186,7 +186,7 @@ class Compiler:
             else:
                 self.report.remark(f"left to PyTorch ({why})")
                 if kind in COMPILED:
-                    return torch_private.compile_with_inductor(module, list(examples), **self.options)
+                    return inductor_private.compile_with_inductor(module, list(examples), **self.options)
         return _on_plain_tensors(module.forward, subclasses)
 
 
@@ -194,4 +194,4 @@ def backend(
     module: fx.GraphModule, examples: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Run:
     """This is `torch.compile(model, backend="kernelgauge")`. Its `mode` and `options` are Inductor's."""
-    return Compiler(Report(), torch_private.inductor_options(mode, options))(module, examples)
+    return Compiler(Report(), inductor_private.inductor_options(mode, options))(module, examples)

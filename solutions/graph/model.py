@@ -10,7 +10,7 @@ from torch import nn
 
 from solutions.graph import compiling, copies, report
 from solutions.graph.entries import entries_of
-from solutions.runtime import torch_private
+from solutions.runtime import dynamo_private, inductor_private, torch_private
 
 Model = TypeVar("Model", bound=nn.Module)
 _OPTIONS: dict[str, dict[str, Any]] = {}  # What calls of `torch.compile` on fused models have asked of Inductor.
@@ -20,7 +20,7 @@ class Program:
     """What has been compiled for a model. Its shallow copies share it, since replicas are made anew for each call."""
 
     def __init__(self, mode: str | None) -> None:
-        self.mode, self.options = mode, torch_private.inductor_options(mode, None)
+        self.mode, self.options = mode, inductor_private.inductor_options(mode, None)
         self.compiler = compiling.Compiler(report.Report(), self.options)
         self.of_method = functools.cache(lambda name: compiling.compile_apart(self.compiler, dynamic=None))
 
@@ -99,13 +99,13 @@ def _run_untraced(own: FusedForward, options: str, arguments: tuple[Any, ...], k
     return own._run(arguments, keywords)
 
 
-@torch_private.run_while_tracing
+@dynamo_private.run_while_tracing
 def _leaves_trace() -> str:
     """Returns a key of `_OPTIONS` if a fused model that Dynamo has met should run by itself, or else "".
 
     The model then joins Dynamo's graph. If that was meant for Inductor, we take it, and Inductor gets what is left.
     """
-    capture = torch_private.current_capture()
+    capture = dynamo_private.current_capture()
     if not capture or capture.backend is compiling.backend or isinstance(capture.backend, compiling.Compiler):
         return ""
     own: FusedForward = capture.owner

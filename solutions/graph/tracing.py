@@ -23,7 +23,7 @@ from solutions.graph.canonical import (
 from solutions.graph.capture import captured, interpolation, joint, meetings, strided
 from solutions.graph.choice import saving
 from solutions.graph.nodes.editing import aten
-from solutions.runtime import torch_private
+from solutions.runtime import dynamo_private, inductor_private, torch_private
 
 
 class Untraceable(Exception):
@@ -61,12 +61,12 @@ class Traced:
         self._module, self._kind, self._replays, self._partitions = module, kind, replays, False
         table = decompositions.table()
         if compiles and captured.has_gradients(module.graph) and captured.symbol_places(module.graph):
-            table = table | torch_private.max_pools_that_save_bytes()
+            table = table | inductor_private.max_pools_that_save_bytes()
         try:
             with interpolation.kept_whole(module):
                 self.run = torch_private.traced_to_aten(module, examples, self._take, self._partition, table)
         except Exception as error:
-            if self._partitions or torch_private.restarts_dynamo(error):
+            if self._partitions or dynamo_private.restarts_dynamo(error):
                 raise
             raise Untraceable(f"{type(error).__name__}: {error}".splitlines()[0]) from error
         if not self.backward:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from solutions.replay import native
-from solutions.runtime import torch_private
+from solutions.runtime import inductor_private
 
 WARP = 32
 POINTER = "O"
@@ -36,7 +36,7 @@ def _word(letter: str, value: Any) -> int:
 
 def step(run: Any, arguments: Sequence[Any]) -> tuple[Any, list[torch.Tensor]] | None:
     """Takes what has just run a kernel. Returns the step and its tensors, or None if the launch needs Python."""
-    launch = torch_private.triton_launch(run, arguments)
+    launch = inductor_private.triton_launch(run, arguments)
     if not launch or not set(launch.types) <= {*FORMATS, POINTER}:
         return None
     places = [place for place, value in enumerate(launch.values) if isinstance(value, torch.Tensor)]

@@ -1,12 +1,14 @@
-"""Every private name of torch that the library uses. A test looks each one up, and names any that torch has dropped."""
+"""The private names of torch that the library uses, apart from those in dynamo_private.py and inductor_private.py.
+
+A test looks each one up, and names any that torch has dropped.
+"""
 
 import contextlib
 import functools
 import math
-import types
 from collections.abc import Callable, Iterator
 from operator import floordiv, or_, truediv
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx import Proxy
@@ -160,27 +162,6 @@ def is_transformed() -> bool:
     return in_functorch() or in_forward_mode() or torch.jit.is_tracing()
 
 
-def is_plain_fake(tensor: Any) -> bool:
-    """Says whether Dynamo's example stands for a dense tensor of no subclass, whose sizes depend on no value."""
-    plain = type(tensor) is FakeTensor and tensor.layout == torch.strided
-    return plain and all(isinstance(size, int) or size.node.hint is not None for size in tensor.shape)
-
-
-def was_written(fake: torch.Tensor) -> bool:
-    """Says whether the graph that Dynamo has traced changes this example."""
-    return fake._version > 0
-
-
-def is_state(placeholder: Any) -> bool:
-    """Says whether an input of Dynamo's graph is a module's parameter or buffer."""
-    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
-
-
-def real_inputs(graph: Any) -> list[Any]:
-    """Lists the values of the inputs of Dynamo's graph. For the parts that DDP cuts, a backend is given fake ones."""
-    return [getattr(node.meta.get("grapharg"), "example", None) for node in graph.find_nodes(op="placeholder")]
-
-
 def is_erased(node: Any) -> bool:
     return node._erased
 
@@ -200,73 +181,6 @@ def defaults_of(operator: Any) -> dict[str, Any]:
 
 def decompositions(operators: list[Any]) -> dict[Any, Any]:
     return torch._decomp.get_decompositions(operators)
-
-
-def tracing_lock() -> Any:
-    """Returns the lock that Dynamo holds as it traces. torch's tracers keep their state in globals."""
-    from torch._dynamo.convert_frame import compile_lock
-
-    return compile_lock
-
-
-class Frame(NamedTuple):
-    """The function that Dynamo is compiling, without those that it has inlined."""
-
-    backend: Any
-    place: tuple[Any, int]  # Names its code and its `self`.
-    graph: Any  # Names this compilation of it, which may take several traces.
-    call: int  # Counts the calls of all compiled functions.
-    may_break: bool
-
-
-def _backend_of(graph: Any) -> Any:
-    return getattr(graph.compiler_fn, "_torchdynamo_orig_backend", graph.compiler_fn)
-
-
-def current_frame() -> Frame:
-    from torch._dynamo.mutation_guard import GenerationTracker
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    root, graph = InstructionTranslator.current_tx(), torch._guards.CompileContext.current_compile_id()
-    backend, place = _backend_of(root.output), (graph and graph.frame_id, id(root.f_locals.get("self")))
-    may_break = root.output.is_root_tracer() and not (root.one_graph or root.output.current_tx.error_on_graph_break)
-    return Frame(getattr(backend, "compiler_fn", backend), place, graph, GenerationTracker.generation, may_break)
-
-
-def break_graph(why: str) -> None:
-    torch._dynamo.exc.unimplemented(gb_type=why, context="", explanation=why, hints=[])
-
-
-def steer_dynamo(kind: type, on_call: Callable[[Any, int], None], memory: Callable[[], str]) -> None:
-    """Changes, for good, how Dynamo traces for the backends of this `kind`.
-
-    `on_call` gets each module that is called, and the count of its earlier calls in the trace. `memory` names the
-    record in which Dynamo looks up the sizes that an input has had.
-    """
-    from torch._dynamo.symbolic_convert import compare_op_handlers
-    from torch._dynamo.variables import ConstantVariable, builder, nn_module
-
-    def only_ours(usual: Any, own: Any) -> Any:
-        return lambda *a, **k: own(usual, *a, **k) if isinstance(current_frame().backend, kind) else usual(*a, **k)
-
-    def call(usual: Any, key: str, source: Any, tracer: Any, module: Any) -> Any:
-        on_call(module, earlier := tracer.num_calls.get(key, 0))
-        tracer.num_calls[key] = earlier + 1
-        return usual(key, source, tracer, module)
-
-    def remember(usual: Any, tracer: Any, name: str, *entry: Any, **keywords: Any) -> Any:
-        return usual(tracer, memory() + name, *entry, **keywords)
-
-    def equals(usual: Any, tracer: Any, pair: Any, keywords: Any) -> Any:
-        """torch 2.11 breaks the graph where a tensor is compared with a string, which may mark an empty cache."""
-        tensors = [each for each in pair if each.is_tensor() and each.python_type() is torch.Tensor]
-        texts = [each for each in pair if each.is_python_constant() and each.python_type() is str] if tensors else ()
-        return ConstantVariable.create(False) if texts else usual(tracer, pair, keywords)
-
-    nn_module.record_nn_module_stack = only_ours(nn_module.record_nn_module_stack, call)
-    builder.process_automatic_dynamic = only_ours(builder.process_automatic_dynamic, remember)
-    if torch.__version__ < "2.13":
-        compare_op_handlers["=="] = only_ours(compare_op_handlers["=="], equals)
 
 
 def traced_to_aten(module: Any, examples: Any, take: Any, partition: Any, table: dict[Any, Any]) -> Any:
@@ -304,141 +218,8 @@ def partitioned(joint: Any, inputs: Any, **facts: Any) -> tuple[Any, Any]:
     return min_cut_rematerialization_partition(joint, inputs, **facts)
 
 
-def max_pools_that_save_bytes() -> dict[Any, Any]:
-    """Returns Inductor's decompositions, by which a max pool saves one byte for each window and not eight."""
-    import torch._inductor.lowering  # They use it, and do not import it.
-    from torch._inductor.decomposition import decompositions
-
-    pools = torch.ops.aten.max_pool2d_with_indices.default, torch.ops.aten.max_pool3d_with_indices.default
-    return {each: decompositions[each] for each in pools}
-
-
-def stride_order_operator() -> Any:
-    """Returns the operator that has Inductor lay a tensor out in the order of some strides."""
-    from torch._inductor.inductor_prims import force_stride_order
-
-    return force_stride_order
-
-
 def is_higher_order(target: Any) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
-
-
-def is_cut_by_ddp() -> bool:
-    return torch._guards.TracingContext.get().ddp_optimizer_ctx is not None
-
-
-@contextlib.contextmanager
-def unseen_by_ddp() -> Iterator[None]:
-    """DDP cuts a graph into parts. If it sees one traced, it gives that a first call that returns fake tensors."""
-    context, counts = torch._guards.TracingContext.get(), torch._dynamo.utils.counters["aot_autograd"]
-    before, context.fakify_first_call = (context.fakify_first_call, counts["total"]), False
-    try:
-        yield
-    finally:
-        context.fakify_first_call, counts["total"] = before
-
-
-def restarts_dynamo(error: Exception) -> bool:
-    """Says whether a tracer has raised this to have Dynamo trace again, as with a float that must be fixed."""
-    return isinstance(error, torch._dynamo.exc.RestartAnalysis)
-
-
-def inductor_options(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
-    """Checks these arguments of `torch.compile` as it does, and returns the settings that they stand for."""
-    return torch._TorchCompileInductorWrapper(mode, options, None).config if mode or options else {}
-
-
-def _inductor_settings(inlined_reads: int) -> dict[str, Any]:
-    """Inductor stores a value with several users if it reads more tensors than some number, which this can raise.
-
-    It pads no strides here. In torch 2.11 it can take a view of a padded buffer, and then lay that out in another way.
-    """
-    from torch._inductor import config
-
-    reads = max(inlined_reads, config.realize_reads_threshold)
-    return {"realize_reads_threshold": reads, "comprehensive_padding": False}
-
-
-def _naming_operators_briefly() -> Any:
-    """torch 2.11 prints all that leads to an operator which it first meets. That doubles with each residual block."""
-    from unittest.mock import patch
-
-    from torch._inductor.exc import OperatorIssue
-
-    return patch.object(OperatorIssue, "operator_str", staticmethod(lambda target, *_: f"  target: {target}"))
-
-
-def compile_with_inductor(module: Any, examples: list[Any], inlined_reads: int = 0, **options: Any) -> Any:
-    from torch._inductor import compile
-
-    with _naming_operators_briefly():
-        return compile(module, examples, _inductor_settings(inlined_reads) | options)
-
-
-def inductor_error() -> type[Exception]:
-    from torch._inductor.exc import InductorError
-
-    return InductorError
-
-
-def wrapping_generated_code(wrap: Callable[[Any], Any]) -> Any:
-    """Inside it, each function that Inductor generates or finds in its cache goes through `wrap`."""
-    from unittest.mock import patch
-
-    from torch._inductor.output_code import CompiledFxGraph
-
-    def post_compile(graph: Any, *arguments: Any, **keywords: Any) -> Any:
-        graph.current_callable = wrap(graph.current_callable)
-        return usual(graph, *arguments, **keywords)
-
-    usual = CompiledFxGraph.post_compile
-    return patch.object(CompiledFxGraph, "post_compile", post_compile)
-
-
-class TritonLaunch(NamedTuple):
-    name: str
-    function: int  # The driver's handle.
-    grid: list[int]
-    warps: int
-    shared_bytes: int
-    types: str  # A letter for each parameter.
-    values: list[Any]
-
-
-def triton_launch(run: Any, arguments: Any) -> TritonLaunch | None:
-    """Takes the `run` of a kernel that Inductor has tuned. Returns None unless Inductor launches it without Triton."""
-    launcher, *others = getattr(getattr(run, "__self__", None), "launchers", [None])
-    if others or not getattr(launcher, "_is_static", False):
-        return None
-    kernel, given = launcher.__globals__["runner"].__self__, list[Any]()
-    names = launcher.__globals__ | {"runner": lambda *values: given.extend(values)}
-    types.FunctionType(launcher.__code__, names)(*arguments, stream=0)
-    scratches = kernel.has_global_scratch + kernel.has_profile_scratch  # Triton adds a pointer for each, though unused.
-    letters, values = kernel.arg_tys + "O" * scratches, given[4:] + [None] * scratches
-    if not kernel.function or len(letters) != len(values):
-        return None
-    return TritonLaunch(kernel.name, kernel.function, given[:3], kernel.num_warps, kernel.shared, letters, values)
-
-
-def package_with_inductor(program: Any, path: str, inlined_reads: int, **options: Any) -> None:
-    """Has AOTInductor write a package, in which one library holds the weights and all of Inductor's kernels."""
-    from torch._inductor import aoti_compile_and_package
-
-    whole = {"aot_inductor.embed_kernel_binary": True, "aot_inductor.package_constants_in_so": True}
-    settings = _inductor_settings(inlined_reads) | whole | options
-    with _naming_operators_briefly():
-        aoti_compile_and_package(program, package_path=path, inductor_configs=settings)
-
-
-def packaged_runner(library: str, device: torch.device) -> Any:
-    """Loads AOTInductor's library. It serves one thread at a time, and then records no events that a capture forbids.
-
-    The public loader needs a disk to write to, and asks a compiler what the CPU can do.
-    """
-    if device.type == "cpu":
-        return torch._C._aoti.AOTIModelContainerRunnerCpu(library, 1)
-    return getattr(torch._C._aoti, "AOTIModelContainerRunnerCuda")(library, 1, str(device), "", True)  # noqa: B009
 
 
 def composite_decompositions() -> dict[Any, Any]:
@@ -446,97 +227,3 @@ def composite_decompositions() -> dict[Any, Any]:
     from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
 
     return {each: _get_decomp_for_cia(each) for each in _collect_all_valid_cia_ops()}
-
-
-def taking_a_list(module: Any) -> Any:
-    """Has Inductor compile a function that empties a list of its inputs, so that each is freed after its last use."""
-    return torch._dynamo.utils.GmWrapper(module, lambda inputs: inputs)
-
-
-def floats_left_open() -> Any:
-    """Is for tracing a graph a second time, which would fix each float that the first had turned into a tensor."""
-    from unittest.mock import patch
-
-    from torch._functorch._aot_autograd.graph_compile import _apply_tensorify_python_scalars as step
-
-    return patch(f"{step.__module__}.{step.__name__}", lambda module: None)
-
-
-def uncapturable_node(module: Any) -> Any:
-    """Returns a node that a CUDA graph cannot hold, such as one that waits for the GPU, or else None."""
-    from torch._inductor.utils import get_first_incompatible_cudagraph_node
-
-    return get_first_incompatible_cudagraph_node(module)
-
-
-def cuda_graphs(graph: Any, fixed: list[int], written: list[int], device: int) -> Any:
-    """Returns a decorator for a function of a list of this graph's inputs. The `fixed` ones are not copied."""
-    from torch._inductor.cudagraph_trees import cudagraphify_impl
-    from torch._inductor.cudagraph_utils import get_placeholder_info
-
-    examples = [node.meta["val"] for node in graph.find_nodes(op="placeholder")]
-    examples = [0 if isinstance(each, torch.SymInt) else each for each in examples]
-    facts = {"placeholders": tuple(get_placeholder_info(graph)), "mutated_input_idxs": tuple(written)}
-    facts |= {"stack_traces": [None] * len(graph.output_node().args[0]), "device_index": device}  # type: ignore[dict-item]
-
-    def decorate(function: Any) -> Any:
-        def consume(inputs: list[Any]) -> Any:
-            given = inputs.copy()
-            inputs.clear()
-            return list(function(given))
-
-        return cudagraphify_impl(consume, examples, fixed, is_backward=False, is_inference=True, **facts)
-
-    return decorate
-
-
-class Capture(NamedTuple):
-    """What Dynamo is doing as it traces a method."""
-
-    owner: Any  # The method's `self`.
-    backend: Any
-    options: dict[str, Any] | None  # Inductor's, if that is the backend.
-    may_leave: bool  # Whether the trace began with this method, and may end here.
-    graph: Any
-
-    def hand_to(self, backend: Any) -> None:
-        """Gives this one graph to another backend."""
-        self.graph.compiler_fn = backend
-
-
-def current_capture() -> Capture | None:
-    """It serves a function that is marked by `run_while_tracing`. An export has no backend."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    root = InstructionTranslator.current_tx()
-    if root.export or is_exporting():
-        return None
-    graph: Any = root.output
-    wrapper = _backend_of(graph)
-    options = wrapper.config if isinstance(wrapper, torch._TorchCompileInductorWrapper) else None
-    may_leave = graph.current_tx is root and not (root.one_graph or root.error_on_graph_break)
-    owner = graph.current_tx.symbolic_locals["self"].realize().value
-    return Capture(owner, getattr(wrapper, "compiler_fn", wrapper), options, may_leave, graph)
-
-
-def run_while_tracing(function: Any) -> Any:
-    """Does what `torch.compiler.assume_constant_result` does, without importing Dynamo."""
-    function._dynamo_marked_constant = True
-    return function
-
-
-def watching_hooks(compiled: Any) -> Any:
-    """By default Dynamo misses a hook that is added later, and gives a function up after eight graphs."""
-    settings = {"skip_nnmodule_hook_guards": False, "recompile_limit": torch._dynamo.config.accumulated_recompile_limit}
-    # Another thread may be tracing, as with `nn.DataParallel`. Dynamo would take that for a trace of this call.
-    settings["error_on_nested_fx_trace"] = False
-    change = torch._dynamo.config._make_closure_patcher(**settings)  # type: ignore[attr-defined]
-
-    def call(*arguments: Any) -> Any:
-        revert = change()  # `config.patch` would take the host as long as five launches.
-        try:
-            return compiled(*arguments)
-        finally:
-            revert()
-
-    return call

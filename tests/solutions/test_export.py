@@ -20,7 +20,7 @@ from solutions.graph.exporting.encoding import decoded, encoded
 from solutions.graph.exporting.inputs import Input, Open
 from solutions.ops import fused
 from solutions.replay import native
-from solutions.runtime import torch_private
+from solutions.runtime import inductor_private
 from tests.solutions.serving import serve
 from tests.solutions.test_chains import Block
 
@@ -157,7 +157,7 @@ def test_a_failed_export_says_why_and_leaves_an_older_file_whole(device, fusing,
 
     (path := tmp_path / "model.pt2").write_text("older")
     model, inputs = Net().eval().to(device, memory_format=torch.channels_last), given(device)
-    monkeypatch.setattr(torch_private, "package_with_inductor", fail)
+    monkeypatch.setattr(inductor_private, "package_with_inductor", fail)
     with pytest.raises(OSError, match="no room"):
         kernelgauge.export(model, inputs, path)
     with pytest.raises(ValueError, match="give its Dim a max"):

@@ -16,6 +16,7 @@ from solutions.graph.canonical import decompositions
 from solutions.graph.capture import meetings
 from solutions.graph.splice import grouping
 from solutions.ops import replaying
+from solutions.runtime import inductor_private
 from solutions.runtime.kernel import Kernel
 from tests.solutions.gradients import check_step, step
 from tests.solutions.small_models import FUSED, Net, assert_alike, compare, image
@@ -27,10 +28,10 @@ ROUTINE = {"layout_optimization", *grouping.AS_ORDERED}
 @pytest.fixture(autouse=True)
 def inductor(fusing, monkeypatch):
     """Lists the options of each graph that Inductor gets."""
-    found, compile_ = [], compiling.torch_private.compile_with_inductor
+    found, compile_ = [], inductor_private.compile_with_inductor
     monkeypatch.setattr(compiling, "COMPILED", ("cuda", "cpu"))
     monkeypatch.setattr(
-        compiling.torch_private,
+        inductor_private,
         "compile_with_inductor",
         lambda *given, **options: (
             found.append({k: options[k] for k in options.keys() - ROUTINE}) or compile_(*given, **options)

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from solutions.geometry import Refused
-from solutions.runtime import torch_private
+from solutions.runtime import dynamo_private, torch_private
 
 PLAIN = torch.Tensor, torch.nn.Parameter, torch_private.FakeTensor
 _PARAMETERS = {
@@ -58,7 +58,7 @@ def trains_misjudged_average(graph: fx.Graph) -> bool:
 
 def require_fusable(graph: fx.Graph) -> None:
     tensors = filter(torch.is_tensor, map(example_of, graph.nodes))
-    if not all(map(torch_private.is_plain_fake, tensors)) or any(map(_reads_a_value, graph.nodes)):
+    if not all(map(dynamo_private.is_plain_fake, tensors)) or any(map(_reads_a_value, graph.nodes)):
         raise Refused("it has sparse or wrapped tensors, as under vmap, or numbers that depend on values")
 
 
@@ -85,8 +85,8 @@ def drop_idle_dropouts(module: fx.GraphModule) -> None:
 def overlappable(graph: fx.Graph) -> tuple[list[int], list[int]]:
     """Returns the places of the inputs that the graph writes to and of the others, if a caller could overlap them."""
     inputs = enumerate(graph.find_nodes(op="placeholder"))
-    given = {i: example_of(n) for i, n in inputs if torch.is_tensor(example_of(n)) and not torch_private.is_state(n)}
-    written = [place for place, fake in given.items() if torch_private.was_written(fake) and len(given) > 1]
+    given = {i: example_of(n) for i, n in inputs if torch.is_tensor(example_of(n)) and not dynamo_private.is_state(n)}
+    written = [place for place, fake in given.items() if dynamo_private.was_written(fake) and len(given) > 1]
     return written, [place for place in given if place not in written]
 
 
@@ -102,4 +102,4 @@ def held_sizes(graph: fx.Graph) -> dict[int, torch.dtype]:
     """Finds the inputs whose values Dynamo knows, and so lets stand for a size. The tracer does not know them."""
     inputs = enumerate(map(example_of, graph.find_nodes(op="placeholder")))
     scalars = {i: each for i, each in inputs if torch.is_tensor(each) and not each.dim() and each.device.type == "cpu"}
-    return {i: t.dtype for i, t in scalars.items() if not (t.is_floating_point() or torch_private.was_written(t))}
+    return {i: t.dtype for i, t in scalars.items() if not (t.is_floating_point() or dynamo_private.was_written(t))}

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from solutions.runtime import torch_private
+from solutions.runtime import dynamo_private, torch_private
 
 MOST_UNROLLED = 200  # The convolutions that the repeated calls of one module may add to a graph.
 # One call of a model may compile a module's method for this many sizes, as a cache fills. Further ones are left open.
@@ -31,8 +31,8 @@ def _end_graph_at_repeats(module: nn.Module, earlier_calls: int) -> None:
     layers = (isinstance(each, torch_private.ConvNd) for each in module.modules())
     if earlier_calls and has_own_code(module) and earlier_calls * sum(layers) > MOST_UNROLLED:
         _APART[module] = True
-    if module in _APART and torch_private.current_frame().may_break:
-        torch_private.break_graph("A module that is called many times gets a graph of its own")
+    if module in _APART and dynamo_private.current_frame().may_break:
+        dynamo_private.break_graph("A module that is called many times gets a graph of its own")
 
 
 @functools.lru_cache(1)
@@ -43,11 +43,11 @@ def _graphs_of(call: int) -> dict[Any, dict[Any, int]]:
 
 def _memory() -> str:
     """A graph compares its sizes with those that the same module had, at the same stage of earlier calls."""
-    frame = torch_private.current_frame()
+    frame = dynamo_private.current_frame()
     stages = _graphs_of(frame.call)[frame.place]
     return f"{frame.place[1]} {min(stages.setdefault(frame.graph, len(stages)), MOST_STAGES - 1)} "
 
 
 @functools.cache
 def steer(backend: type) -> None:
-    torch_private.steer_dynamo(backend, _end_graph_at_repeats, _memory)
+    dynamo_private.steer_dynamo(backend, _end_graph_at_repeats, _memory)

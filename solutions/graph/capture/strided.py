@@ -15,7 +15,7 @@ from solutions.geometry import factors_in, filled
 from solutions.graph.nodes.editing import Editor, aten, kind_of, layout_of, value_of
 from solutions.graph.nodes.slices import STRIDED, is_exposed, owner_of
 from solutions.graph.nodes.values import fake_of
-from solutions.runtime import torch_private
+from solutions.runtime import inductor_private
 
 MISREAD = "PyTorch's compiler could lose the offset of its as_strided"
 
@@ -57,7 +57,7 @@ def _held(editor: Editor, node: fx.Node) -> fx.Node:
     """Inductor's own operator for this cannot order strides that are open."""
     strides = value_of(node).strides
     if not factors_in(strides):
-        return editor.call(torch_private.stride_order_operator(), node, list(strides))
+        return editor.call(inductor_private.stride_order_operator(), node, list(strides))
     order = sorted(range(len(strides)), key=lambda dim: -filled(strides[dim]))
     dense = editor.call(aten.clone.default, editor.permuted(node, order), memory_format=torch.contiguous_format)
     return editor.permuted(dense, [order.index(dim) for dim in range(len(order))])

@@ -18,7 +18,7 @@ from solutions.ops import fused
 from solutions.ops.library import raising_failures
 from solutions.ops.repertoire import Repertoire
 from solutions.replay import native
-from solutions.runtime import kernel, store, torch_private
+from solutions.runtime import inductor_private, kernel, store, torch_private
 
 # Inductor builds its host code for the CPU at hand. Each of these also runs the code of the ones that it lists.
 OLDER_CPUS = {"x86_64 AVX512": ("x86_64 AVX2", "x86_64 DEFAULT"), "x86_64 AVX2": ("x86_64 DEFAULT",)}
@@ -114,7 +114,7 @@ def load(path: str | os.PathLike[str], device: torch.device | str | None = None)
             with package.library(native.NAME) as library:
                 native.adopt(library)
         with package.compiled_model() as library, _on(device):
-            runner = torch_private.packaged_runner(str(library), device)
+            runner = inductor_private.packaged_runner(str(library), device)
     registered = [fused.BLOCKS.setdefault(name, block) for name, block in blocks.items()]
     fused.replay(registered if replays else ())
     return Exported(runner, manifest, device)

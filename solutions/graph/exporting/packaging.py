@@ -17,7 +17,7 @@ from solutions.graph.exporting.loading import target_of
 from solutions.graph.model import check_model
 from solutions.ops import replaying
 from solutions.replay import native
-from solutions.runtime import Plan, torch_private
+from solutions.runtime import Plan, inductor_private, torch_private
 from solutions.runtime.kernel import Kernel, build_all, digest_of, library_of
 
 
@@ -73,7 +73,7 @@ def export(model: nn.Module, example_inputs: Any, path: str | os.PathLike[str], 
         libraries |= {native.NAME: replays.__file__} if replays else {}
         draft = Path(scratch, "model.pt2")
         with torch_private.without_autocast():
-            torch_private.package_with_inductor(
+            inductor_private.package_with_inductor(
                 traced, str(draft), building.inlined_reads(found.plans), **found.options
             )
         archive.add(draft, manifest | {"replays": bool(replays)}, libraries)

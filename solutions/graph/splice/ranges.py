@@ -13,7 +13,7 @@ from solutions.geometry.sizes import Factor
 from solutions.graph.nodes.values import factors_of
 from solutions.ops.repertoire import Repertoire, Sizes
 from solutions.ops.stand_ins import build_available
-from solutions.runtime import Plan, torch_private
+from solutions.runtime import Plan, dynamo_private, torch_private
 
 REACH = 2
 SAMPLES = 256  # Of the sizes in a range. They meet each alignment that a kernel is built for.
@@ -114,6 +114,6 @@ class Range:
         if (found := self._known.get(key)) is None:
             if len(self._known) >= MOST_REMEMBERED:
                 self._known.clear()
-            with torch_private.tracing_lock():
+            with dynamo_private.tracing_lock():
                 found = self._known[key] = self._prepare(dict(zip(self.places, key, strict=True)))
         return found

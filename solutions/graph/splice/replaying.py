@@ -8,7 +8,7 @@ from torch import fx
 from solutions.geometry import Refused
 from solutions.graph.nodes.editing import aten
 from solutions.graph.splice.hoisting import Boxed
-from solutions.runtime import torch_private
+from solutions.runtime import inductor_private, torch_private
 
 
 def replayer(module: fx.GraphModule, state: Collection[int], device: torch.device) -> Callable[[Boxed], Boxed]:
@@ -21,6 +21,6 @@ def replayer(module: fx.GraphModule, state: Collection[int], device: torch.devic
     places = [place for place, node in enumerate(inputs) if node in written]
     if not set(places) <= set(state):
         raise Refused("it writes to an input")
-    if node := torch_private.uncapturable_node(module):
+    if node := inductor_private.uncapturable_node(module):
         raise Refused(f"{node.target} cannot be captured")
-    return torch_private.cuda_graphs(module.graph, sorted(state), places, device.index)
+    return inductor_private.cuda_graphs(module.graph, sorted(state), places, device.index)
