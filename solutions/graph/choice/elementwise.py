@@ -19,12 +19,9 @@ def _writes_part(candidate: Candidate) -> bool:
     return any(stored.part for stored in candidate.region.results)
 
 
-def _turns_a_slice(candidate: Candidate) -> bool:
-    """PyTorch's compiler took three times as long to copy a video's last frames into channels first."""
-    copies = filled(candidate.block).fusion().turns and all(
-        kind_of(node) is aten.clone for node in candidate.region.held
-    )
-    return copies and kind_of(candidate.region.root) is aten.slice
+def _copies_a_slice(candidate: Candidate) -> bool:
+    region = candidate.region
+    return kind_of(region.root) is aten.slice and all(kind_of(node) is aten.clone for node in region.held)
 
 
 def choose(candidate: Candidate, device: torch.device) -> planner.Choice:
@@ -35,12 +32,14 @@ def choose(candidate: Candidate, device: torch.device) -> planner.Choice:
     """
     block, chain = filled(candidate.block), candidate.block.first
     by_channel = any(each.layout.size[1] > each.layout.size[2] == 1 for each in chain.operands)
-    holds_more = (chain.totals or by_channel) and not block.fusion().strays
-    if not (holds_more or _writes_part(candidate) or _turns_a_slice(candidate)):
+    layer = block.layer(device)
+    holds_more = (chain.totals or by_channel) and not layer.fusion.strays
+    # PyTorch's compiler takes three times as long to turn a slice over as ours takes to turn a part.
+    if not (holds_more or _writes_part(candidate) or (layer.fusion.turns and _copies_a_slice(candidate))):
         raise Refused("it is as quick in PyTorch's compiler")
     if not (block.target.channels_last or isinstance(as_rows(candidate.block.target).size[2], int)):
         raise Refused("its rows may not be whole vectors")
-    choice = next(planner.choices(block.layer(device), block.families), None)
+    choice = next(planner.choices(layer, block.families), None)
     if not choice or choice.offer.useful_share < LEAST_SHARE:  # type: ignore[attr-defined]
         raise Refused("its tensors lie in different ways, or in short rows")
     return choice
@@ -56,6 +55,7 @@ def choose_resampling(candidates: Iterable[Candidate], device: torch.device) -> 
         gains = block.first.totals or _writes_part(each)
         if not (block.target.channels_last or gains or block.arguments.kind.endswith((GRADIENT, PHASES))):
             raise Refused("it is as quick in PyTorch's compiler")
-        if not block.fusion().strays and (choice := next(planner.choices(block.layer(device), block.families), None)):
+        layer = block.layer(device)
+        if not layer.fusion.strays and (choice := next(planner.choices(layer, block.families), None)):
             return each, choice
     raise Refused("it is too large")
