@@ -41,7 +41,7 @@ class Graph:
         self.module, self.compiler, self.report = module, compiler, compiler.report
         _ = module.code  # Dynamo writes it only when it is asked for, which it could not do as it traced a call.
         self.written, self.others = captured.overlappable(module.graph)
-        self.tf32, self.place = torch_private.tf32_allowed(), dynamo_private.current_frame().place
+        self.tf32, self.place = torch_private.tf32_allowed(), frames.place()
         self.range: Range | None = None
         self.pending: list[Callable[[], None]] = []  # What the first call waits for.
         self._fixed: dict[bool, Run] = {}

@@ -40,25 +40,35 @@ def tracing_lock() -> Any:
 class Frame(NamedTuple):
     """The function that Dynamo is compiling, without those that it has inlined."""
 
-    backend: Any
-    place: tuple[Any, int]  # Names its code and its `self`.
+    code: Any  # Names its code.
+    owner: Any  # Its `self`, if it has one.
     graph: Any  # Names this compilation of it, which may take several traces.
     call: int  # Counts the calls of all compiled functions.
     may_break: bool
 
 
-def _backend_of(graph: Any) -> Any:
+def _root() -> Any:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx()
+
+
+def _wrapper_of(graph: Any) -> Any:
     return getattr(graph.compiler_fn, "_torchdynamo_orig_backend", graph.compiler_fn)
 
 
-def current_frame() -> Frame:
-    from torch._dynamo.mutation_guard import GenerationTracker
-    from torch._dynamo.symbolic_convert import InstructionTranslator
+def _backend_of(graph: Any) -> Any:
+    return getattr(wrapper := _wrapper_of(graph), "compiler_fn", wrapper)
 
-    root, graph = InstructionTranslator.current_tx(), torch._guards.CompileContext.current_compile_id()
-    backend, place = _backend_of(root.output), (graph and graph.frame_id, id(root.f_locals.get("self")))
-    may_break = root.output.is_root_tracer() and not (root.one_graph or root.output.current_tx.error_on_graph_break)
-    return Frame(getattr(backend, "compiler_fn", backend), place, graph, GenerationTracker.generation, may_break)
+
+def _may_break(root: Any) -> bool:
+    return root.output.is_root_tracer() and not (root.one_graph or root.output.current_tx.error_on_graph_break)
+
+
+def current_frame() -> Frame:
+    root, graph = _root(), torch._guards.CompileContext.current_compile_id()
+    calls = torch._dynamo.mutation_guard.GenerationTracker.generation
+    return Frame(graph and graph.frame_id, root.f_locals.get("self"), graph, calls, _may_break(root))
 
 
 def break_graph(why: str) -> None:
@@ -75,7 +85,7 @@ def steer_dynamo(kind: type, on_call: Callable[[Any, int], None], memory: Callab
     from torch._dynamo.variables import ConstantVariable, builder, nn_module
 
     def only_ours(usual: Any, own: Any) -> Any:
-        return lambda *a, **k: own(usual, *a, **k) if isinstance(current_frame().backend, kind) else usual(*a, **k)
+        return lambda *a, **k: own(usual, *a, **k) if isinstance(_backend_of(_root().output), kind) else usual(*a, **k)
 
     def call(usual: Any, key: str, source: Any, tracer: Any, module: Any) -> Any:
         on_call(module, earlier := tracer.num_calls.get(key, 0))
@@ -133,17 +143,14 @@ class Capture(NamedTuple):
 
 def current_capture() -> Capture | None:
     """It serves a function that is marked by `run_while_tracing`. An export has no backend."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    root = InstructionTranslator.current_tx()
+    root = _root()
     if root.export or is_exporting():
         return None
     graph: Any = root.output
-    wrapper = _backend_of(graph)
+    wrapper = _wrapper_of(graph)
     options = wrapper.config if isinstance(wrapper, torch._TorchCompileInductorWrapper) else None
-    may_leave = graph.current_tx is root and not (root.one_graph or root.error_on_graph_break)
     owner = graph.current_tx.symbolic_locals["self"].realize().value
-    return Capture(owner, getattr(wrapper, "compiler_fn", wrapper), options, may_leave, graph)
+    return Capture(owner, _backend_of(graph), options, graph.current_tx is root and _may_break(root), graph)
 
 
 def run_while_tracing(function: Any) -> Any:

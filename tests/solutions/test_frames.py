@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import solutions
 from solutions.graph import compiling
 from solutions.graph.capture import captured, frames
-from tests.solutions.small_models import FUSED, assert_alike
+from tests.solutions.small_models import FUSED, Net, assert_alike
 
 
 @pytest.fixture
@@ -143,3 +143,23 @@ def test_one_block_on_ever_new_sizes_opens_them(device, graphs):
     x = torch.randn(1, 8, 128, 128, device=device)
     assert_alike(model(x), plain(x))
     assert [bool(each.open) for each in graphs] == [False] * frames.MOST_STAGES + [True]
+
+
+class Posterior:
+    def __init__(self, conv):
+        self.conv = conv
+
+    def sample(self, x):
+        torch._dynamo.graph_break()
+        return self.conv(x).relu()
+
+
+def test_an_object_that_each_call_makes_anew_opens_its_sizes_too(device, graphs):
+    made = []  # No two of them then share an address.
+    plain = Net(lambda net, x, posterior: posterior.sample(x)).to(device)
+    model = solutions.fuse(copy.deepcopy(plain))
+    for width in range(6, 11):
+        x = torch.randn(2, 8, 4, width, device=device)
+        made.append(Posterior(model.conv))
+        assert_alike(model(x, made[-1]), plain.block(x))
+    assert [bool(each.open) for each in graphs] == [False, True]

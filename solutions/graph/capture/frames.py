@@ -35,6 +35,16 @@ def _end_graph_at_repeats(module: nn.Module, earlier_calls: int) -> None:
         dynamo_private.break_graph("A module that is called many times gets a graph of its own")
 
 
+def place() -> tuple[Any, int | None]:
+    """Names the code that Dynamo is compiling, and its `self` if that is a module with parameters.
+
+    Any other `self` may be made anew for each call, as a VAE's distribution or a replica of `nn.DataParallel` is.
+    """
+    frame = dynamo_private.current_frame()
+    is_module = isinstance(frame.owner, nn.Module) and hasattr(frame.owner, "_modules")  # It may be under construction.
+    return frame.code, id(frame.owner) if is_module and next(frame.owner.parameters(), None) is not None else None
+
+
 @functools.lru_cache(1)
 def _graphs_of(call: int) -> dict[Any, dict[Any, int]]:
     """Numbers the graphs that each place has compiled during this call."""
@@ -43,9 +53,9 @@ def _graphs_of(call: int) -> dict[Any, dict[Any, int]]:
 
 def _memory() -> str:
     """A graph compares its sizes with those that the same module had, at the same stage of earlier calls."""
-    frame = dynamo_private.current_frame()
-    stages = _graphs_of(frame.call)[frame.place]
-    return f"{frame.place[1]} {min(stages.setdefault(frame.graph, len(stages)), MOST_STAGES - 1)} "
+    frame, (code, owner) = dynamo_private.current_frame(), place()
+    stages = _graphs_of(frame.call)[code, owner]
+    return f"{owner} {min(stages.setdefault(frame.graph, len(stages)), MOST_STAGES - 1)} "
 
 
 @functools.cache
