@@ -2,6 +2,7 @@
 #pragma once
 
 #include "epilogue/tile.cuh"
+#include "kernels/primitives/copy.cuh"
 
 enum Pitch { kNone, kUnit, kAny };
 
@@ -33,6 +34,11 @@ __device__ __forceinline__ Packed<Element, kCount> load_unchanging(const Element
 #endif
 }
 
+template <class Part>
+constexpr bool kIsStash = false;
+template <int kTiles, bool kFills>
+constexpr bool kIsStash<Stash<kTiles, kFills>> = true;
+
 // Behind a branch, the compiler would put off the loads and the arithmetic that lead to the store.
 template <class Element, int kCount>
 __device__ __forceinline__ void store_if(bool wanted, const Packed<Element, kCount>& vector, Element* to) {
@@ -53,7 +59,7 @@ __device__ __forceinline__ void store_if(bool wanted, const Packed<Element, kCou
 
 // With kVectors the tensor is aligned, and has a vector of up to 16 bytes wherever the target has one, along each axis
 // that it varies along. kQueued numbers the operands that lie just as the target does. Where a tile has kQueues, each
-// of its cells has a place in shared memory for a vector of those.
+// of its cells has a place in shared memory for a vector of those. In a prologue it numbers all operands, for a Stash.
 template <class Element, Pitch kSample, Pitch kChannel, Pitch kPosition, bool kVectors, int kQueued = -1>
 struct Access {
   static __device__ constexpr int vector(Pitch pitch, int count) {
@@ -79,6 +85,15 @@ struct Access {
       const uint4 vector = *t.part->queued(i, kQueued);
       const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
       return element_of<Element>(words, j);
+    } else if constexpr (kIsStash<decltype(t.part)> && kChannel == kUnit && kChannels * sizeof(Element) == 16) {
+      uint4* const place = t.part.at(kQueued, j / kChannels);
+      if constexpr (decltype(t.part)::kFills) {
+        if (own == 0) copy_async(place, reinterpret_cast<const uint4*>(first));
+        return 0;
+      }
+      const uint4 vector = *place;
+      const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
+      return element_of<Element>(words, own);
     } else if constexpr (sizeof(Element) > 1) {
       return element_of<Element>(load_unchanging<Element, kCells * kChannels>(first).word, own);
     } else if constexpr (kCells * kChannels > 1) {

@@ -31,8 +31,10 @@ struct Definition {
     return value * (Defined::kFolded && isinf(value) && __float_as_uint(weight) & 1 ? 0 : weight);
   }
 
-  // It stops at the first NaN, so an input that is full of them takes little time.
-  __device__ __forceinline__ float sum(float total, const Cell::Place& at, int channel) const {
+  // It stops at the first NaN, so an input that is full of them takes little time. `entered(value, channel)` is
+  // what the prologue makes of a value of the source.
+  template <class Entered>
+  __device__ __forceinline__ float sum(float total, const Cell::Place& at, int channel, Entered entered) const {
     using Own = Defined;
     const int group = channel / Own::kTargets,
               first = group / Own::kMerge * Own::kPitch + group % Own::kMerge * Own::kSources;
@@ -52,7 +54,7 @@ struct Definition {
 #pragma unroll
         for (int i = 0; i < kBatch; ++i)
           if (const int c = batch + i; c < Own::kSources)
-            total += product(widen(values[c * in.stride.c]), widen(taps[c * Own::weight_stride(kScatters ? 0 : 1)]));
+            total += product(entered(widen(values[c * in.stride.c]), group * Own::kSources + c), widen(taps[c * Own::weight_stride(kScatters ? 0 : 1)]));
         if (isnan(total)) return total;
       }
     }

@@ -38,11 +38,11 @@ def _kind(name: str) -> str:
 class _Writer:
     """The chain's tensors start at index `first`: its operands, its outputs, and its totals."""
 
-    def __init__(self, chain: Chain, first: int = 0, target: Strided | None = None) -> None:
+    def __init__(self, chain: Chain, first: int = 0, target: Strided | None = None, enters: bool = False) -> None:
         self.chain, self.steps, self.first, self.target = chain, chain.steps, first, target
         self.by_cell, self.by_channel = zip(*chain.variation(), strict=True)
         self.readers = Counter([*(index for step in chain.steps for index in step.inputs), *chain.results])
-        self.queued = chain.operands_like(target)
+        self.queued = list(range(len(chain.operands))) if enters else chain.operands_like(target)
         self.stages: list[int] = []
         for step in chain.steps:
             self.stages.append(max((self.stages[i] for i in step.inputs), default=0) + (step.operation in ACROSS))
@@ -176,7 +176,8 @@ def tensors_of(chain: Chain) -> int:
 def source_of(prologue: Chain, first: Chain, pool: str, second: Chain, target: Strided | None) -> str:
     """`pool` names the kind of the pool between the two chains, if there is one. The last of them ends in `target`."""
     starts = list(itertools.accumulate(map(tensors_of, (prologue, first, second))))
-    writers = _Writer(prologue), _Writer(first, starts[0], None if pool else target), _Writer(second, starts[1], target)
+    after = _Writer(first, starts[0], None if pool else target), _Writer(second, starts[1], target)
+    writers = _Writer(prologue, enters=True), *after
     entering, summed, pooled = ("\n".join(filter(None, writer.lines())) for writer in writers)
     ahead = "\n".join(writers[1 + (pool == LAYER)].prefetches())
     last = second if pool else first

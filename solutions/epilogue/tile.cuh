@@ -32,6 +32,16 @@ struct Part {
   int n, index, of_channels = 0;
 };
 
+// A prologue's operands close at hand, as [operand][vector of a tile's channels][tile]. `own` is this tile's first.
+// With kCopies, the chain only starts their copies.
+template <int kTiles, bool kCopies>
+struct Stash {
+  static constexpr bool kFills = kCopies;
+  uint4* own;
+
+  __device__ uint4* at(int operand, int vector) const { return own + (operand * (sizeof(T) == 2 ? 2 : 1) + vector) * kTiles; }
+};
+
 // The threads that have the same cells in other channels. reductions.cuh defines these two.
 struct FourLanes;
 struct OneLane;

@@ -83,7 +83,13 @@ struct Visitor {
   // Returns the sum as it is, or else by its definition.
   __device__ __forceinline__ float mended(float sum, const Cell& cell, Channel channel) const {
     const bool again = cell.real && channel.real && Definition::is_suspect(sum);
-    return again ? definition.sum(start(channel.index), cell.at, channel.index) : sum;
+    const auto entered = [&](float value, int source) KG_INLINE {
+      if constexpr (!Fused::kPrologue) return value;
+      float values[]{value};
+      enter<1, true>(values, {cell.n, 0, true}, source, 0, true);
+      return widen(narrow<T>(values[0]));
+    };
+    return again ? definition.sum(start(channel.index), cell.at, channel.index, entered) : sum;
   }
 
   // The sums wait in local memory meanwhile, so that this takes no registers from the kernel's own work. Stores of
@@ -117,14 +123,14 @@ struct Visitor {
 
   // Runs the prologue on a cell's values from channel `first` on, within a group of kChannels. With kWhole, all of them
   // lie in that group.
-  template <int kChannels, bool kWhole, int kCount>
-  __device__ __forceinline__ void enter(Sum<T> (&values)[kCount], Cell cell, int group, int first, bool exists) const {
+  template <int kChannels, bool kWhole, int kCount, class Held = Part>
+  __device__ __forceinline__ void enter(Sum<T> (&values)[kCount], Cell cell, int group, int first, bool exists, Held stash = {}) const {
     constexpr int kVector = std::gcd(kChannels, kCount);
     const auto channel = [&](int j) {
       return Channel::of(group * kChannels + first + j, exists && (kWhole || first + j - j % kVector < kChannels));
     };
     visit<TileShape<1, kCount, false, 1, kVector>, Moment::kEntering>([&](int) { return cell; }, channel,
-                                                                      [&](int, int j) -> Sum<T>& { return values[j]; });
+                                                                      [&](int, int j) -> Sum<T>& { return values[j]; }, stash);
   }
 
   // A value that is not `real`, or whose position lies in a tile's overhang, is passed over.

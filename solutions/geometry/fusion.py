@@ -12,6 +12,7 @@ class PrologueCost(NamedTuple):
     instructions: int  # For each value.
     operands: int  # Each varies by sample and channel at most.
     registers: int  # For each channel, to hold what it makes of them.
+    by_sample: bool = False  # Whether any of them varies by sample.
 
 
 class Summing(NamedTuple):

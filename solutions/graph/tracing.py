@@ -14,6 +14,7 @@ from solutions.graph.canonical import (
     instances,
     layouts,
     masks,
+    moments,
     padding,
     pieces,
     pool_gradients,
@@ -38,6 +39,7 @@ def arrange(graph: fx.Graph, free: Collection[fx.Node]) -> None:
         instances.keep_samples_apart(graph)
         masks.mask_by_inputs(graph)
         shuffles.fold_shuffles(graph)
+        moments.measure_parts(graph)
         stacks.add_stacks(graph)
         layouts.prefer_channels_last(graph, free)
         pieces.join_pieces(graph)

@@ -27,7 +27,8 @@ def _entry(prologue: Chain) -> PrologueCost:
     own = prologue.needing_value()
     steps = [prologue.steps[index] for index in own]
     held = {i for step in steps for i in step.inputs if i not in own and prologue.steps[i].operation != "constant"}
-    return PrologueCost(Chain(tuple(steps)).instructions, len(prologue.operands), len(held))
+    by_sample = any(each.layout.size[0] > 1 for each in prologue.operands)
+    return PrologueCost(Chain(tuple(steps)).instructions, len(prologue.operands), len(held), by_sample)
 
 
 class Pool(NamedTuple):

@@ -76,11 +76,12 @@ def force(monkeypatch, chosen):
 def fusing(monkeypatch):
     """Fuses CPU tensors too. Called with names, it gives each block a random offer of those families, or none."""
 
-    def force(*names, seed=0):
+    def force(*names, seed=0, where=lambda offer: True):
         @functools.cache
         def best_offer(layer, family):
             draw = random.Random(seed)
-            if offers := [offer for offer in family.offers(layer) if offer.is_usable] if family.name in names else []:
+            offers = family.offers(layer) if family.name in names else ()
+            if offers := [offer for offer in offers if offer.is_usable and where(offer)]:
                 return 0, draw.choice(list(draw.choice(offers).variants()))
             return usual(layer, family) if layer.pooling else None
 

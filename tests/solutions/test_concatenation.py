@@ -191,3 +191,20 @@ def test_inductor_keeps_the_one_buffer_and_tapes_fill_it(device, fusing, launche
 
 def _watched(run, runs):
     return lambda values: runs.append((run, list(values))) or run(values)
+
+
+def normed_u_net(first, down, norm, last, x):
+    skip = first(x) + 3
+    return last(F.silu(norm(torch.cat([down(skip).tanh(), skip], 1))))
+
+
+NORMS = functools.partial(nn.GroupNorm, 4), functools.partial(nn.GroupNorm, 1), nn.BatchNorm2d, nn.InstanceNorm2d
+
+
+@pytest.mark.parametrize("norm", NORMS, ids=("groups across parts", "one group", "batch", "instance"))
+def test_the_parts_take_the_moments_of_their_concatenation(device, fusing, as_if_large, norm):
+    model = Block(normed_u_net, conv(16), conv(16, 32), norm(48), conv(48))
+    trained = copy.deepcopy(model)
+    report = check(model, torch.randn(2, 16, 8, 8), device=device, dtype=torch.bfloat16, layout="last")
+    assert [("var_mean" in line) for line in report.splitlines() if "dense/" in line] == [True, True, False]
+    check_step(trained, torch.randn(2, 16, 8, 8), device, layout="last")

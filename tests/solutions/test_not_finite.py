@@ -8,6 +8,7 @@ from torch import nn
 
 import solutions
 from tests.solutions.oracle import arrange, assert_close
+from tests.solutions.test_chains import Block
 
 HALF, FULL = torch.bfloat16, torch.float32
 
@@ -89,3 +90,17 @@ def test_every_pass_keeps_them_in_their_places(name, seed, device, force, monkey
             assert_close(actual, want, tf32=tf32 and dtype == FULL)
         assert (result := expected[not spoils_x]).isinf().any() and result.isnan().any() and result.isfinite().any()
     assert chosen.families()[0] == family and where(chosen[0].offer)
+
+
+@pytest.mark.parametrize(
+    ("family", "where", "kind", "arguments", "shape", "layout"),
+    [CASES[name][:6] for name in ("merged staged", "padded taps", "merged phases")],
+)
+def test_a_sum_that_is_taken_again_has_its_prologue(device, fusing, family, where, kind, arguments, shape, layout):
+    fusing(family, where=where)
+    model = Block(lambda layer, x, gate: layer(x.relu() * gate), getattr(nn, kind)(*arguments)).half()
+    x, gate = sprinkled(torch.randn(shape)).half(), torch.rand(*shape[:2], *[1] * len(shape[2:])).half() + 2
+    expected = model.double()(x.double(), gate.double())
+    found = solutions.fuse(model.to(device, torch.float16))(arrange(x.to(device), layout), gate.to(device))
+    torch.testing.assert_close(found.cpu().double(), expected, rtol=0.01, atol=0.01, equal_nan=True)
+    assert "relu, mul, convolution" in solutions.report(model) and expected.isinf().any() and expected.isfinite().any()

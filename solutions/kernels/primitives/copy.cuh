@@ -39,6 +39,14 @@ __device__ __forceinline__ void stream_or_clear(void* shared, const void* global
                : "memory");
 }
 
+// Behind a branch, the compiler would put off the work that leads to the store.
+__device__ __forceinline__ void store_shared_if(bool wanted, uint4* to, const uint32_t (&words)[4]) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p st.shared.v4.b32 [%0], {%2,%3,%4,%5}; }" ::"r"(
+                   shared_address(to)),
+               "r"(int(wanted)), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 // Waits for this thread's copies.
 __device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
@@ -99,6 +107,10 @@ static void copy_word_or_clear(void* shared, const void* global, bool copy) { co
 
 static void stream_or_clear(void* shared, const void* global, bool copy, bool wanted) {
   if (wanted) copy_or_clear<16>(shared, global, copy);
+}
+
+static void store_shared_if(bool wanted, uint4* to, const uint32_t (&words)[4]) {
+  if (wanted) *to = make_uint4(words[0], words[1], words[2], words[3]);
 }
 
 static void end_copies() { ++twin::pending[kg_emu::running].batch; }

@@ -50,19 +50,22 @@ void allow_shared(int bytes) {
 }
 
 // Every kernel starts here. With kOverlap (sm_90 and later) it starts while the one before it runs, and must call
-// await_predecessor() before it reads anything which that one writes.
-template <auto kKernel, bool kOverlap = false, class... Arguments>
+// await_predecessor() before it reads anything which that one writes. kCluster adjacent blocks form a cluster.
+template <auto kKernel, bool kOverlap = false, int kCluster = 1, class... Arguments>
 void start(int blocks, int threads, int shared_bytes, cudaStream_t stream, const Arguments&... arguments) {
 #ifdef KG_DRY_RUN
   dry_run::note(kKernel, {blocks, threads, shared_bytes, kOverlap}, arguments...);
 #else
   allow_shared<kKernel>(shared_bytes);
 #ifndef KG_EMULATED
-  if constexpr (kOverlap) {
-    cudaLaunchAttribute attribute;
-    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attribute.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), size_t(shared_bytes), stream, &attribute, 1};
+  if constexpr (kOverlap || kCluster > 1) {
+    cudaLaunchAttribute attributes[2];
+    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[0].val.programmaticStreamSerializationAllowed = kOverlap;
+    attributes[1].id = cudaLaunchAttributeClusterDimension;
+    attributes[1].val.clusterDim = {kCluster, 1, 1};
+    const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), size_t(shared_bytes),
+                                    stream,       attributes,    kCluster > 1 ? 2 : 1};
     cudaLaunchKernelEx(&config, kKernel, arguments...);
     return;
   }

@@ -36,6 +36,11 @@ struct alignas(16) Barrier {
         "r"(shared_address(to)), "l"(from), "r"(16 * vectors)
         : "memory");
   }
+  // Arrives once the tensor maps' copies that name this barrier have brought so many vectors.
+  __device__ __forceinline__ void arrive_expecting(int vectors) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(16 * vectors)
+                 : "memory");
+  }
   // Traps after millions of tries, where a fault would otherwise hang the GPU.
   __device__ __forceinline__ void await(uint32_t parity) {
     // Before Hopper no instruction suspends a warp here, and one that only spun would take the others' turns.
@@ -109,6 +114,7 @@ struct alignas(16) Barrier {
     std::copy(from, from + vectors, to);
     arrive();
   }
+  void arrive_expecting(int) { arrive(); }
   void await(uint32_t phase) { kg_emu::watch(&parity, phase); }
 };
 

@@ -7,9 +7,15 @@
 
 #include "mma.cuh"
 
+// The vector at which a descriptor starts. In a cluster, the upper bits of an address name the block.
+template <bool kInCluster>
+__device__ __forceinline__ uint32_t first_vector(const uint4* start) {
+  return (kInCluster ? shared_address(start) % (1 << 18) : shared_address(start)) / 16;
+}
+
 // An operand is made of runs of 8 adjacent 16-byte vectors, one for each of 8 rows (or columns). A run may start at
 // any vector, which is what lets a convolution's taps share one tile. Distances are in vectors.
-template <int kNextRun, int kNextDepth>
+template <int kNextRun, int kNextDepth, bool kInCluster = false>
 struct Operand {
   const uint4* start;
 
@@ -18,7 +24,7 @@ struct Operand {
   }
   // The unswizzled, depth-major matrix descriptor of wgmma.
   __device__ __forceinline__ uint64_t descriptor() const {
-    return uint64_t(kNextRun) << 32 | (shared_address(start) / 16 + (kNextDepth << 16));
+    return uint64_t(kNextRun) << 32 | (first_vector<kInCluster>(start) + (kNextDepth << 16));
   }
 };
 
@@ -38,7 +44,7 @@ constexpr uint64_t kSwizzle = uint64_t(kWidth == 8   ? 1
 
 // Each row (or column) holds kWidth vectors of depth side by side, swizzled. The first row must start at a multiple of
 // 8 * kWidth vectors, and `start` may lie an even number of vectors into it.
-template <int kWidth>
+template <int kWidth, bool kInCluster = false>
 struct OperandSwizzled {
   const uint4* start;
 
@@ -46,7 +52,7 @@ struct OperandSwizzled {
     return swizzled<kWidth>(shared_address(start + row * kWidth + depth));
   }
   __device__ __forceinline__ uint64_t descriptor() const {
-    return kSwizzle<kWidth> | (shared_address(start) / 16 + (1 << 16));
+    return kSwizzle<kWidth> | (first_vector<kInCluster>(start) + (1 << 16));
   }
 };
 

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from solutions.geometry import INT32_LIMIT, D, H, Layer, W, Window, ceil_div, round_up, widest_vector
 from solutions.kernels.dense.flat.axes import Axis, SweptAxis, axes_of
 from solutions.kernels.dense.merging import column_blocks, holds_enough
-from solutions.kernels.dense.staged.gemm import MOST_PRODUCTS, MOST_SUMS
+from solutions.kernels.dense.staged.gemm import MOST_PRODUCTS
 from solutions.kernels.dense.staged.ring import RESERVED_REGISTERS, Products, Ring, column_choices
+from solutions.kernels.dense.staged.search import MOST_SUMS
 from solutions.runtime import RATES, Constants, Copy, Extent, Offer, Plan, Rates, Recipe, constants_of, norm
 
 MOST_TAPS = 64  # Along one axis, as is the next. Their tables are compiled in.

@@ -1,7 +1,7 @@
 // How the weights of gemm.cu get into a stage.
 //
-// With kPacks a first kernel lays them out, so that plain copies fill a stage. A layer whose blocks have one item
-// each would spend much of its time on that launch, so there the loaders copy channels-last weights as they lie.
+// With kPacks a first kernel lays them out, so that plain copies fill a stage. Weights in channels last can do without
+// that launch: with kMapsFilters a tensor map brings them (see boxes.cuh), and otherwise the loaders copy them.
 #pragma once
 
 #include "kernels/dense/merged_weights.cuh"
@@ -11,6 +11,9 @@ namespace {
 
 using Along = std::conditional_t<kRunsDown, H, W>;
 using Beside = std::conditional_t<kRunsDown, W, H>;
+
+// Such a launch starts while the kernel before it still runs, and lets the next one do the same.
+constexpr bool kStartsEarly = kOverlapsLaunches && (kMapsSource || kMapsFilters);
 
 // Depth runs over lines: a row of taps along the runs, in one chunk of channels. A product takes two.
 constexpr int kLines = D::kTaps * Beside::kTaps * Rows::kChunks, kSteps = ceil_div(kLines, 2);
@@ -26,6 +29,7 @@ __device__ __forceinline__ Place tap_at(Place taps, int row, int j) {
 // Lays the weights out as the stages hold them: [group][column block][tap group][slab][step][tap][line][column].
 // Adjacent threads take adjacent taps, as they lie in the weights.
 __global__ void __launch_bounds__(128) pack_stages(const T* weight, Extent stride, uint4* packed, int vectors) {
+  if (kStartsEarly) await_predecessor();
   release_dependents();
   unsigned rest = blockIdx.x * 128 + threadIdx.x;
   if (rest >= vectors) return;
@@ -76,8 +80,10 @@ __device__ __forceinline__ void copy_packed(const Ring& ring, const uint4* packe
 constexpr int kSetChunks = Rows::kChunks < 8 ? Rows::kChunks : 8, kSets = Rows::kChunks / kSetChunks;
 static_assert(kPacks || (sizeof(T) == 2 && !kScatters && kMerge == 1 && kSourceChannels % kChunk == 0),
               "a vector must be ready to multiply as it lies");
-static_assert(kPacks || (Rows::kAsynchronous && kSetChunks > 1 && kStageVectors % (8 * kSetChunks) == 0),
-              "the copies arrive with the tile's, and each stage starts a round of the swizzle");
+static_assert(kPacks || (kSetChunks > 1 && kStageVectors % (8 * kSetChunks) == 0),
+              "each stage starts a round of the swizzle");
+constexpr bool kCopiesFilters = !kPacks && !kMapsFilters;
+static_assert(!kCopiesFilters || (Rows::kAsynchronous && !kMapsSource), "the copies arrive with the tile's");
 
 // The team's part.
 __device__ __forceinline__ void copy_filters(uint4* stage, const uint4* weight, const Item& item, Place taps,
@@ -102,11 +108,11 @@ __device__ __forceinline__ void copy_filters(uint4* stage, const uint4* weight, 
 // The columns of one product: two lines of the `j`th tap along the runs.
 __device__ __forceinline__ auto filters_in(const uint4* stage, int step, int j) {
   if constexpr (kPacks) {
-    return Operand<8, kColumns>{stage + (step * Along::kTaps + j) * 2 * kColumns};
+    return Operand<8, kColumns, (kSplits > 1)>{stage + (step * Along::kTaps + j) * 2 * kColumns};
   } else {
     const unsigned line = 2 * step, chunk = line % Rows::kChunks;
     const int set = (line / Rows::kChunks * Along::kTaps + j) * kSets + chunk / kSetChunks;
-    return OperandSwizzled<kSetChunks>{stage + set * kColumns * kSetChunks + chunk % kSetChunks};
+    return OperandSwizzled<kSetChunks, (kSplits > 1)>{stage + set * kColumns * kSetChunks + chunk % kSetChunks};
   }
 }
 

@@ -3,6 +3,7 @@
 //
 // A block loops over items (a tile of cells, kColumns channels). A stage holds one slab of the source's channels at the
 // points that one group of taps reaches, and those taps' weights. Groups that reach only padding are skipped.
+// With kSplits, each item has a cluster of its own, whose blocks take a share of the slabs each.
 //
 // A row of the product is a run of kRun adjacent cells, each with sums of its own. It lies along w, so that a thread
 // can store vectors in channels first, or with kRunsDown along h. Rows come into registers with `ldmatrix`, once for
@@ -26,6 +27,10 @@ using plan::kUsedPoints, plan::used_point;
 using plan::kNarrow;
 // Whether a first kernel lays the weights out.
 using plan::kPacks;
+// With KG_MAPS: what comes through a tensor map.
+using plan::kMapsSource, plan::kMapsFilters;
+// The blocks of a cluster, which share the slabs of one item.
+using plan::kSplits;
 // The target's layout, and the elements of one store.
 using plan::kTargetLast, plan::kStore;
 // The buffer of a warp whose stores pass through shared memory, or 0.
@@ -42,47 +47,24 @@ using plan::kTrayVectors, plan::kTrayBatch, plan::kApart;
 using plan::kQueued, plan::kQueueDepth;
 // Whether its totals then run on through all the items of the block.
 using plan::kPersists;
+// The registers of a loader beside such a crew.
+using plan::kCopierRegisters;
 // The shared memory behind the ring.
 using plan::kSpareBytes;
 
-#include "kernels/dense/staged/filters.cuh"
+#include "kernels/dense/staged/loaders.cuh"
 #include "kernels/dense/staged/outputs.cuh"
+#include "kernels/primitives/cluster.cuh"
 #ifdef KG_TRAYS
 #include "kernels/dense/staged/trays.cuh"
 #endif
 
 namespace {
 
-using Points = Tile<Rows>;
-constexpr int kCopierRegisters = 56;  // Of a loader that holds only addresses.
-constexpr int kMostUnrolled = 2560;   // Columns of all the products with `mma.sync` in a stage.
+constexpr int kMostUnrolled = 2560;  // Columns of all the products with `mma.sync` in a stage.
 
 static_assert(kWeightVectors + Rows::kSize <= kStageVectors && kRuns <= 64 * kConsumers && kTapGroups <= 32);
 static_assert(Rows::kInterleave == kRunW * W::kCellPitch);
-
-__device__ __forceinline__ void load(const Params& p, Ring& ring) {
-  for (int index = blockIdx.x; index < p.items; index += gridDim.x) {
-    const Item item(p, index);
-    item.each_stage(p.source.image, [&](int taps, int slab) {
-      if (ring.is_own_turn()) {
-        const Place at = first_point(item.cell, Place::of_tap_group(taps));
-        const auto await_room = [&] {
-          ring.await_empty();
-          if constexpr (!kPacks) return copy_filters(ring.stage(), p.weight, item, Place::of_tap_group(taps), slab);
-          if (kHasWgmma && Ring::team_thread() > 0) return;
-          const int stage = ((item.group * kColumnBlocks + item.column_block) * kTapGroups + taps) * kSlabs + slab;
-          await_predecessor();
-          copy_packed(ring, p.weight + stage * kWeightVectors);
-        };
-        Points(p.source, item.n, item.group, slab, at).load(ring.stage() + kWeightVectors, await_room, p.visitor);
-        Rows::kAsynchronous ? ring.full().arrive_after_copies() : ring.publish();
-      }
-      ring.advance();
-    });
-  }
-  await_copies();
-  await_predecessor();
-}
 
 __device__ constexpr int point_offset(int chunk, int plane, int beside, int along) {
   return kRunsDown ? Points::at(chunk, plane, along, beside) : Points::at(chunk, plane, beside, along);
@@ -174,13 +156,14 @@ __device__ __forceinline__ void add(const uint4* stage, int own_row, Sums<kRun>&
   }
 }
 
-__device__ __forceinline__ void multiply(const Params& p, Ring& ring, uint4* spare) {
+__device__ __forceinline__ void multiply(const Params& p, Ring& ring, uint4* shared) {
+  uint4* const spare = shared + kSharedBytes / 16;
   float* const buffer = reinterpret_cast<float*>(spare) + threadIdx.x / 32 * kRelayWords;
   const Place own = place_of(nearest_run(threadIdx.x / 32 * 16 + threadIdx.x % 16));
   const int own_row =
       kWeightVectors + Points::at(0, own.d * D::kCellPitch, own.h * H::kCellPitch, own.w * W::kCellPitch);
   uint32_t parity = 0;
-  for (int index = blockIdx.x; index < p.items; index += gridDim.x, parity ^= 1) {
+  for (int index = blockIdx.x / kSplits; index < p.items; index += gridDim.x, parity ^= 1) {
     const Item item(p, index);
     Sums<kRun> sums;
     if constexpr (Fused::kPrefetches && !kQueued) visit<Moment::kAhead>(p, index, Item(p, forget_value(index)), sums);
@@ -188,17 +171,20 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring, uint4* spa
     for (int j = 0; j < kColumns / 4; ++j) {
       const int channel = item.column_block * kColumns + channel_of<kTargetLast ? kStore : 1>(sums.column(j));
       const bool real = kTargetChannels % kColumns == 0 || channel < kTargetChannels;
-      const float bias = p.visitor.start<kTargetChannels>(item.group, channel, real);
+      const float bias = p.visitor.start<kTargetChannels>(item.group, channel, real && blockIdx.x % kSplits == 0);
 #pragma unroll
       for (int i = 0; i < 2 * kRun; ++i) sums.at(i / 2, i % 2, j) = bias;
     }
     item.each_stage(p.source.image, [&](int, int) {
       ring.await_full();
-      if constexpr (!kPacks && !kNarrow) ProductOf<8>::publish();
+      if constexpr (kCopiesFilters && !kNarrow) ProductOf<8>::publish();
       add<kColumns>(ring.stage(), own_row, sums);
       ring.release();
       ring.advance();
     });
+    if constexpr (kSplits > 1)
+      if (!sum_over_cluster<kSplits, 4 * kConsumers>(reinterpret_cast<float (&)[kRun * kColumns / 2]>(sums), shared))
+        return;
 #ifdef KG_TRAYS
     const Tray tray(spare, threadIdx.x / 128);
     visit<Moment::kLeaving>(p, index, item, sums);
@@ -221,14 +207,18 @@ __device__ __forceinline__ void multiply(const Params& p, Ring& ring, uint4* spa
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 1) staged_gemm(const Params p) {
+__global__ void __launch_bounds__(kThreads, 1) staged_gemm(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) uint4 shared[];
   uint4* const spare = shared + kSharedBytes / 16;
   if (kPoolVectors && threadIdx.x == 0) reinterpret_cast<Barrier*>(spare)->reset(128 * kConsumers);
 #ifdef KG_TRAYS
   if (threadIdx.x < kConsumers) Tray(spare, threadIdx.x).reset();
 #endif
-  Ring ring(shared, kPacks * kPackedArrivals + kTeamThreads);
+  Barrier* const landed = reinterpret_cast<Barrier*>(spare + kSpareBytes / 16) - kStages;
+  prepare_loads(p, landed);
+  if (kStartsEarly) release_dependents();
+  Ring ring(shared, kArrivals);
+  if (kStartsEarly && !kPacks) await_predecessor();
   if (kApart && Ring::warpgroup() == 3) {
 #ifdef KG_TRAYS
     keep_registers<2 * kLoaderRegisters - kCopierRegisters>();
@@ -236,10 +226,11 @@ __global__ void __launch_bounds__(kThreads, 1) staged_gemm(const Params p) {
 #endif
   } else if (Ring::warpgroup() >= kConsumers) {
     keep_registers<kApart ? kCopierRegisters : kLoaderRegisters>();
-    load(p, ring);
+    load(p, ring, landed);
+    attend_sum<kSplits>();
   } else {
     keep_registers<kConsumerRegisters>();
-    multiply(p, ring, spare);
+    multiply(p, ring, shared);
   }
 }
 
@@ -253,7 +244,7 @@ struct Settings {
 KG_LAUNCHER launch(const Call* call, const Settings* s, const Operands* o, cudaStream_t stream) {
   uint4* const packed = static_cast<uint4*>(o->scratch);
   const int passes = s->groups * kColumnBlocks, vectors = passes * kTapGroups * kSlabs * kWeightVectors;
-  const Params params{Source(o->source, call->source),
+  Params params{Source(o->source, call->source),
                       kPacks ? packed : reinterpret_cast<const uint4*>(o->weight),
                       Visitor::of(call, o),
                       o->target,
@@ -264,8 +255,11 @@ KG_LAUNCHER launch(const Call* call, const Settings* s, const Operands* o, cudaS
                       Divisor(s->tiles_d),
                       Divisor(s->tiles_h),
                       Divisor(s->tiles_w)};
+#ifdef KG_MAPS
+  if (!describe_maps(params, call, o)) return "the driver refused a tensor map";
+#endif
   if constexpr (kPacks)
-    start<pack_stages>(ceil_div(vectors, 128), 128, 0, stream, o->weight, s->weight_stride, packed, vectors);
-  start<staged_gemm, kPacks && kOverlapsLaunches>(s->blocks, kThreads, kSharedBytes + kSpareBytes, stream, params);
+    start<pack_stages, kStartsEarly>(ceil_div(vectors, 128), 128, 0, stream, o->weight, s->weight_stride, packed, vectors);
+  start<staged_gemm, (kPacks && kOverlapsLaunches) || kStartsEarly, kSplits>(s->blocks, kThreads, kSharedBytes + kSpareBytes, stream, params);
   return launch_error();
 }

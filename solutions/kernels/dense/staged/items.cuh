@@ -2,8 +2,13 @@
 #pragma once
 
 #include "kernels/dense/staged/tile.cuh"
+#ifdef KG_MAPS
+#include "kernels/primitives/tensor_map.cuh"
+#endif
 
 namespace {
+
+using Points = Tile<Rows>;
 
 constexpr int kRunH = kRunsDown ? kRun : 1, kRunW = kRunsDown ? 1 : kRun;
 constexpr int kRunsH = H::kCells / kRunH, kRunsW = W::kCells / kRunW, kRuns = D::kCells * kRunsH * kRunsW;
@@ -19,6 +24,9 @@ struct Params {
   int64_t out_stride_c;
   int items;
   Divisor groups, tiles_d, tiles_h, tiles_w;
+#ifdef KG_MAPS
+  TensorMap source_map, filter_map;
+#endif
 };
 
 // Under a pool across the block, a tile holds Pool::kOutputs whole windows, so tiles overlap where windows do.
@@ -40,6 +48,9 @@ struct Item {
     cell.d = first_pooled_cell<D, PoolD>(p.tiles_d.peel(n));
   }
 
+  // That of the block which lies so much further on in this one's cluster.
+  static __device__ int first_slab(int further) { return (blockIdx.x % kSplits + further) * kSlabs / kSplits; }
+
   // A bit for each group of taps along one axis that reaches inside.
   template <class Axis>
   static __device__ __forceinline__ uint32_t reaching(int cell, int span, int extent) {
@@ -50,7 +61,7 @@ struct Item {
     return bits;
   }
 
-  // Calls `visit(tap group, slab)` for each of its stages. Taps come last, so that they meet each other's slab in L2.
+  // Calls `visit(tap group, slab)` for the block's stages. Taps come last, so they meet each other's slab in L2.
   template <class Visit>
   __device__ __forceinline__ void each_stage(const Image& image, Visit visit) const {
     const uint32_t d = reaching<D>(cell.d, (Rows::kPlanes - 1) * Rows::kStepD, image.d),
@@ -63,7 +74,7 @@ struct Item {
       groups |= (d >> own.d & h >> own.h & w >> own.w & 1) << taps;
     }
 #pragma unroll 1
-    for (int slab = 0; slab < kSlabs; ++slab)
+    for (int slab = first_slab(0); slab < first_slab(1); ++slab)
 #pragma unroll 1
       for (uint32_t left = groups; left; left &= left - 1) visit(__ffs(left) - 1, slab);
   }

@@ -55,6 +55,10 @@ class Ring {
   __device__ void await_empty() const { empty().await(parity ^ 1); }
   __device__ void await_full() const { full().await(parity); }
 
+  // Of a further barrier for each stage.
+  __device__ Barrier& own(Barrier* barriers) const { return barriers[slot]; }
+  __device__ void await(Barrier* barriers) const { own(barriers).await(parity); }
+
   // Every thread arrives for itself: racecheck does not see one lane arrive for its warp.
   __device__ void publish() const { full().arrive(); }
   __device__ void release() const { empty().arrive(); }

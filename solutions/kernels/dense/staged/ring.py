@@ -17,6 +17,7 @@ RESERVED_REGISTERS = 26  # ptxas keeps the operands of `wgmma` out of these.
 WARP_REGISTERS = 24  # With `mma.sync`, for the columns, the addresses and the counters.
 LOADER_REGISTERS = 56  # For addresses alone.
 LEAST_HELD_WORDS = 16
+MOST_STAGES = 8
 OPERAND_TRIP = 0.3  # The wait for a prologue's operands, which come from L2, as a share of that for the source.
 MOST_ALIKE = 16  # Tilings of one kind that get a full estimate.
 
@@ -75,6 +76,8 @@ class Ring(Generic[Kind]):
     other_bytes: int = 0  # Of shared memory.
     senders: int = 0  # Warpgroups that neither multiply nor load.
     sender_registers: int = 0  # If they need more than a loader.
+    stash_vectors: int = 0  # What a stage holds behind its tiles.
+    mapping_registers: int = 0  # Those that a loader needs if a tensor map brings the tile, or else 0.
 
     @property
     def loaders(self) -> int:
@@ -87,18 +90,18 @@ class Ring(Generic[Kind]):
 
     @cached_property
     def stage_vectors(self) -> int:
-        return self.weight_vectors + sum(tile.size for tile in self.tiles)
+        return self.weight_vectors + sum(tile.size for tile in self.tiles) + self.stash_vectors
 
     @cached_property
     def stages(self) -> int:
         """Loads into registers need room in L1 while they are under way."""
         rooms = self.machine.shared_bytes, 163 << 10
         fitting = [(room - self.other_bytes) // (16 * self.stage_vectors + 32) for room in rooms]
-        return min(fitting[0], 8) if self.asynchronous else min(fitting[0], max(fitting[1], 2), 4)
+        return min(fitting[0], MOST_STAGES) if self.asynchronous else min(fitting[0], max(fitting[1], 2), 4)
 
     @property
     def teams(self) -> int:
-        return self.loaders if self.stages > 2 else 1
+        return self.loaders if self.stages > 2 and not self.mapping_registers else 1
 
     @property
     def team_threads(self) -> int:
@@ -108,7 +111,7 @@ class Ring(Generic[Kind]):
     def consumer_registers(self) -> int:
         if not self.machine.has_wgmma:
             return 512 // (self.consumers + self.loaders) // 8 * 8
-        loader = LOADER_REGISTERS if self.asynchronous else 104
+        loader = self.mapping_registers or (LOADER_REGISTERS if self.asynchronous else 104)
         left = 512 - self.loaders * loader - self.senders * max(loader, self.sender_registers)
         return max(ceil_div(self.needed_registers, 8), left // self.consumers // 8) * 8
 
@@ -120,24 +123,35 @@ class Ring(Generic[Kind]):
 
     @property
     def fits(self) -> bool:
-        least = LOADER_REGISTERS + LEAST_HELD_WORDS * (not self.asynchronous)
+        least = self.mapping_registers or LOADER_REGISTERS + LEAST_HELD_WORDS * (not self.asynchronous)
         return self.loader_registers >= least and self.consumer_registers >= self.needed_registers and self.stages >= 2
 
     def held(self, tile: Tile) -> int:
         return tile.held(self.team_threads, self.loader_registers - 38 - 6 * len(self.tiles))
 
-    def stage_clocks(self: "Ring[Tile]", products: Products, r: Rates) -> float:
+    def stage_clocks(self: "Ring[Tile]", products: Products, r: Rates, weight_width: int = 0) -> float:
+        """`weight_width` counts the vectors in a row of the weights' boxes, if a tensor map brings them."""
         tensor = products.tensor_clocks(r)
         first = self.tiles[0]
         reads = (products.fragments * 16 * first.conflicts + products.column_reads) * r.wavefront
         preparing = r.rounding * (first.itemsize == 4 and first.asynchronous) + r.swizzling * (first.width > 1)
         batches = ceil_div(products.fragments, products.batch)
-        alone = max(tensor, batches * r.batch + products.fragments * preparing) + r.stage
+        alone = max(tensor, batches * r.batch + products.fragments * preparing)
+        alone += r.mapped_stage if first.mapped else r.stage
         shared, sectors = self.consumers * reads + self.weight_vectors / 8, self.weight_vectors / 2
-        issue = trips = 0.0
+        issue = trips = entering = 0.0
+        boxes = self.weight_vectors * (r.filter_row / weight_width if weight_width else 0)
         for tile in self.tiles:
             traffic = tile.traffic
             sectors += traffic.sectors + traffic.lines * r.request
+            if tile.mapped:
+                shared += tile.size / 8 * (r.mapped_copied + 2 * r.wavefront * bool(tile.prologue))
+                row = r.box_row + r.box_step * (tile.box[2][1] > 1) + r.box_stride * (tile.cuts[2].cell_pitch > 1)
+                boxes += tile.size * row / tile.width + (tile.size + self.weight_vectors) * r.box_vector
+                if tile.prologue:
+                    own = traffic.tasks * r.entering_task + tile.entering_instructions(self.held(tile))
+                    entering += own * r.entering_issue / min(4 * self.loaders - 1, 4) + r.entering_wait
+                continue
             copied, line = (r.direct_copied, r.direct_line) if tile.asynchronous else (r.copied, r.line)
             shared += tile.size / 8 * copied + traffic.lines * line
             task = r.direct_task if tile.asynchronous else 2 * r.task
@@ -150,8 +164,14 @@ class Ring(Generic[Kind]):
                 rounds = ceil_div(tile.tasks, self.team_threads * held) / self.teams
                 trips += max(rounds, in_l1) + rounds * OPERAND_TRIP * bool(tile.operand_registers)
         multiplying = norm(self.consumers * tensor, shared, alone)
-        loading = norm(sectors * r.sector_read, issue * r.issue / (4 * self.loaders) + trips * r.latency)
-        return norm(multiplying, loading, r.ring * (multiplying + loading + r.latency) / self.stages) + r.handover
+        loading = norm(
+            sectors * r.sector_read, issue * r.issue / (4 * self.loaders) + trips * r.latency, boxes, entering
+        )
+        ring = r.mapped_ring + r.entering_ring * bool(first.prologue) if first.mapped else r.ring
+        crowding = entering * r.entering_share
+        return (
+            norm(multiplying + crowding, loading, ring * (multiplying + loading + r.latency) / self.stages) + r.handover
+        )
 
     def dram_clocks(self, nbytes: int, r: Rates) -> float:
         return nbytes / 32 * r.dram / self.machine.multiprocessors

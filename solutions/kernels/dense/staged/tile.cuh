@@ -72,6 +72,7 @@ struct Source {
 
 // A tile is [chunk of channels][plane][row][point % kInterleave][point / kInterleave], in vectors. Asynchronous copies
 // are slow unless adjacent chunks stay together, so there kAcross chunks lie side by side at each point, swizzled.
+// A tensor map fills one box for each `point % kInterleave`, so with one that index comes before the plane.
 // With kByPosition (float32) a tile is [four points][column] instead, where a column is one channel.
 //
 // A task is one point (with kPairs, two along w) in kOwnChunks chunks. Adjacent threads take kAcross adjacent chunks.
@@ -157,15 +158,16 @@ struct Tile {
   }
 
   // Runs the prologue on a chunk. The compiler shares the loads of its operands among a thread's tasks.
-  __device__ __forceinline__ void enter(const Visitor& visitor, const Task& task, int chunk,
-                                        uint32_t (&words)[4]) const {
-    const int plane = corner.d + (Shape::kPlanes > 1 ? task.plane : 0);
-    const Cell cell{View::kBatchAsDepth ? min(plane, source.image.d - 1) : n, 0, is_inside(task, reach_of(task))};
+  template <class Held = Part>
+  __device__ __forceinline__ void enter(const Visitor& visitor, int own_plane, bool inside, bool exists, int chunk,
+                                        uint32_t (&words)[4], Held stash = {}) const {
+    const int plane = corner.d + (Shape::kPlanes > 1 ? own_plane : 0);
+    const Cell cell{View::kBatchAsDepth ? min(plane, source.image.d - 1) : n, 0, inside};
     Sum<T> values[kChunk];
 #pragma unroll
     for (int j = 0; j < kChunk; ++j) values[j] = element_of<T>(words, j);
     visitor.enter<Shape::kChannels, Shape::kChannels % (Shape::kChunks * kChunk) == 0>(
-        values, cell, group, Shape::kChannels - channels + chunk * kChunk, kSets == 1 || task.exists);
+        values, cell, group, Shape::kChannels - channels + chunk * kChunk, exists, stash);
     const auto rounded = Packed<T, kChunk>::round(values);
 #pragma unroll
     for (int e = 0; e < 4; ++e) words[e] = sizeof(T) == 4 ? round_to_tf32(rounded.word[e]) : rounded.word[e];
@@ -187,7 +189,8 @@ struct Tile {
         }
         if (sizeof(T) == 4 && !kEnters) words[e] = round_to_tf32(words[e]);
       }
-      if constexpr (kEnters) enter(visitor, task, chunk, words);
+      if constexpr (kEnters)
+        enter(visitor, task.plane, is_inside(task, reach_of(task)), kSets == 1 || task.exists, chunk, words);
       if (!task.exists || (Shape::kPairs && !within(point, Shape::kPoints))) continue;
       if constexpr (Shape::kByPosition) {
         const unsigned place = at(0, task.plane, task.row, point);

@@ -14,6 +14,8 @@ from solutions.kernels.dense.staged.cuts import Cuts
 from solutions.runtime import constants_of
 
 MOST_HELD = 16  # Tasks, which are unrolled.
+MOST_IN_PLACE = 32  # The same, for a prologue that runs in place.
+MOST_SPAN, MOST_STEP = 256, 8  # Of a tensor map's box, along each axis.
 OPERAND_INSTRUCTIONS = 2  # For each channel of a prologue's operand: its share of a load, and making it ready.
 
 
@@ -87,6 +89,7 @@ class Tile:
     run: tuple[int, ...] = ()  # Its cells along h and w.
     prologue: PrologueCost | None = None
     spans_samples: bool = False
+    mapped: bool = False  # Whether a tensor map brings those vectors. A prologue then runs where they have landed.
 
     @property
     def chunk(self) -> int:
@@ -125,6 +128,20 @@ class Tile:
     @cached_property
     def asynchronous(self) -> bool:
         return self.direct and self.adjacent and self.vector == self.chunk and not self.by_position
+
+    @property
+    def box(self) -> list[tuple[int, int]]:
+        """Lists the count and the step along each axis of what one copy by a tensor map takes."""
+        (planes, rows, _), (d, h, w) = self.extents, self.steps
+        return [(planes, d if planes > 1 else 1), (rows, h if rows > 1 else 1), (self.pitches[1], self.interleave * w)]
+
+    @cached_property
+    def fits_map(self) -> bool:
+        """A last slab that is not whole must end the tensor's channels, so that the map fills it with zeros."""
+        ends = self.channels % (self.chunks * self.chunk) == 0 or self.side.size[1] == self.channels
+        moves = all(stride > 0 for size, stride in zip(self.side.size, self.side.stride, strict=True) if size > 1)
+        small = all(count * step <= MOST_SPAN and step <= MOST_STEP for count, step in self.box)
+        return self.width > 1 and ends and moves and small
 
     @cached_property
     def pairs(self) -> bool:
@@ -173,8 +190,21 @@ class Tile:
     @property
     def operand_registers(self) -> int:
         """Counts what a loader keeps of the prologue's operands."""
-        chunks = self.own_chunks if self.shares_operands else 1
+        chunks = self.own_chunks if self.shares_operands and not self.mapped else 1
         return self.prologue.registers * chunks * self.chunk if self.prologue else 0
+
+    @property
+    def stash_planes(self) -> int:
+        return self.extents[0] if self.spans_samples and self.prologue and self.prologue.by_sample else 1
+
+    @property
+    def stash_vectors(self) -> int:
+        """Counts those that one chunk takes of the operands of a prologue in place, each of which may be float32."""
+        return self.prologue.operands * 4 // self.itemsize if self.prologue and self.mapped else 0
+
+    @property
+    def stash_size(self) -> int:
+        return round_up(self.stash_vectors * self.stash_planes * self.chunks, 8 * self.width)
 
     def entering_instructions(self, held: int) -> float:
         """Counts a prologue's instructions, of whole warps. One without operands is taken to be free."""
@@ -187,6 +217,8 @@ class Tile:
 
     def held(self, threads: int, registers: int) -> int:
         """Counts the tasks whose loads a thread has under way together."""
+        if self.mapped:  # The first warp starts the copies.
+            return ceil_div(self.pitches[3], threads - 32)
         words = self.task_loads * ceil_div(self.vector * self.itemsize, 4)
         turns = ceil_div(self.tasks, threads)
         return even_share(turns, max(min((registers - self.operand_registers) // words, MOST_HELD), 1))
@@ -202,6 +234,12 @@ class Tile:
         if self.by_position:
             return 0, points, rows * points, self.chunks * 4 + 1
         parts = ceil_div(points, self.interleave)
+        if self.mapped:
+            (_, h, w), (down, along) = self.cuts, self.run
+            padded = _continuing(parts, h.cell_pitch * down, w.cells // along * (h.cells > down))
+            row = padded if 4 * padded <= 5 * parts else parts  # The map copies the padding too.
+            sub = round_up(planes * rows * row, 8)
+            return sub, row, rows * row, self.interleave * sub * self.width
         sub, residue = _paddings(self.across, self.interleave, parts, self.pairs)
         sub = parts | (self.interleave > 1 and self.width < 8) if self.width > 1 else sub
         row, plane, chunk = points, rows * points, round_up(planes * rows * points, 16)
@@ -218,7 +256,7 @@ class Tile:
     @cached_property
     def size(self) -> int:
         count = ceil_div(math.prod(self.extents), 8) * 2 if self.by_position else self.chunks // self.width
-        return round_up(count * self.pitches[3], 64)
+        return round_up(count * self.pitches[3], 1 if self.mapped else 64)
 
     @cached_property
     def conflicts(self) -> float:
@@ -238,7 +276,7 @@ class Tile:
             ragged = 0.75 * (not self.adjacent or gap % unit != 0)
             return planes * rows * streams * min(points * gap / unit + ragged, points * ceil_div(width, unit))
 
-        stores = tasks * self.own_chunks * (1 + self.pairs) * (not self.asynchronous)
+        stores = tasks * self.own_chunks * (1 + self.pairs) * (not self.asynchronous or bool(self.prologue))
         return Traffic(tasks, loads, stores, max(touched(128), loads), touched(32))
 
     def constants(self, held: int) -> dict[str, int]:

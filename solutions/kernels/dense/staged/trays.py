@@ -7,7 +7,7 @@ from solutions.geometry import Layer, ceil_div
 from solutions.runtime import Rates
 
 CREW, BATCH = 128, 4  # Its threads, and the rows that each takes together.
-CREW_REGISTERS = 104  # For each thread of a crew that works apart.
+CREW_REGISTERS, LEAST_CREW_REGISTERS = 104, 88  # For each thread of a crew that works apart, and beside a prologue.
 QUEUED_BATCH = 2  # With a queue, more rows would hide no latency, and a long chain would spill.
 QUEUED_ROWS = 8  # That the queue holds for each thread.
 LEAST_VALUES = 1 << 14  # For each multiprocessor. With fewer, the time goes to latency, to which a tray would add.
@@ -24,13 +24,15 @@ class Crew(IntEnum):
 
 
 def crews_for(layer: Layer) -> tuple[Crew, ...]:
-    """A tray pays where the chain has totals."""
+    """A tray pays where the chain has totals. A crew apart also overlaps a chain's loads and work with the products."""
     fusion, target = layer.fusion, layer.target
     whole_vectors = target.is_dense(True) and layer.target_channels * layer.itemsize % 16 == 0
     able = whole_vectors and not (fusion.pool or fusion.across_channels or fusion.channel_totals or fusion.strays)
     large = target.elements >= LEAST_VALUES * layer.machine.multiprocessors
-    if not (able and large and fusion.partial_words and layer.target_channels * layer.itemsize > 32):
+    if not (able and large and layer.target_channels * layer.itemsize > 32):
         return (Crew.NO_TRAY,)
+    if not fusion.partial_words:
+        return (Crew.NO_TRAY, Crew.APART) if fusion.streams or fusion.instructions else (Crew.NO_TRAY,)
     crews = Crew.CONSUMER, Crew.APART
     return (*crews, Crew.NO_TRAY) if fusion.summing.order else crews  # The layer's other run may not round its sums.
 
