@@ -54,7 +54,8 @@ struct Definition {
 #pragma unroll
         for (int i = 0; i < kBatch; ++i)
           if (const int c = batch + i; c < Own::kSources)
-            total += product(entered(widen(values[c * in.stride.c]), group * Own::kSources + c), widen(taps[c * Own::weight_stride(kScatters ? 0 : 1)]));
+            total += product(entered(widen(values[c * in.stride.c]), group * Own::kSources + c),
+                             widen(taps[c * Own::weight_stride(kScatters ? 0 : 1)]));
         if (isnan(total)) return total;
       }
     }

@@ -39,7 +39,9 @@ struct Stash {
   static constexpr bool kFills = kCopies;
   uint4* own;
 
-  __device__ uint4* at(int operand, int vector) const { return own + (operand * (sizeof(T) == 2 ? 2 : 1) + vector) * kTiles; }
+  __device__ uint4* at(int operand, int vector) const {
+    return own + (operand * (sizeof(T) == 2 ? 2 : 1) + vector) * kTiles;
+  }
 };
 
 // The threads that have the same cells in other channels. reductions.cuh defines these two.

@@ -124,13 +124,14 @@ struct Visitor {
   // Runs the prologue on a cell's values from channel `first` on, within a group of kChannels. With kWhole, all of them
   // lie in that group.
   template <int kChannels, bool kWhole, int kCount, class Held = Part>
-  __device__ __forceinline__ void enter(Sum<T> (&values)[kCount], Cell cell, int group, int first, bool exists, Held stash = {}) const {
+  __device__ __forceinline__ void enter(Sum<T> (&values)[kCount], Cell cell, int group, int first, bool exists,
+                                        Held stash = {}) const {
     constexpr int kVector = std::gcd(kChannels, kCount);
     const auto channel = [&](int j) {
       return Channel::of(group * kChannels + first + j, exists && (kWhole || first + j - j % kVector < kChannels));
     };
-    visit<TileShape<1, kCount, false, 1, kVector>, Moment::kEntering>([&](int) { return cell; }, channel,
-                                                                      [&](int, int j) -> Sum<T>& { return values[j]; }, stash);
+    visit<TileShape<1, kCount, false, 1, kVector>, Moment::kEntering>(
+        [&](int) { return cell; }, channel, [&](int, int j) -> Sum<T>& { return values[j]; }, stash);
   }
 
   // A value that is not `real`, or whose position lies in a tile's overhang, is passed over.

@@ -53,6 +53,11 @@ class Offer:
         """
         return ()
 
+    @property
+    def style(self) -> Recipe:
+        """Lists the choices across which its estimate is least sure. Only the best of each style may be timed."""
+        return ()
+
     def least_clocks(self) -> float:
         """Returns a cheap bound under every variant's estimate, so that the planner can pass most offers over."""
         return 0

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -19,6 +20,8 @@ PEAK_BYTES, PEAK_PRODUCT_BYTES = 18, 4096
 # Clocks for each value, and each large tensor or word of a total in its chain. It is the median over the contests of
 # training steps, in the families that cannot hide those loads.
 WAIT = 0.2
+# A family's second offer is worth its build if it is within this factor, and the layer takes so many clocks.
+ALIKE, LEAST_TIMED = 1.1, 30_000
 
 
 class Choice(NamedTuple):
@@ -96,18 +99,23 @@ def forms(layer: Layer, family: Family) -> Iterator[tuple[Layer, Copies, float]]
 
 
 @functools.lru_cache(maxsize=4096)
-def _best_offer(layer: Layer, family: Family) -> tuple[float, Offer] | None:
-    return cheapest(layer, (offer for offer in family.offers(layer) if offer.is_usable))
+def _best_offers(layer: Layer, family: Family) -> list[tuple[float, Offer]]:
+    """Returns the best, and the best of another style if the estimates cannot tell those two apart."""
+    styles = defaultdict(list)
+    for offer in (each for each in family.offers(layer) if each.is_usable):
+        styles[offer.style].append(offer)
+    found = sorted(filter(None, (cheapest(layer, each) for each in styles.values())), key=lambda pair: pair[0])
+    return found[: 1 + (len(found) > 1 and LEAST_TIMED < found[1][0] < ALIKE * found[0][0])]
 
 
 def choices(layer: Layer, families: Sequence[Family]) -> Iterator[Choice]:
-    """Yields each family's best offer on each form of the layer, except on copies that take too long to pay."""
+    """Yields each family's best offers on each form of the layer, except on copies that take too long to pay."""
     least, floor = math.inf, floor_clocks(layer)
     for family in families:
         for form, copies, copying in forms(layer, family):
-            if not (copying and copying + floor > least) and (best := _best_offer(form, family)):
-                least = min(least, best[0] + copying)
-                yield Choice(best[0] + copying, family, best[1], copies)
+            for clocks, offer in () if copying and copying + floor > least else _best_offers(form, family):
+                least = min(least, clocks + copying)
+                yield Choice(clocks + copying, family, offer, copies)
 
 
 def pick_of(choice: Choice) -> Pick:

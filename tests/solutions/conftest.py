@@ -78,16 +78,16 @@ def fusing(monkeypatch):
 
     def force(*names, seed=0, where=lambda offer: True):
         @functools.cache
-        def best_offer(layer, family):
+        def best_offers(layer, family):
             draw = random.Random(seed)
             offers = family.offers(layer) if family.name in names else ()
             if offers := [offer for offer in offers if offer.is_usable and where(offer)]:
-                return 0, draw.choice(list(draw.choice(offers).variants()))
-            return usual(layer, family) if layer.pooling else None
+                return [(0, draw.choice(list(draw.choice(offers).variants())))]
+            return usual(layer, family) if layer.pooling else []
 
-        monkeypatch.setattr(planner, "_best_offer", best_offer)
+        monkeypatch.setattr(planner, "_best_offers", best_offers)
 
-    usual = planner._best_offer
+    usual = planner._best_offers
     monkeypatch.setattr(JOURNAL, "supervised", True)
     with torch.no_grad():
         yield force
@@ -99,7 +99,7 @@ def as_if_large(monkeypatch):
     monkeypatch.setattr(selection, "LEAST_ELEMENTS", 1)
     monkeypatch.setattr(elementwise, "LEAST_SHARE", 0)
     monkeypatch.setattr(trays, "LEAST_VALUES", 0)
-    monkeypatch.setattr(planner, "_best_offer", functools.cache(planner._best_offer.__wrapped__))
+    monkeypatch.setattr(planner, "_best_offers", functools.cache(planner._best_offers.__wrapped__))
 
 
 @pytest.fixture

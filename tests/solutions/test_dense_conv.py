@@ -194,10 +194,8 @@ def test_a_padded_copy_of_dy_goes_only_to_the_families_that_can_read_it(device, 
     monkeypatch.setattr(Copy, "clocks", lambda copy, r: 0)
     monkeypatch.setattr(
         planner,
-        "_best_offer",
-        lambda layer, family: next(
-            ((clocks(layer, o) + (family.name in GEMMS) / 9, o) for o in family.offers(layer)), None
-        ),
+        "_best_offers",
+        lambda layer, family: [(clocks(layer, o) + (family.name in GEMMS) / 9, o) for o in [*family.offers(layer)][:1]],
     )
     run((2, layer[0], 4, 6, 8), *layer[1:], device=device, dtype=torch.bfloat16)
     assert chosen[-1].offer.layer.source.size[1] == 24 and set(chosen.families("scatter", "weight")) <= GEMMS

@@ -102,14 +102,14 @@ def test_a_second_run_meets_the_totals_of_the_first(device, seed, fusing, monkey
     """By itself, each run would take a random offer of its own family."""
 
     @functools.cache
-    def best_offer(layer, family):
+    def best_offers(layer, family):
         draw, own = random.Random(f"{seed} {layer.fusion.stores}"), pair[layer.fusion.stores]
         if offers := [offer for offer in family.offers(layer) if offer.is_usable] if family.name in pair else []:
-            return family.name != own, draw.choice(list(draw.choice(offers).variants()))
-        return None
+            return [(family.name != own, draw.choice(list(draw.choice(offers).variants())))]
+        return []
 
     pair, blocks = PAIRS[seed % len(PAIRS)], []
-    monkeypatch.setattr(planner, "_best_offer", best_offer)
+    monkeypatch.setattr(planner, "_best_offers", best_offers)
     monkeypatch.setattr(ranking, "measuring_saves", lambda chosen: 1)
     monkeypatch.setattr(fused, "register", lambda *given, own=fused.register: blocks.append(given[0]) or own(*given))
     report = compare(whether_any(Block(meeting_totals, layer_for(*pair))), (2, 8, 10, 14), device, DTYPES[seed % 3])

@@ -32,7 +32,9 @@ def random_layer(draw, sources, targets, groups=1, ranks=(2, 2, 3)):
     axes = draw.choice(ranks)
     taps, stride, dilation = draw.choice((1, 2, 3, 3)), draw.choice((1, 1, 2)), draw.choice((1, 1, 2))
     sizes = sources * groups, targets * groups, taps, stride, draw.randint(0, 2), dilation, groups
-    layer = getattr(nn, f"Conv{axes}d")(*sizes).to(memory_format=(torch.channels_last, torch.channels_last_3d)[axes - 2])
+    layer = getattr(nn, f"Conv{axes}d")(*sizes).to(
+        memory_format=(torch.channels_last, torch.channels_last_3d)[axes - 2]
+    )
     return layer, torch.randn(3, sources * groups, *(draw.randint(5, (16, 6)[axes - 2]) for _ in range(axes)))
 
 

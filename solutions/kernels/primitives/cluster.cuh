@@ -21,7 +21,9 @@ __device__ __forceinline__ bool sum_over_cluster(float (&values)[kCount], uint4*
   const float4* const own = reinterpret_cast<float4*>(room) + (warp - warp % kBlocks) * kPitch + threadIdx.x % 32;
   meet_cluster<kBlocks>();
   uint32_t to;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(to) : "r"(shared_address(own + rank * kPitch)), "r"(warp % kBlocks));
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(to)
+      : "r"(shared_address(own + rank * kPitch)), "r"(warp % kBlocks));
 #pragma unroll
   for (int i = 0; i < kCount; i += 4)
     asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to + 128 * i), "f"(values[i]),

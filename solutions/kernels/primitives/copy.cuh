@@ -41,10 +41,10 @@ __device__ __forceinline__ void stream_or_clear(void* shared, const void* global
 
 // Behind a branch, the compiler would put off the work that leads to the store.
 __device__ __forceinline__ void store_shared_if(bool wanted, uint4* to, const uint32_t (&words)[4]) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p st.shared.v4.b32 [%0], {%2,%3,%4,%5}; }" ::"r"(
-                   shared_address(to)),
-               "r"(int(wanted)), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-               : "memory");
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p st.shared.v4.b32 [%0], {%2,%3,%4,%5}; }" ::"r"(shared_address(to)),
+      "r"(int(wanted)), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+      : "memory");
 }
 
 // Waits for this thread's copies.

@@ -96,12 +96,11 @@ class alignas(64) TensorMap {
     const auto swizzle = row == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                          : row == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : CU_TENSOR_MAP_SWIZZLE_32B;
-    return driver &&
-           driver(reinterpret_cast<CUtensorMap*>(this),
-                  sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, kAxes,
-                  const_cast<T*>(given.data), extents, given.strides + 1, given.spans, given.steps,
-                  CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+    return driver && driver(reinterpret_cast<CUtensorMap*>(this),
+                            sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, kAxes,
+                            const_cast<T*>(given.data), extents, given.strides + 1, given.spans, given.steps,
+                            CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
   }
 #endif
 };

@@ -5,19 +5,19 @@
 
 namespace {
 
-// The axes after the first put the columns in the order of `channel_of`.
+// A lane's adjacent channels. The later axes of the weights' map put the columns in the order of `channel_of`.
 constexpr int kAdjacent = kTargetLast && kStore > 2 ? kStore : 2;
 constexpr int kFilter = D::kSize * H::kSize * W::kSize * kSourceChannels;
 
 bool describe_maps(Params& p, const Call* call, const Operands* o) {
   const Extent size = call->source.size, stride = call->source.stride;
   const int64_t groups = p.groups.value;
-  const MapAxis filters[]{{kFilter, 1, kSetChunks * kChunk},
-                          {2, kFilter, 2},
-                          {4, kAdjacent * int64_t(kFilter), 4},
-                          {kAdjacent / 2, 2 * int64_t(kFilter), kAdjacent / 2},
-                          {groups * kTargetChannels / (4 * kAdjacent), 4 * kAdjacent * int64_t(kFilter),
-                           kColumns / (4 * kAdjacent)}};
+  const MapAxis filters[]{
+      {kFilter, 1, kSetChunks * kChunk},
+      {2, kFilter, 2},
+      {4, kAdjacent * int64_t(kFilter), 4},
+      {kAdjacent / 2, 2 * int64_t(kFilter), kAdjacent / 2},
+      {groups * kTargetChannels / (4 * kAdjacent), 4 * kAdjacent * int64_t(kFilter), kColumns / (4 * kAdjacent)}};
   const MapAxis points[]{{(groups - 1) * Rows::kPitch + Rows::kChannels, 1, Rows::kAcross * kChunk},
                          {size.w, stride.w, Rows::kRowPitch, Rows::kInterleave * Rows::kStepW},
                          {size.h, stride.h, Rows::kRows, Rows::kRows > 1 ? Rows::kStepH : 1},

@@ -8,7 +8,7 @@
 
 // Whether any real cell meets padding, and the planes of a tile that have operands of their own.
 using plan::kPads, plan::kStashPlanes;
-// Those of all operands, for one chunk.
+// The vectors that all the operands take for one chunk of channels.
 using plan::kStashVectors;
 
 namespace {

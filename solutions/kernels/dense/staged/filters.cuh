@@ -12,7 +12,8 @@ namespace {
 using Along = std::conditional_t<kRunsDown, H, W>;
 using Beside = std::conditional_t<kRunsDown, W, H>;
 
-// Such a launch starts while the kernel before it still runs, and lets the next one do the same.
+// Such a launch starts while the kernel before it still runs, and lets the next one do the same. All its threads wait
+// for that kernel before they touch memory.
 constexpr bool kStartsEarly = kOverlapsLaunches && (kMapsSource || kMapsFilters);
 
 // Depth runs over lines: a row of taps along the runs, in one chunk of channels. A product takes two.
@@ -29,8 +30,8 @@ __device__ __forceinline__ Place tap_at(Place taps, int row, int j) {
 // Lays the weights out as the stages hold them: [group][column block][tap group][slab][step][tap][line][column].
 // Adjacent threads take adjacent taps, as they lie in the weights.
 __global__ void __launch_bounds__(128) pack_stages(const T* weight, Extent stride, uint4* packed, int vectors) {
-  if (kStartsEarly) await_predecessor();
   release_dependents();
+  if (kStartsEarly) await_predecessor();
   unsigned rest = blockIdx.x * 128 + threadIdx.x;
   if (rest >= vectors) return;
   const auto peel = [&](unsigned size) {

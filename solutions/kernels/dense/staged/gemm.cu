@@ -218,7 +218,7 @@ __global__ void __launch_bounds__(kThreads, 1) staged_gemm(const __grid_constant
   prepare_loads(p, landed);
   if (kStartsEarly) release_dependents();
   Ring ring(shared, kArrivals);
-  if (kStartsEarly && !kPacks) await_predecessor();
+  if (kStartsEarly) await_predecessor();
   if (kApart && Ring::warpgroup() == 3) {
 #ifdef KG_TRAYS
     keep_registers<2 * kLoaderRegisters - kCopierRegisters>();
@@ -245,21 +245,23 @@ KG_LAUNCHER launch(const Call* call, const Settings* s, const Operands* o, cudaS
   uint4* const packed = static_cast<uint4*>(o->scratch);
   const int passes = s->groups * kColumnBlocks, vectors = passes * kTapGroups * kSlabs * kWeightVectors;
   Params params{Source(o->source, call->source),
-                      kPacks ? packed : reinterpret_cast<const uint4*>(o->weight),
-                      Visitor::of(call, o),
-                      o->target,
-                      Image(call->target),
-                      call->target.stride.c,
-                      int(call->source.size.n * s->tiles_d * s->tiles_h * s->tiles_w * passes),
-                      Divisor(s->groups),
-                      Divisor(s->tiles_d),
-                      Divisor(s->tiles_h),
-                      Divisor(s->tiles_w)};
+                kPacks ? packed : reinterpret_cast<const uint4*>(o->weight),
+                Visitor::of(call, o),
+                o->target,
+                Image(call->target),
+                call->target.stride.c,
+                int(call->source.size.n * s->tiles_d * s->tiles_h * s->tiles_w * passes),
+                Divisor(s->groups),
+                Divisor(s->tiles_d),
+                Divisor(s->tiles_h),
+                Divisor(s->tiles_w)};
 #ifdef KG_MAPS
   if (!describe_maps(params, call, o)) return "the driver refused a tensor map";
 #endif
   if constexpr (kPacks)
-    start<pack_stages, kStartsEarly>(ceil_div(vectors, 128), 128, 0, stream, o->weight, s->weight_stride, packed, vectors);
-  start<staged_gemm, (kPacks && kOverlapsLaunches) || kStartsEarly, kSplits>(s->blocks, kThreads, kSharedBytes + kSpareBytes, stream, params);
+    start<pack_stages, kStartsEarly>(ceil_div(vectors, 128), 128, 0, stream, o->weight, s->weight_stride, packed,
+                                     vectors);
+  start<staged_gemm, (kPacks && kOverlapsLaunches) || kStartsEarly, kSplits>(
+      s->blocks, kThreads, kSharedBytes + kSpareBytes, stream, params);
   return launch_error();
 }

@@ -59,11 +59,16 @@ class Tiling(Offer):
         cuts = (number for cut in self.cuts for number in (*cut.taps, cut.cells))
         spans = (cut.pool.span for cut in self.cuts)
         rest = self.packs, int(self.crew), *self.pool, self.layer.view.batch_as_depth, *spans
-        return *own, self.direct + self.maps if self.maps else self.direct, *cuts, *rest, *self._split
+        return *own, 2 if self.maps else self.direct, *cuts, *rest, *self._split
 
     @property
     def _split(self) -> tuple[int, ...]:
         return (self.splits,) * (self.splits > 1)
+
+    @property
+    def style(self) -> Recipe:
+        taps = math.prod(cut.taps.size for cut in self.cuts)
+        return (self.columns, self.consumers, self.crew, taps) if self.is_last else ()
 
     @property
     def aligned_weights(self) -> bool:
@@ -113,7 +118,7 @@ class Tiling(Offer):
     def spare_bytes(self) -> int:
         """Counts the shared memory behind the ring: the warps' relays, the trays, a pool's buffer and barriers."""
         own = self.consumers * (self.relay_words + self.tray_vectors) + self.pool_vectors + bool(self.pool_vectors)
-        return 16 * (own + self.tray.queue_vectors + (MOST_STAGES + 2) * self.maps)
+        return 16 * (own + self.tray.queue_vectors + MOST_STAGES * self.maps)
 
     @cached_property
     def tile(self) -> Tile:

@@ -14,7 +14,7 @@ namespace {
 
 constexpr bool kEntersInPlace = kMapsSource && Fused::kPrologue;
 constexpr int kEnteringThreads = 128 * kLoaders - 32;
-// At a full stage.
+// Those that make a stage full.
 constexpr int kArrivals = (kPacks ? kPackedArrivals : kMapsFilters) + (kEntersInPlace ? kEnteringThreads
                                                                        : kMapsSource  ? 1
                                                                                       : kTeamThreads);

@@ -1,7 +1,7 @@
 """Lists the tilings of gemm.cu that are worth an estimate."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from solutions.geometry import Layer, ceil_div
@@ -19,6 +19,7 @@ RUNS = (1, False), *itertools.product((2, 4, 8), (False, True)), (3, True)  # Le
 BRIEF = 30_000  # Clocks. In a quicker layer, the launch that packs the weights is a tenth of the time or more.
 MOST_UNPACKED_COLUMNS = 64  # With more, the loaders take longer over the weights than that launch does.
 SPLITS = 2, 4, 8
+MOST_SPLIT = 6  # Tilings of one kind that are also tried on clusters.
 
 
 def _view(layer: Layer) -> Layer | None:
@@ -51,38 +52,58 @@ def _is_brief(tiling: Tiling) -> bool:
     return once and tiling.columns <= MOST_UNPACKED_COLUMNS and tiling.clocks(tiling.rates) < BRIEF
 
 
-def _forms(tiling: Tiling) -> Iterator[Tiling]:
-    """Yields the ways to bring a tiling's operands and to share its items."""
-    for maps, packs, splits in itertools.product((False, True)[: 1 + tiling.direct], (True, False), (1, 2, 4, 8)):
-        if splits == 1 or tiling.items <= estimate.clusters(tiling.layer.machine, splits):
-            each = replace(tiling, maps=maps, packs=packs, splits=splits)
-            if each.fits() and (packs or each.maps_filters or _is_brief(each)):
-                yield each
+def _splits(tiling: Tiling) -> list[Tiling]:
+    """Shares the items of a small layer among the two largest clusters of which all run at once."""
+    sizes = (n for n in SPLITS if tiling.items <= estimate.clusters(tiling.layer.machine, n))
+    return [each for n in sizes if (each := replace(tiling, splits=n)).fits()][-2:]
+
+
+def _weighted(tiling: Tiling) -> Iterator[Tiling]:
+    """Yields the ways to bring its weights. Only a long layer may be quicker on packed ones than through a map."""
+    plain = replace(tiling, packs=False) if tiling.may_skip_packing else tiling
+    if plain.maps_filters:
+        yield from (plain, tiling)[: 1 + (estimate.rough_clocks(tiling) > BRIEF)]
+    else:
+        yield plain if not plain.packs and _is_brief(tiling) else tiling
+
+
+def _by_paths(layer: Layer, tilings_by: Callable[[bool, bool], list[Tiling]]) -> Iterator[list[Tiling]]:
+    """Takes what lists tilings, given `direct` and `maps`. A map is the quickest way for 16 bits and no stride."""
+    adjacent = layer.source.stride[1] == 1
+    yield (mapped := tilings_by(True, True) if adjacent and layer.machine.has_wgmma else [])
+    strided = layer.windows[2].stride > 1 and layer.windows[2].size > 1
+    if not mapped or strided or layer.itemsize > 2:
+        yield tilings_by(False, False)
+    if adjacent and not layer.fusion.prologue and (strided or not mapped):
+        yield tilings_by(True, False)
+
+
+def _of_kind(layer: Layer, consumers: int, run: int, down: bool, columns: int, crew: Crew) -> Iterator[Tiling]:
+    def tilings_by(direct: bool, maps: bool) -> list[Tiling]:
+        if crew == Crew.APART and not direct:
+            return []
+        choices, own = itertools.product(shapes, slabs[len(slabs) > 1 :]), (consumers, down, direct, True, crew, maps)
+        alike = (Tiling(layer, cuts, run, columns, chunks, *own) for cuts, chunks in choices)
+        return list(promising(alike, estimate.rough_clocks, Tiling.fits))
+
+    rows, pooled = pools.in_thread(layer)[0], pools.in_block(layer) or NO_POOL
+    shapes = list(cuts_of(layer.windows, (run, 1) if down else (rows, run), 64 * consumers // rows, pooled))
+    slabs = chunk_choices(layer.source_channels, layer.itemsize, 4)
+    for found in _by_paths(layer, tilings_by):
+        for tiling in (*found, *(each for whole in found[:MOST_SPLIT] for each in _splits(whole))):
+            yield from _weighted(tiling)
 
 
 def tilings(layer: Layer) -> Iterator[Tiling]:
     if not (view := _view(layer)):
         return
-    windows = as_gather(layer)
-    enters = bool(layer.fusion.prologue)
-    may_copy = (False, True) if view.source.stride[1] == 1 and (layer.machine.has_wgmma or not enters) else (False,)
-    (rows, cells), pooled = pools.in_thread(layer), pools.in_block(layer) or NO_POOL
+    windows, (rows, cells) = as_gather(layer), pools.in_thread(layer)
     runs = [(run, down) for run, down in RUNS if run % cells == 0 and not (down and rows * cells > 1)]
     for each in mergings(view):
-        slabs = chunk_choices(each.source_channels, layer.itemsize, 4)
         widths, spreading = column_choices(each.target_channels), _spreading_widths(each)
-        kinds = itertools.product(MOST_SUMS, runs, sorted({*widths, *spreading}), may_copy, trays.crews_for(each))
-        for consumers, (run, down), columns, direct, crew in kinds:
-            if crew == Crew.APART and not (direct and consumers == 2 and layer.machine.has_wgmma):
-                continue
+        kinds = itertools.product(MOST_SUMS, runs, sorted({*widths, *spreading}), trays.crews_for(each))
+        for consumers, (run, down), columns, crew in kinds:
             too_short = run * columns < 64 and run < min(4, windows[2 - down].out_extent // 8)
-            if run * columns // 2 > MOST_SUMS[consumers] or (too_short and columns not in spreading):
-                continue
-            shapes = cuts_of(view.windows, (run, 1) if down else (rows, run), 64 * consumers // rows, pooled)
-            choices = itertools.product(shapes, slabs[len(slabs) > 1 :])
-            alike = (
-                Tiling(each, cuts, run, columns, n, consumers, down, direct, crew=crew, maps=direct and enters)
-                for cuts, n in choices
-            )
-            for tiling in promising(alike, estimate.rough_clocks, Tiling.fits):
-                yield from _forms(tiling)
+            fits = run * columns // 2 <= MOST_SUMS[consumers] and (not too_short or columns in spreading)
+            if fits and (crew != Crew.APART or (consumers == 2 and layer.machine.has_wgmma)):
+                yield from _of_kind(each, consumers, run, down, columns, crew)
