@@ -257,8 +257,8 @@ def test_a_size_just_past_a_full_wave_takes_the_tiling_of_the_next_larger_one(mo
         return blocks.Block(Arguments("dense", (), (2, 2), (1, 1), (1, 1)), torch.bfloat16, x, weights, y, y)
 
     monkeypatch.setattr(blocks, "machine_of", lambda device: Machine((9, 0), 132, 227 << 10))
-    repertoire, cpu = Repertoire(on(8)), torch.device("cpu")
-    for block in (on(8), on(16)):
+    repertoire, cpu = Repertoire(on(16)), torch.device("cpu")
+    for block in (on(16), on(32)):
         repertoire.add(block, planner.estimates(block.layer(cpu), block.families)[0].pick)
     smaller, larger = repertoire.picks.values()
-    assert smaller != larger == planner.pick_of(repertoire.choice(on(9), cpu))
+    assert smaller != larger == planner.pick_of(repertoire.choice(on(17), cpu))

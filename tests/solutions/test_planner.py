@@ -110,3 +110,19 @@ def test_settings_that_differ_from_their_c_struct_do_not_build(fields):
     plan = replace(cast.plan(torch.float32, torch.bfloat16, EMULATED, cast.Counts(1)), settings=counts)
     with pytest.raises((BuildError, NotEmulated), match="Python expects"):
         Kernel(plan).build()
+
+
+@pytest.mark.parametrize(("times", "kept"), [((9, 9.1, 9.5, 9.6), [9, 9.5]), ((9, 9.1, 11), [9]), ((1, 1, 1.01), [1])])
+def test_a_close_offer_of_another_style_is_kept_for_a_long_layer(times, kept):
+    @dataclass(frozen=True)
+    class Styled(Offer):
+        time: float
+        style: tuple = ()
+
+        def clocks(self, r):
+            return self.time * 1e4
+
+    styles = (0,), (0,), (1,), (2,)
+    family = Family(f"new {times}", lambda layer: [Styled(layer, *each) for each in zip(times, styles, strict=False)])
+    layer = Row("video_head", "float32", False, "forward").layer(H100)
+    assert [each.offer.time for each in planner.choices(layer, [family])] == kept

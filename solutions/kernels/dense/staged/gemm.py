@@ -75,15 +75,19 @@ class Tiling(Offer):
         return not self.packs
 
     @property
-    def may_skip_packing(self) -> bool:
+    def has_plain_weights(self) -> bool:
+        """Says whether their vectors are ready to multiply as they lie."""
         layer = self.layer
         plain = layer.itemsize == 2 and layer.merge == 1 and not layer.scatters and layer.weight.is_dense(True)
         near = self.columns * layer.taps * layer.source_channels < INT32_LIMIT
-        brought = self._has_filter_boxes or (self.direct and not self.maps)
-        return plain and near and layer.source_channels % 8 == 0 and brought and self.chunks > 1
+        return plain and near and layer.source_channels % 8 == 0 and self.chunks > 1
 
     @property
-    def _has_filter_boxes(self) -> bool:
+    def may_skip_packing(self) -> bool:
+        return self.has_plain_weights and (self.has_filter_boxes or (self.direct and not self.maps))
+
+    @property
+    def has_filter_boxes(self) -> bool:
         """A box may reach past the end of all weights, but never into another tap or group."""
         layer, adjacent = self.layer, max(self.store * self.target_last, 2)
         slabs = layer.taps == 1 or layer.source_channels % (8 * self.chunks) == 0
@@ -92,7 +96,7 @@ class Tiling(Offer):
 
     @property
     def maps_filters(self) -> bool:
-        return not self.packs and self._has_filter_boxes
+        return not self.packs and self.has_filter_boxes
 
     @property
     def pool(self) -> tuple[int, int]:

@@ -74,7 +74,9 @@ def _by_paths(layer: Layer, tilings_by: Callable[[bool, bool], list[Tiling]]) ->
     strided = layer.windows[2].stride > 1 and layer.windows[2].size > 1
     if not mapped or strided or layer.itemsize > 2:
         yield tilings_by(False, False)
-    if adjacent and not layer.fusion.prologue and (strided or not mapped):
+    # Where no map can bring a brief layer's weights, the loaders can copy them with its tile.
+    unmapped = any(each.has_plain_weights and not each.has_filter_boxes and _is_brief(each) for each in mapped[:1])
+    if adjacent and not layer.fusion.prologue and (strided or unmapped or not mapped):
         yield tilings_by(True, False)
 
 
