@@ -165,3 +165,13 @@ def test_a_block_with_a_finish_still_writes_its_part_in_place(device, rewritten,
         Block(function, *layers), torch.randn(2, 8, 6, 8), device=device, dtype=torch.bfloat16, layout="last"
     )
     assert "var_mean, cat became" in report and finishes(rewritten)[0].reduces_channels
+
+
+def test_a_global_pool_in_channels_last_leaves_no_small_step_before_its_gate(device, rewritten):
+    def function(first, gate, last, x):
+        y = first(x)
+        return last(y * gate(nn.functional.adaptive_avg_pool2d(y, 1)).sigmoid())
+
+    model = Block(function, *(nn.Conv2d(16, 16, 1) for _ in range(3)))
+    check(model, torch.randn(2, 16, 6, 8), device=device, dtype=torch.bfloat16, layout="last")
+    assert [bool(each.outputs) for each in finishes(rewritten)] == [True]

@@ -21,6 +21,7 @@ from solutions.graph.nodes.editing import Refused, aten, kind_of, laid_out_from,
 from solutions.graph.nodes.grid import CHANNEL, POSITION, SAMPLE, Grid, probe_of
 from solutions.graph.nodes.pools import REDUCTIONS, reduced_dims
 from solutions.graph.nodes.rounding import MOMENTS
+from solutions.graph.nodes.slices import STRIDED
 from solutions.ops.block import Block
 from solutions.ops.concatenation import PART
 from solutions.ops.fused import BLOCKS
@@ -105,7 +106,7 @@ def candidate(call: Any) -> Candidate:
         raise Refused("its totals are not joined in one launch, over space")
     region = _region(min(words))
     chain, operands, _ = region.chain()
-    awaited = any(reads_memory(user) and user.op != "output" for user in region.left)
+    awaited = any((reads_memory(user) or kind_of(user) in STRIDED) and user.op != "output" for user in region.left)
     ends = all(user.op == "output" or kind_of(user) is aten.copy_ for user in region.left)
     if not (awaited or ends or chain.reduces_channels):
         raise Refused("PyTorch's compiler has a kernel for what follows")
