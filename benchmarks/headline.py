@@ -63,6 +63,7 @@ def lines() -> Iterator[Line]:
     blocks, page = _kernelbench("level2_fused"), "docs/kernelbench.md"
     yield _of_records("`fuse`: KernelBench's level 2, with convolutions", page, blocks)
     yield _of_records("`fuse`: those with no folded average", page, [each for each in blocks if not is_folded(each)])
+    yield _of_records("`fuse`: KernelBench's level 3, with convolutions", page, _kernelbench("level3_fused"))
     stored, checkout = results.load(ROOT / "results"), Checkout(ROOT)
     main = [each for each in stored if each.solution == "solution.py"]
     fused = [r for r in main if b"solutions.fuse" in (ROOT / "problems" / r.problem / r.solution).read_bytes()]

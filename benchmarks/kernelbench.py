@@ -30,6 +30,7 @@ from harness.device.memory import evaluation_bytes
 from harness.problem.source import run_module
 
 _TRACING = threading.Lock()  # The counter of products hooks every module, in every thread.
+SECONDS = 900  # Either compiler takes minutes over a network of 200 layers.
 NAMES = re.compile("conv|pooling", re.IGNORECASE)
 SOLUTION = """
 import solutions
@@ -100,7 +101,8 @@ def _device_bytes() -> float:
 def _judged(reference: str, fuse: bool, baselines: tuple[str, ...], seats: int) -> list[Record]:
     """Several problems of level 2 start with the same convolution. A run with more `seats` is another run."""
     solution = reference + (FUSED if fuse else SWAPPED)  # It is our own code, and should share the cache of builds.
-    return evaluate(reference, solution, baselines=baselines, timing_seconds=0.5, sandbox=False)
+    limits = {"timeout": SECONDS, "compile_timeout": SECONDS}
+    return evaluate(reference, solution, baselines=baselines, timing_seconds=0.5, sandbox=False, **limits)
 
 
 def attempt(problem: Path, level: int, fuse: bool, baselines: tuple[str, ...], seats: Seats) -> sweep.Row:
