@@ -13,6 +13,7 @@ from solutions.epilogue import totals
 from solutions.graph.candidates import regions
 from solutions.graph.choice import alternatives, ranking
 from solutions.graph.nodes.lowering import LOWERINGS
+from solutions.runtime import planner
 from tests.solutions.oracle import DTYPES, arrange, seeds
 from tests.solutions.small_models import layers_in_report
 
@@ -405,3 +406,16 @@ def test_averages_fuse_whose_divisors_differ(device, pool, fusing):
     fusing("staged")
     report = check(nn.Sequential(nn.Conv2d(8, 12, 3), nn.Tanh(), pool), torch.randn(2, 8, 21, 24), device=device)
     assert "avg_pool" in report.partition(" became dense/staged/gemm.cu")[0] and "left out" not in report
+
+
+@seeds(9, 36)
+def test_a_chain_and_a_pool_run_on_a_packed_copy_of_the_input(device, seed, fusing, monkeypatch):
+    draw, family, forms = random.Random(seed), ("staged", "phased", "gather")[seed % 3], planner.forms
+    monkeypatch.setattr(planner, "forms", lambda *given: [*forms(*given)][-1:])
+    kind, channels = nn.ConvTranspose2d if family == "phased" else nn.Conv2d, draw.choice((3, 6, 20))
+    first = (nn.Identity(), nn.Softplus(), nn.GroupNorm(1, channels))[seed // 3 % 3]
+    pool = nn.MaxPool2d(draw.choice((2, 3)), 2)
+    model = nn.Sequential(first, kind(channels, 24, 3, 2), nn.ReLU(), pool)
+    fusing(family, seed=seed)
+    report = check(model, torch.randn(2, channels, 15, 19), device=device, dtype=draw.choice(DTYPES[:3]))
+    assert "repack.cu" in report and (family != "staged" or "max_pool2d_with_indices became dense" in report)

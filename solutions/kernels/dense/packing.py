@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from solutions.geometry import INT32_LIMIT, C, D, Layer, Layout, W, dense
+from solutions.geometry import INT32_LIMIT, C, D, Fusion, Layer, Layout, W, dense
 from solutions.kernels.dense.merging import merged, packed_pitch
 from solutions.runtime import Copy, Family, Offer, Plan, Recipe
 
@@ -40,8 +40,8 @@ def _packed_copy(given: Layer, of_source: bool) -> Copy | None:
         "kTileChannels": min(1 << (packed.size[C] // per_word - 1).bit_length(), 32) * per_word,
         "kFlat": side.is_dense(False, first_axis=D),
     }
-    plan = Plan.of(replace(layer, source=side, target=packed), "kernels/dense/repack.cu", constants, None)
-    return Copy(layer, side, packed, plan)
+    copying = replace(layer, source=side, target=packed, fusion=Fusion())  # A pool would stand in for its target.
+    return Copy(layer, side, packed, Plan.of(copying, "kernels/dense/repack.cu", constants, None))
 
 
 def split_sectors(layer: Layer, pitch: int) -> float:
