@@ -116,12 +116,14 @@ def _shortlist(options: list[Option]) -> list[Option]:
     best = options[0]
     most = best.clocks * (CLOSE if best.layer.machine.has_wgmma else CLOSE_UNFITTED)
     unlike: dict[Any, Option] = {}  # Of blocks that leave the same passes, the first holds most.
-    firsts: dict[Any, Option] = {}  # A family may have a second offer for a block. Only that for the best is timed.
-    seconds = [each for each in options if firsts.setdefault((each.layer, *each.pick[:2]), each).pick != each.pick]
-    for each in (each for each in options if all(each is not second for second in seconds)):
-        unlike.setdefault((each.pick, each.passes), each)
-    found = [each for each in unlike.values() if each.clocks <= most][:MOST_RIVALS]
-    found += [each for each in seconds if each.candidate is best.candidate and each.pick[:2] == best.pick[:2]]
+    firsts: dict[Any, planner.Pick] = {}
+    seconds = []  # A family may have a second offer for a block. Only that beside the best is timed.
+    for each in options:
+        if firsts.setdefault((each.layer, each.pick.family, each.pick.copies), each.pick) == each.pick:
+            unlike.setdefault((each.pick, each.passes), each)
+        elif each.candidate is best.candidate and each.pick[:2] == best.pick[:2]:
+            seconds.append(each)
+    found = [each for each in unlike.values() if each.clocks <= most][:MOST_RIVALS] + seconds
     if best.candidate.block.instructions > COSTLY_CHAIN or (
         best.layer.fusion.streams and best.layer.fusion.partial_words
     ):
