@@ -69,7 +69,7 @@ struct Values {
   // Calls `action(product, sums, first column)` for each of the widest pieces that one product can take.
   template <int kFirst = 0, class Action>
   __device__ __forceinline__ void each_piece(Action action) {
-    constexpr int kLeft = kCount - kFirst, kPiece = kLeft >= 128 ? 128 : kLeft >= 64 ? 64 : 32;
+    constexpr int kLeft = kCount - kFirst, kPiece = kLeft <= kWidestProduct ? kLeft : 128;
     action(ProductOf<kPiece>(), reinterpret_cast<float (&)[kPiece / 2]>(sums[kFirst / 2]), kFirst);
     if constexpr (kPiece < kLeft) each_piece<kFirst + kPiece>(action);
   }

@@ -7,6 +7,12 @@
 
 #include "mma.cuh"
 
+// A product's registers must fit into the 128 that each of 512 threads starts with. A narrow one takes as long as one of
+// about 56 columns, so a tile is cut into as few as possible.
+constexpr int kWidestProduct = 192;
+template <int kColumns>
+constexpr int kProductColumns = kColumns <= kWidestProduct ? kColumns : kColumns / 2;
+
 // The vector at which a descriptor starts. In a cluster, the upper bits of an address name the block.
 template <bool kInCluster>
 __device__ __forceinline__ uint32_t first_vector(const uint4* start) {
@@ -115,15 +121,20 @@ struct WarpProduct {
 #define KG_SUMS_8(i) KG_SUMS_4(i), KG_SUMS_4(i + 4)
 #define KG_SUMS_16(i) KG_SUMS_8(i), KG_SUMS_8(i + 8)
 #define KG_SUMS_32(i) KG_SUMS_16(i), KG_SUMS_16(i + 16)
+#define KG_SUMS_48(i) KG_SUMS_32(i), KG_SUMS_16(i + 32)
+#define KG_SUMS_56(i) KG_SUMS_48(i), KG_SUMS_8(i + 48)
 #define KG_SUMS_64(i) KG_SUMS_32(i), KG_SUMS_32(i + 32)
+#define KG_SUMS_80(i) KG_SUMS_64(i), KG_SUMS_16(i + 64)
+#define KG_SUMS_96(i) KG_SUMS_64(i), KG_SUMS_32(i + 64)
 #define KG_NAMES_4 "%0,%1,%2,%3"
 #define KG_NAMES_8 KG_NAMES_4 ",%4,%5,%6,%7"
 #define KG_NAMES_16 KG_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define KG_NAMES_32 KG_NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define KG_NAMES_64                                                  \
-  KG_NAMES_32                                                        \
-  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-  ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define KG_NAMES_48 KG_NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define KG_NAMES_56 KG_NAMES_48 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define KG_NAMES_64 KG_NAMES_56 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define KG_NAMES_80 KG_NAMES_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define KG_NAMES_96 KG_NAMES_80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 // clang-format off
 #define KG_WGMMA(n, count, operands, types, transposes, ...)                                                   \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" KG_NAMES_##count "}, " operands ", 1, 1, 1"   \
@@ -138,10 +149,11 @@ struct WarpProduct {
 
 template <class T, int N>
 struct WarpgroupProduct {
-  static_assert(N == 8 || N == 16 || N == 32 || N == 64 || N == 128);
+  static_assert(N == 8 || N == 16 || N == 112 || (N % 32 == 0 && N <= kWidestProduct));
 
   template <class A, class B>
   static __device__ __forceinline__ void multiply(float (&s)[N / 2], A a, B b) {
+    static_assert((N & (N - 1)) == 0);
     const uint64_t da = a.descriptor(), db = b.descriptor();
 #define KG_SHARED(n, count, operands) KG_WIDTH(n, count, operands, ", 0, 0", "l"(da), "l"(db))
     KG_SHARED(8, 4, "%4, %5")
@@ -165,7 +177,11 @@ struct WarpgroupProduct {
     KG_HELD(16, 8, "{%8,%9,%10,%11}, %12")
     KG_HELD(32, 16, "{%16,%17,%18,%19}, %20")
     KG_HELD(64, 32, "{%32,%33,%34,%35}, %36")
+    KG_HELD(96, 48, "{%48,%49,%50,%51}, %52")
+    KG_HELD(112, 56, "{%56,%57,%58,%59}, %60")
     KG_HELD(128, 64, "{%64,%65,%66,%67}, %68")
+    KG_HELD(160, 80, "{%80,%81,%82,%83}, %84")
+    KG_HELD(192, 96, "{%96,%97,%98,%99}, %100")
   }
 
   // Shows this thread's writes to shared memory to the tensor cores. Call it before the barrier.

@@ -39,7 +39,7 @@ using plan::kBlocksPerSm;
 
 namespace {
 
-constexpr int kPiece = (kColumns & -kColumns) < 128 ? kColumns & -kColumns : 128, kPieces = kColumns / kPiece;
+constexpr int kPiece = kProductColumns<kColumns>, kPieces = kColumns / kPiece;
 using Product = std::conditional_t<kHasWgmma, WarpgroupProduct<T, kPiece>, WarpProduct<T, kPiece>>;
 using Unit = Packed<T, kVector>;
 

@@ -77,7 +77,7 @@ __device__ __forceinline__ void round_fragment(uint32_t (&rows)[4]) {
 // The sums of 64 rows by kColumns columns, kCount times over, for one warpgroup.
 template <int kCount>
 struct Sums {
-  static constexpr int kPiece = (kColumns & -kColumns) < 128 ? kColumns & -kColumns : 128, kPieces = kColumns / kPiece;
+  static constexpr int kPiece = kProductColumns<kColumns>, kPieces = kColumns / kPiece;
   using Product = ProductOf<kPiece>;
   float of[kCount][kPieces][kPiece / 2];
 

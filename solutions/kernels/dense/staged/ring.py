@@ -18,6 +18,7 @@ WARP_REGISTERS = 24  # With `mma.sync`, for the columns, the addresses and the c
 LOADER_REGISTERS = 56  # For addresses alone.
 LEAST_HELD_WORDS = 16
 MOST_STAGES = 8
+WIDEST_PRODUCT = 192  # Columns, as in warpgroup.cuh.
 OPERAND_TRIP = 0.3  # The wait for a prologue's operands, which come from L2, as a share of that for the source.
 MOST_ALIKE = 16  # Tilings of one kind that get a full estimate.
 
@@ -48,7 +49,7 @@ class Products(NamedTuple):
 
     @property
     def pieces(self) -> int:
-        return self.columns // min(self.columns & -self.columns, 128)
+        return ceil_div(self.columns, WIDEST_PRODUCT)
 
     def tensor_clocks(self, r: Rates) -> float:
         if self.narrow or self.sharing:
@@ -184,7 +185,7 @@ class Ring(Generic[Kind]):
 def column_choices(channels: int) -> list[int]:
     """Lists the widths that `Sums` can make, and that cover the channels in even blocks."""
     widths = (even_share(channels, most) for most in (32, 64, 128, 256))
-    found = sorted({next(n for n in (8, 16, 32, 64, 96, 128, 192, 256) if n >= width) for width in widths})
+    found = sorted({next(n for n in (8, 16, 32, 64, 96, 128, 160, 192, 256) if n >= width) for width in widths})
     return [n for n in found if n >= min(found[-1] // 2, 64)]
 
 
