@@ -66,6 +66,11 @@ struct Access {
     return !kVectors || pitch == kNone ? 1 : count * sizeof(Element) < 16 ? count : 16 / sizeof(Element);
   }
 
+  static __device__ __forceinline__ float element_in(uint4 vector, int index) {
+    const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
+    return element_of<Element>(words, index);
+  }
+
   template <class Tile>
   static __device__ __forceinline__ Element* address(const Strided& tensor, const Tile& t, int i, int j) {
     const auto times = [](Pitch pitch, int index, int64_t stride) -> int64_t {
@@ -82,18 +87,14 @@ struct Access {
     const Element* first = address(tensor, t, i - i % kCells, j - j % kChannels);
     const int own = i % kCells + j % kChannels;
     if constexpr (Tile::kQueues && kQueued >= 0) {
-      const uint4 vector = *t.part->queued(i, kQueued);
-      const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
-      return element_of<Element>(words, j);
+      return element_in(*t.part->queued(i, kQueued), j);
     } else if constexpr (kIsStash<decltype(t.part)> && kChannel == kUnit && kChannels * sizeof(Element) == 16) {
       uint4* const place = t.part.at(kQueued, j / kChannels);
       if constexpr (decltype(t.part)::kFills) {
         if (own == 0) copy_async(place, reinterpret_cast<const uint4*>(first));
         return 0;
       }
-      const uint4 vector = *place;
-      const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
-      return element_of<Element>(words, own);
+      return element_in(*place, own);
     } else if constexpr (sizeof(Element) > 1) {
       return element_of<Element>(load_unchanging<Element, kCells * kChannels>(first).word, own);
     } else if constexpr (kCells * kChannels > 1) {

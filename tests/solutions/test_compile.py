@@ -162,9 +162,9 @@ def test_nvcc_builds(index, toolkit, tmp_path):
         assert hasattr(ctypes.CDLL(library), "launch") if linked else b".text." in library.read_bytes(), plan.file
 
 
-def ptxas_says(plan, toolkit, tmp_path):
+def ptxas_says(plan, toolkit, tmp_path, *more):
     (source := tmp_path / "kernel.cu").write_text(plan.source())
-    flags = ["-std=c++17", "--expt-relaxed-constexpr", "-cubin", "-Xptxas=-v", f"-I{ROOT}"]
+    flags = ["-std=c++17", "--expt-relaxed-constexpr", "-cubin", "-Xptxas=-v", f"-I{ROOT}", *more]
     command = [
         toolkit.nvcc,
         *flags,
@@ -202,6 +202,15 @@ def test_the_weights_kernel_with_a_prologue_neither_spills_nor_waits_for_each_pr
 def test_a_pair_of_layers_neither_spills_nor_waits_for_each_product(toolkit, tmp_path):
     said = ptxas_says(pair_plan(H100, 96), toolkit, tmp_path)
     assert "serialized" not in said and set(re.findall(r"(\d+) bytes spill", said)) == {"0"}
+
+
+@pytest.mark.parametrize("columns", [96, 160, 192])
+def test_one_product_takes_a_whole_tile(columns, toolkit, tmp_path):
+    x, weights = dense((16, columns, 96, 96), True), dense((columns, columns, 3, 3), True)
+    layer = layer_of(Arguments("dense", (), (1, 1), (1, 1), (1, 1)), x, x, weights, torch.bfloat16, H100)
+    _, offer = planner.cheapest(layer, (each for each in STAGED.offers(layer) if each.columns == columns))
+    assert "serialized" not in ptxas_says(offer.plan(), toolkit, tmp_path, "--keep", f"--keep-dir={tmp_path}")
+    assert set(re.findall(r"\.m64n(\d+)k", (tmp_path / "kernel.ptx").read_text())) == {str(columns)}
 
 
 def test_a_stage_with_an_odd_number_of_lines_does_not_wait_for_each_product(toolkit, tmp_path):

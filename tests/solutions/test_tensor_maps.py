@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import solutions
 from solutions.geometry import machine_of
 from solutions.kernels.dense.staged import estimate
 from solutions.ops import fused
@@ -48,14 +49,31 @@ def test_a_map_brings_the_source(device, seed, fusing):
     assert offer_of(device).maps
 
 
-@seeds(8, 32)
+@seeds(12, 48)
 def test_a_map_brings_the_weights_as_they_lie(device, seed, fusing):
     draw = random.Random(seed)
     groups, targets = draw.choice(((1, 8), (1, 32), (1, 96), (1, 160), (2, 64)))
     layer, x = random_layer(draw, draw.choice((16, 32, 48, 128)), targets, groups)
     fusing("staged", seed=seed, where=lambda offer: offer.maps_filters)
-    check(nn.Sequential(layer, nn.Tanh()), x, device=device, dtype=DTYPES[1 + seed % 2], layout="last")
+    check(nn.Sequential(layer, nn.Tanh()), x, device=device, dtype=DTYPES[seed % 3], layout="last")
     assert offer_of(device).maps_filters and not offer_of(device).plan().scratch_bytes
+
+
+@pytest.mark.parametrize("first", [nn.Identity(), nn.Hardtanh(-9, 9)], ids=["plain", "prologue"])
+def test_a_map_rounds_both_factors_to_the_nearest_tf32(device, first, fusing):
+    """Each result is one product, which is exact. The tensor cores alone would cut both factors short."""
+
+    def nearest(values):
+        return ((values.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+
+    # An odd last bit rules ties out.
+    x, scales = ((torch.randn(size).view(torch.int32) | 1).view(torch.float32) for size in ((2, 32, 9, 9), (32,)))
+    layer = nn.Conv2d(32, 32, 1, bias=False)
+    layer.weight.copy_(scales.diag()[..., None, None])
+    fusing("staged", where=lambda offer: offer.maps and offer.maps_filters)
+    y = solutions.fuse(nn.Sequential(first, layer).to(device))(arrange(x.to(device), "last"))
+    assert offer_of(device).maps and offer_of(device).maps_filters
+    assert torch.equal(y.cpu(), nearest(x) * nearest(scales)[:, None, None])
 
 
 def test_a_map_reads_nothing_beside_a_slice(device, fusing):

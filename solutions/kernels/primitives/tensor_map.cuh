@@ -22,11 +22,12 @@ class alignas(64) TensorMap {
   const T* data;
   uint64_t strides[kAxes];
   uint32_t sizes[kAxes], spans[kAxes], steps[kAxes];
+  bool rounds;
 
  public:
-  // Returns false if the driver refuses.
-  bool describe(const T* tensor, const MapAxis (&axes)[kAxes]) {
-    data = tensor;
+  // Returns false if the driver refuses. With `as_factor`, a float32 lands as `round_to_tf32` would make it.
+  bool describe(const T* tensor, const MapAxis (&axes)[kAxes], bool as_factor) {
+    data = tensor, rounds = as_factor && sizeof(T) == 4;
     for (int i = 0; i < kAxes; ++i) {
       sizes[i] = axes[i].size, strides[i] = axes[i].size > 1 ? axes[i].stride * sizeof(T) : 16;
       spans[i] = axes[i].count * axes[i].step, steps[i] = axes[i].step;
@@ -63,7 +64,9 @@ class alignas(64) TensorMap {
         inside &= within(place, sizes[i]), offset += place * int64_t(strides[i] / sizeof(T));
       }
       T* const vector = reinterpret_cast<T*>(swizzled<kWidth>(shared_address(to + index / kVector)));
-      vector[index % kVector] = inside ? data[offset] : narrow<T>(0.f);
+      T& landed = vector[index % kVector] = inside ? data[offset] : narrow<T>(0.f);
+      if constexpr (sizeof(T) == 4)
+        if (rounds) landed = narrow<T>(__uint_as_float(round_to_tf32(__float_as_uint(widen(landed)))));
     }
   }
 #endif
@@ -88,19 +91,23 @@ class alignas(64) TensorMap {
       return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(found);
     }();
     static_assert(sizeof(TensorMap) == sizeof(CUtensorMap));
-    int device = 0;
-    cudaGetDevice(&device), cudaSetDevice(device);  // The driver needs a context, which a new thread lacks.
+    // The driver needs a context, which a new thread lacks.
+    [[maybe_unused]] thread_local const cudaError_t bound = [] {
+      int device = 0;
+      return cudaGetDevice(&device), cudaSetDevice(device);
+    }();
     const TensorMap given = *this;
     const uint64_t extents[kAxes] = {sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]};
     const int row = spans[0] * sizeof(T);
     const auto swizzle = row == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                          : row == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : CU_TENSOR_MAP_SWIZZLE_32B;
-    return driver && driver(reinterpret_cast<CUtensorMap*>(this),
-                            sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, kAxes,
-                            const_cast<T*>(given.data), extents, given.strides + 1, given.spans, given.steps,
-                            CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+    const auto type = rounds           ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                      : sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                       : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+    return driver && driver(reinterpret_cast<CUtensorMap*>(this), type, kAxes, const_cast<T*>(given.data), extents,
+                            given.strides + 1, given.spans, given.steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
   }
 #endif
 };

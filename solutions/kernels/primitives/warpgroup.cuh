@@ -7,8 +7,8 @@
 
 #include "mma.cuh"
 
-// A product's registers must fit into the 128 that each of 512 threads starts with. A narrow one takes as long as one of
-// about 56 columns, so a tile is cut into as few as possible.
+// A product's registers must fit into the 128 that each of 512 threads starts with. A narrow one takes as long as one
+// of about 56 columns, so a tile is cut into as few as possible.
 constexpr int kWidestProduct = 192;
 template <int kColumns>
 constexpr int kProductColumns = kColumns <= kWidestProduct ? kColumns : kColumns / 2;

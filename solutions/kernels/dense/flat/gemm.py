@@ -39,7 +39,7 @@ class Lines(NamedTuple):
     number: int
     points: int
     gap: int
-    asynchronous: bool
+    asynchronous: bool  # Those of float32 are, and the consumers then round them.
 
     @property
     def skew(self) -> tuple[int, ...]:
@@ -313,7 +313,7 @@ class Tiling(Offer):
         constants: Constants = {
             **{name: axis.constants() for name, axis in zip("DHW", self.axes, strict=True)},
             **self.ring.constants(self.products),
-            "Rows": {**constants_of(lines, "points pitch asynchronous"), **rows},
+            "Rows": {**constants_of(lines, "points pitch asynchronous"), "kIsUnrounded": lines.asynchronous, **rows},
             **constants_of(layer, "source_channels target_channels"),
             **constants_of(self, "run advance outputs steps most_stages rows_apart target_last"),
             "kPools": bool(layer.fusion.pool),

@@ -23,8 +23,8 @@ bool describe_maps(Params& p, const Call* call, const Operands* o) {
                          {size.h, stride.h, Rows::kRows, Rows::kRows > 1 ? Rows::kStepH : 1},
                          {size.d, stride.d, Rows::kPlanes, Rows::kPlanes > 1 ? Rows::kStepD : 1},
                          {size.n, stride.n, 1}};
-  return (!kMapsFilters || p.filter_map.describe(o->weight, filters)) &&
-         (!kMapsSource || p.source_map.describe(o->source, points));
+  return (!kMapsFilters || p.filter_map.describe(o->weight, filters, true)) &&
+         (!kMapsSource || p.source_map.describe(o->source, points, !Fused::kPrologue));
 }
 
 // One thread's work. A box holds one tap's set of chunks.

@@ -1,7 +1,8 @@
 // How the weights of gemm.cu get into a stage.
 //
 // With kPacks a first kernel lays them out, so that plain copies fill a stage. Weights in channels last can do without
-// that launch: with kMapsFilters a tensor map brings them (see boxes.cuh), and otherwise the loaders copy them.
+// that launch: with kMapsFilters a tensor map brings them (see boxes.cuh), and rounds float32 on the way. Otherwise the
+// loaders copy them, if they have 16 bits.
 #pragma once
 
 #include "kernels/dense/merged_weights.cuh"
@@ -79,7 +80,8 @@ __device__ __forceinline__ void copy_packed(const Ring& ring, const uint4* packe
 
 // Unpacked, a stage holds [row of taps][tap][set of chunks][column][chunk of the set].
 constexpr int kSetChunks = Rows::kChunks < 8 ? Rows::kChunks : 8, kSets = Rows::kChunks / kSetChunks;
-static_assert(kPacks || (sizeof(T) == 2 && !kScatters && kMerge == 1 && kSourceChannels % kChunk == 0),
+static_assert(kPacks ||
+                  ((sizeof(T) == 2 || kMapsFilters) && !kScatters && kMerge == 1 && kSourceChannels % kChunk == 0),
               "a vector must be ready to multiply as it lies");
 static_assert(kPacks || (kSetChunks > 1 && kStageVectors % (8 * kSetChunks) == 0),
               "each stage starts a round of the swizzle");

@@ -59,11 +59,7 @@ class Tiling(Offer):
         cuts = (number for cut in self.cuts for number in (*cut.taps, cut.cells))
         spans = (cut.pool.span for cut in self.cuts)
         rest = self.packs, int(self.crew), *self.pool, self.layer.view.batch_as_depth, *spans
-        return *own, 2 if self.maps else self.direct, *cuts, *rest, *self._split
-
-    @property
-    def _split(self) -> tuple[int, ...]:
-        return (self.splits,) * (self.splits > 1)
+        return *own, self.direct, *cuts, *rest, self.maps, self.splits
 
     @property
     def style(self) -> Recipe:
@@ -76,21 +72,26 @@ class Tiling(Offer):
 
     @property
     def has_plain_weights(self) -> bool:
-        """Says whether their vectors are ready to multiply as they lie."""
+        """Says whether they lie in the vectors that a stage holds."""
         layer = self.layer
-        plain = layer.itemsize == 2 and layer.merge == 1 and not layer.scatters and layer.weight.is_dense(True)
+        plain = layer.merge == 1 and not layer.scatters and layer.weight.is_dense(True)
         near = self.columns * layer.taps * layer.source_channels < INT32_LIMIT
-        return plain and near and layer.source_channels % 8 == 0 and self.chunks > 1
+        return plain and near and layer.source_channels * layer.itemsize % 16 == 0 and self.chunks > 1
 
     @property
     def may_skip_packing(self) -> bool:
-        return self.has_plain_weights and (self.has_filter_boxes or (self.direct and not self.maps))
+        return self.has_plain_weights and (self.has_filter_boxes or (self.may_copy_weights and not self.maps))
+
+    @property
+    def may_copy_weights(self) -> bool:
+        """The loaders would copy them with the tile. They could not round float32 on the way, as a map does."""
+        return self.has_plain_weights and self.direct and self.layer.itemsize == 2
 
     @property
     def has_filter_boxes(self) -> bool:
         """A box may reach past the end of all weights, but never into another tap or group."""
         layer, adjacent = self.layer, max(self.store * self.target_last, 2)
-        slabs = layer.taps == 1 or layer.source_channels % (8 * self.chunks) == 0
+        slabs = layer.taps == 1 or layer.source_channels * layer.itemsize % (16 * self.chunks) == 0
         columns = layer.target_channels % (self.columns if layer.merged_groups > 1 else 4 * adjacent) == 0
         return layer.machine.has_wgmma and slabs and columns and not self.has_zeros
 
@@ -174,13 +175,17 @@ class Tiling(Offer):
         return self.maps * (ENTERING_REGISTERS if self.layer.fusion.prologue else MAPPING_REGISTERS)
 
     @property
+    def _least_copier_registers(self) -> int:
+        return self._mapping_registers or LOADER_REGISTERS
+
+    @property
     def _crew_registers(self) -> int:
         return trays.LEAST_CREW_REGISTERS if self.layer.fusion.prologue else trays.CREW_REGISTERS
 
     @property
     def copier_registers(self) -> int:
         """Those of a loader, beside a crew that works apart."""
-        return min(self._mapping_registers or LOADER_REGISTERS, 2 * self.ring.loader_registers - self._crew_registers)
+        return min(self._least_copier_registers, 2 * self.ring.loader_registers - self._crew_registers)
 
     @property
     def target_last(self) -> bool:
@@ -254,7 +259,7 @@ class Tiling(Offer):
     def order(self) -> tuple[Any, ...]:
         taps, rounds = tuple(cut.taps[:2] for cut in self.cuts), bool(self.crew) and self.layer.itemsize == 2
         own = self.layer.merge, taps, self.chunks, self.runs_down, self.products.narrow, rounds
-        return *super().order, *own, *self._split
+        return *super().order, *own, self.splits
 
     @property
     def has_zeros(self) -> bool:
@@ -302,7 +307,7 @@ class Tiling(Offer):
             self.consumers == 2
             and self.direct
             and self.layer.machine.has_wgmma
-            and self.copier_registers >= (self._mapping_registers or LOADER_REGISTERS)
+            and self.copier_registers >= self._least_copier_registers
         )
         return whole_vectors and bool(fusion.source) and (roomy or not self.apart)
 

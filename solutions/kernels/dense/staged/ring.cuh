@@ -68,10 +68,10 @@ class Ring {
   }
 };
 
-// What passed through the loaders' registers was rounded there.
+// What has passed through the loaders' registers or a tensor map was rounded there.
 __device__ __forceinline__ void round_fragment(uint32_t (&rows)[4]) {
 #pragma unroll
-  for (int i = 0; i < (sizeof(T) == 4 && Rows::kAsynchronous ? 4 : 0); ++i) rows[i] = round_to_tf32(rows[i]);
+  for (int i = 0; i < (Rows::kIsUnrounded ? 4 : 0); ++i) rows[i] = round_to_tf32(rows[i]);
 }
 
 // The sums of 64 rows by kColumns columns, kCount times over, for one warpgroup.

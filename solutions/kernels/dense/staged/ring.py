@@ -135,7 +135,7 @@ class Ring(Generic[Kind]):
         tensor = products.tensor_clocks(r)
         first = self.tiles[0]
         reads = (products.fragments * 16 * first.conflicts + products.column_reads) * r.wavefront
-        preparing = r.rounding * (first.itemsize == 4 and first.asynchronous) + r.swizzling * (first.width > 1)
+        preparing = r.rounding * first.is_unrounded + r.swizzling * (first.width > 1)
         batches = ceil_div(products.fragments, products.batch)
         alone = max(tensor, batches * r.batch + products.fragments * preparing)
         alone += r.mapped_stage if first.mapped else r.stage

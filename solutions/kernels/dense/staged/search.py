@@ -31,12 +31,12 @@ def _view(layer: Layer) -> Layer | None:
 def remade(layer: Layer, recipe: Recipe) -> Iterator[Tiling]:
     if not (view := _view(layer)):
         return
-    merge, run, columns, chunks, consumers, down, direct, *rest = recipe
+    merge, run, columns, chunks, consumers, down, direct, *rest, maps, splits = recipe
     grouping, pooled = tuple(Taps(*rest[first : first + 3]) for first in (0, 4, 8)), pools.in_block(layer) or NO_POOL
     if grouping in groupings(view.windows, pooled) and (view.source.stride[1] == 1 or not direct):
         cuts = tuple(map(Cut, view.windows, grouping, rest[3:12:4], pooled))
-        own = run, columns, chunks, consumers, bool(down), bool(direct), bool(rest[12]), Crew(rest[13]), direct > 1
-        found = (Tiling(each, cuts, *own, *rest[20:]) for each in mergings(view) if each.merge == merge)
+        own = run, columns, chunks, consumers, bool(down), bool(direct), bool(rest[12]), Crew(rest[13])
+        found = (Tiling(each, cuts, *own, bool(maps), splits) for each in mergings(view) if each.merge == merge)
         yield from (tiling for tiling in found if tiling.recipe == recipe and tiling.fits())
 
 
@@ -75,7 +75,7 @@ def _by_paths(layer: Layer, tilings_by: Callable[[bool, bool], list[Tiling]]) ->
     if not mapped or strided or layer.itemsize > 2:
         yield tilings_by(False, False)
     # Where no map can bring a brief layer's weights, the loaders can copy them with its tile.
-    unmapped = any(each.has_plain_weights and not each.has_filter_boxes and _is_brief(each) for each in mapped[:1])
+    unmapped = any(each.may_copy_weights and not each.has_filter_boxes and _is_brief(each) for each in mapped[:1])
     if adjacent and not layer.fusion.prologue and (strided or unmapped or not mapped):
         yield tilings_by(True, False)
 

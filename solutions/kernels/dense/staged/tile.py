@@ -130,6 +130,11 @@ class Tile:
         return self.direct and self.adjacent and self.vector == self.chunk and not self.by_position
 
     @property
+    def is_unrounded(self) -> bool:
+        """Says whether the consumers must round its values to TF32."""
+        return self.itemsize == 4 and self.asynchronous and not self.mapped
+
+    @property
     def box(self) -> list[tuple[int, int]]:
         """Lists the count and the step along each axis of what one copy by a tensor map takes."""
         (planes, rows, _), (d, h, w) = self.extents, self.steps
@@ -283,7 +288,7 @@ class Tile:
         names = "kPlanes kRows kPoints kStepD kStepH kStepW kSubPitch kRowPitch kPlanePitch kChunkPitch"
         shape = dict(zip(names.split(), (*self.extents, *self.steps, *self.pitches), strict=True))
         shape |= constants_of(self, "channels pitch chunks interleave by_position size")
-        loads = constants_of(self, "adjacent asynchronous pairs skew across own_chunks")
+        loads = constants_of(self, "adjacent asynchronous is_unrounded pairs skew across own_chunks")
         return shape | loads | {"kLoad": self.vector if self.adjacent else 1, "kHeld": held}
 
 
