@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import solutions
 from solutions.graph import building, compiling
+from solutions.ops import fused
 from tests.solutions.gradients import check_step, step
 from tests.solutions.oracle import DTYPES, arrange, seeds
 from tests.solutions.small_models import assert_alike
@@ -61,15 +62,16 @@ def test_a_skip_connection_is_read_from_its_place(device, fusing):
     assert "cat" not in left_of(model)
 
 
+def causal_step(first, second, x, cache):
+    y = F.silu(first(x))
+    return second(torch.cat([cache, y], 2)), y[:, :, -2:].clone()
+
+
 @seeds(3, 12)
 def test_a_cache_in_channels_first_is_turned_into_its_place(device, seed, fusing, as_if_large):
-    def function(first, second, x, cache):
-        y = F.silu(first(x))
-        return second(torch.cat([cache, y], 2)), y[:, :, -2:].clone()
-
     draw = random.Random(seed)
     channels, space = draw.choice((16, 48, 80)), (draw.randint(2, 7), draw.randint(3, 19))
-    model = Block(function, conv(16, channels, 3), conv(channels, axes=3))
+    model = Block(causal_step, conv(16, channels, 3), conv(channels, axes=3))
     inputs = torch.randn(2, 16, 3, *space), torch.randn(2, channels, 2, *space)
     report = check(model, *inputs, device=device, dtype=DTYPES[seed % 3])
     assert "cat became elementwise/walk.cu" in report and "cat" not in left_of(model)
@@ -208,3 +210,53 @@ def test_the_parts_take_the_moments_of_their_concatenation(device, fusing, as_if
     report = check(model, torch.randn(2, 16, 8, 8), device=device, dtype=torch.bfloat16, layout="last")
     assert [("var_mean" in line) for line in report.splitlines() if "dense/" in line] == [True, True, False]
     check_step(trained, torch.randn(2, 16, 8, 8), device, layout="last")
+
+
+def test_a_concatenation_gets_a_buffer_if_half_of_it_is_copied(device, fusing, as_if_large):
+    def function(first, second, last, x):
+        kept, changed = first(x).chunk(2, 1)
+        return last(torch.cat([kept, second(changed).relu()], 1))
+
+    model = Block(function, conv(16, 32), conv(16), conv(32))
+    assert "relu, cat became dense/" in check(model, torch.randn(2, 16, 6, 8), device=device, layout="last")
+    assert "cat" not in left_of(model)
+
+
+def test_the_stride_of_a_single_sample_does_not_change_the_layout_of_a_concatenation(device, fusing, as_if_large):
+    """Frames that have been a batch of images have such a stride, for which PyTorch makes the result contiguous."""
+    plain = Block(causal_step, conv(16, axes=3), conv(16, axes=3)).to(device)
+    model, x = solutions.fuse(copy.deepcopy(plain)), torch.randn(1, 16, 3, 4, 6, device=device)
+    cache = torch.randn(2, 4, 6, 16, device=device).movedim(-1, 0).unsqueeze(0)
+    assert cache.stride(0) == 16
+    assert_alike(model(x, cache), plain(x, cache))
+    assert "silu, cat became dense/" in solutions.report(model) and "cat" not in left_of(model)
+
+
+@pytest.mark.parametrize("returned", [True, False])
+def test_a_copy_of_a_part_neither_holds_its_buffer_nor_has_that_copied(
+    device, fusing, as_if_large, monkeypatch, returned
+):
+    """The last frames of one video are dense, so Inductor would take the slice in the place of its copy."""
+
+    def function(first, second, x, cache):
+        y = F.silu(first(x)).contiguous(memory_format=torch.channels_last_3d)
+        kept = y[:, :, -2:].clone()
+        y = second(torch.cat([cache, y], 2))
+        return y, kept if returned else kept + y[:, :, :2]
+
+    runs, compiled = [], building._compiled
+    monkeypatch.setattr(compiling, "COMPILED", ("cuda", "cpu"))
+    monkeypatch.setattr(building, "_compiled", lambda *given: _watched(compiled(*given), runs))
+    model = Block(function, conv(16, axes=3), conv(16, axes=3)).to(memory_format=torch.channels_last_3d)
+    check(model, torch.randn(1, 16, 3, 4, 6), torch.randn(1, 16, 2, 4, 6), device=device, layout="last")
+    run, values = runs[-1]
+    with Allocations() as seen:
+        results = run(values)
+    assert len(seen.buffers) == 1 and all(each.untyped_storage().nbytes() == each.nbytes for each in results)
+
+
+def test_no_pass_spreads_an_operand_out_to_write_a_part(device, fusing, as_if_large):
+    model = Block(lambda a, b, last, x: last(torch.cat([a(x).softmax(-1), b(x)], 1)), conv(16), conv(16), conv(32))
+    check(model, torch.randn(2, 16, 6, 8), device=device, layout="last")
+    assert "div, cat became" not in solutions.report(model)
+    assert not any(each.is_large for own in fused.BLOCKS.values() for each in own.block.operands)

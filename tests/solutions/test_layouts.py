@@ -10,6 +10,7 @@ from torch.nn import functional as F
 import solutions
 from solutions.ops import fused
 from tests.solutions.gradients import check_step
+from tests.solutions.oracle import arrange
 from tests.solutions.small_models import assert_alike, traits
 from tests.solutions.test_chains import Block
 
@@ -63,3 +64,13 @@ def test_a_norm_that_asks_for_a_contiguous_input_stays_in_channels_last_in_both_
     layouts = [layout for each in fused.BLOCKS.values() for layout in (each.block.source, *each.block.given)]
     wide = [each for each in layouts if each.elements == 2 * 16 * 6 * 8]
     assert len(wide) >= 4 and all(each.channels_last for each in wide)
+
+
+def test_a_global_pool_in_channels_last_does_not_keep_the_rest_contiguous(device):
+    """It ends in an `as_strided`."""
+    plain = around(lambda first, second, x: F.adaptive_avg_pool2d(second(first(x).exp().contiguous()).exp(), 1))
+    plain, x = plain.to(device), arrange(torch.randn(2, 8, 6, 8, device=device) / 4, "last")
+    plain.to(memory_format=torch.channels_last)
+    found, expected = solutions.fuse(copy.deepcopy(plain))(x), plain(x)
+    assert_alike(found, expected)
+    assert found.stride() == expected.stride() and all(sources_in_channels_last())

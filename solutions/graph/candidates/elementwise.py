@@ -238,6 +238,8 @@ def candidate(first: fx.Node, stored: Collection[fx.Node]) -> Candidate:
     chain, operands, _ = region.chain()
     if chain.instructions > MOST_INSTRUCTIONS or len(operands) > MOST_OPERANDS or not operands:
         raise Refused("the chain is longer than pays")
+    if sum(each.layout.elements == search.count for each in chain.operands) > len(search.read()):
+        raise Refused("an operand varies along only some axes of space, and would have to be spread out first")
     target = dense(region.grid.size, in_rows or layout_of(root).channels_last)
     given = tuple(map(layout_of, operands))
     block = Elementwise(Arguments("elementwise"), dtype, given[0], given[0], target, target, chain, given=given)

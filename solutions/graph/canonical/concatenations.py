@@ -174,7 +174,7 @@ def share_buffers(graph: fx.Graph, device_type: str) -> None:
         written = {leaf for leaf in made.intersection(buffer.leaves) - placed if owner_of(leaf) is leaf}
         written = {leaf for leaf in written if layout_of(leaf).channels_last == last or _ends_a_chain(leaf)}
         copied = value_of(buffer.whole).nbytes - sum(value_of(leaf).nbytes for leaf in written)
-        pays = sum(value_of(cat).nbytes for cat in buffer.members) > 2 * copied
+        pays = sum(value_of(cat).nbytes for cat in buffer.members) >= 2 * copied
         if pays and stored.issuperset(buffer.leaves) and placed.isdisjoint(n for n in buffer.leaves if n not in made):
             _share(buffer, number, written)
             placed |= {*written, *buffer.members}

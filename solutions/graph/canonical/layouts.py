@@ -4,6 +4,7 @@ Only operators that give the same values on any strides see the new ones. All ot
 strides that they were traced with.
 """
 
+import itertools
 import operator
 from collections.abc import Collection
 from typing import Any
@@ -11,9 +12,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from solutions.geometry import Layout, last_format
+from solutions.geometry import Layout, filled, last_format
 from solutions.graph.nodes import pools
-from solutions.graph.nodes.editing import VIEWS, Editor, aten, kind_of, layout_of, tidy, value_of
+from solutions.graph.nodes.editing import VIEWS, Editor, arguments_of, aten, kind_of, layout_of, tidy, value_of
 from solutions.graph.nodes.lowering import LOWERINGS
 from solutions.graph.nodes.passes import BACKWARD
 from solutions.graph.nodes.rounding import IDENTITIES, MOMENTS
@@ -82,12 +83,19 @@ def _traced_again(node: Any) -> None:
     Editor(node).trace(node)
 
 
+def _passes_for_last(node: fx.Node) -> bool:
+    """PyTorch goes by the strides of dimensions of one element too, which a view of a single sample can leave small."""
+    size, stride, _ = filled(layout_of(node))
+    pairs = itertools.pairwise((1, *reversed(range(2, len(size))), 0))
+    return layout_of(node).channels_last and all(stride[outer] >= stride[dim] * size[dim] for dim, outer in pairs)
+
+
 def _turn_parts(cat: Any, turned: dict[fx.Node, fx.Node]) -> None:
     """PyTorch gives a concatenation channels last only if each part has them. Concatenations share those copies."""
     editor, wanted = Editor(cat), last_format(fake_of(cat))
     if all(value_of(part).dim() == value_of(cat).dim() for part in cat.args[0]):
         for part in cat.args[0]:
-            if part not in turned and not layout_of(part).channels_last:
+            if part not in turned and not _passes_for_last(part):
                 turned[part] = editor.call(aten.clone.default, part, memory_format=wanted)
         cat.update_arg(0, [turned.get(part, part) for part in cat.args[0]])
         editor.trace(cat)
@@ -100,9 +108,17 @@ def _restored(editor: Editor, node: fx.Node, layout: Layout) -> fx.Node:
     return editor.laid_out(node, layout)
 
 
+def _addresses_memory(node: Any) -> bool:
+    """A global pool in channels last ends in an `as_strided` too, which only sets strides that no element uses."""
+    if kind_of(node) is not aten.as_strided:
+        return kind_of(node) in STRIDED
+    own, given = layout_of(node), layout_of(node.args[0])
+    return arguments_of(node)["storage_offset"] is not None or own.size != given.size or not own.has_strides_of(given)
+
+
 def prefer_channels_last(graph: fx.Graph, free: Collection[fx.Node] = ()) -> None:
     """The `free` results may come in channels last too."""
-    if any(kind_of(node) in STRIDED for node in graph.nodes):
+    if any(map(_addresses_memory, graph.nodes)):
         return
     (fixed, feeding), changed, turned = _roles(graph, free), set[fx.Node](), dict[fx.Node, fx.Node]()
     for node in [node for node in graph.nodes if node not in fixed and node.target is not BACKWARD]:

@@ -4,13 +4,24 @@ The graph then changes tensors, and its order matters. So this comes after all o
 """
 
 import operator
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from torch import fx
 
 from solutions.geometry import filled
-from solutions.graph.nodes.editing import VIEWS, Editor, aten, kind_of, note_edited, rewrite_each, tidy, value_of
-from solutions.graph.nodes.slices import has_row_gaps
+from solutions.graph.nodes.editing import (
+    VIEWS,
+    Editor,
+    aten,
+    kind_of,
+    layout_of,
+    note_edited,
+    rewrite_each,
+    tidy,
+    value_of,
+)
+from solutions.graph.nodes.slices import has_row_gaps, is_exposed, owner_of
 from solutions.graph.nodes.values import Value
 from solutions.ops.concatenation import CONCATENATED, PART, PLACE
 from solutions.ops.fused import FUSED, FUSED_INTO
@@ -109,6 +120,30 @@ def _give_back(concatenation: Any) -> None:
         editor.replace(concatenation, editor.call(aten.cat.default, [part.args[0] for part in parts], dim))
 
 
+def _is_plain_copy(node: Any) -> bool:
+    if kind_of(node) not in (aten.clone, aten._to_copy):
+        return False
+    own, given = value_of(node), value_of(node.args[0])
+    return (own.dtype, own.device) == (given.dtype, given.device) and layout_of(node).has_strides_of(
+        layout_of(node.args[0])
+    )
+
+
+def _settle_copy(copy: Any, buffers: Collection[fx.Node]) -> None:
+    """Inductor drops a copy that changes no stride, such as that of the last frames of one video.
+
+    A result would then keep all of a larger tensor alive. And a buffer that seems to be read as it was before a later
+    write would be copied whole for that write.
+    """
+    owner, editor = owner_of(source := copy.args[0]), Editor(copy)
+    if not is_exposed(copy):
+        if owner in buffers and value_of(copy) == value_of(source):
+            editor.replace(copy, source)
+    elif owner.op == "call_function" and value_of(owner).nbytes > value_of(copy).nbytes:
+        editor.call(PLACE, room := _empty(editor, value_of(copy).shape, value_of(copy)), source)
+        editor.replace(copy, room)
+
+
 def make_buffers(graph: fx.Graph) -> dict[str, Any]:
     """Returns the options that Inductor then needs."""
     rewrite_each(graph, [CONCATENATED.overloadpacket], _give_back)
@@ -125,5 +160,7 @@ def make_buffers(graph: fx.Graph) -> dict[str, Any]:
         note_edited(node)
     for call in (in_place := [node for node in graph.nodes if OVERWRITE in node.meta]):
         _overwrite(call)
+    for copy in [*filter(_is_plain_copy, graph.nodes)]:
+        _settle_copy(copy, buffers.made.values())
     tidy(graph)
     return IN_ORDER if concatenations or in_place else {}
