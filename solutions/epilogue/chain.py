@@ -40,6 +40,11 @@ class Strided(NamedTuple):
         """Says whether it varies by both channel and position."""
         return min(self.layout.size[1:]) > 1
 
+    def lies_as(self, other: "Strided") -> bool:
+        """Says whether it has that one's type and layout. A single sample may have any stride."""
+        alike = (self.dtype, self.layout.size) == (other.dtype, other.layout.size)
+        return alike and self.layout.has_strides_of(other.layout)
+
     def has_vectors_of(self, target: "Strided | None") -> bool:
         """Says whether it is laid out as the target is, or holds a row of channels for each sample, or one for all."""
         size = self.layout.size
@@ -78,7 +83,7 @@ class Chain(NamedTuple):
 
     def operands_like(self, target: Strided | None) -> list[int]:
         """Lists the operands that have the target's type and layout."""
-        return [index for index, each in enumerate(self.operands) if each == target]
+        return [index for index, each in enumerate(self.operands) if target and each.lies_as(target)]
 
     def is_across(self, step: int) -> bool:
         return self.steps[step].operation in (*ACROSS, WORDS)

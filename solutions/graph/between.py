@@ -23,7 +23,6 @@ from solutions.graph.splice import splicing
 from solutions.graph.splice.buffers import OVERWRITE
 from solutions.ops.block import Block
 from solutions.ops.concatenation import PART
-from solutions.ops.elementwise import InPlace
 from solutions.ops.fused import BLOCKS, FUSED, register
 from solutions.runtime import planner, selection, torch_private
 
@@ -127,5 +126,5 @@ def take_finishes(graph: fx.Graph, found: Rewritten) -> None:
 
 def work_in_place(graph: fx.Graph, found: Rewritten, donated: Collection[str]) -> None:
     for call, overwrite in overwrites(graph, donated).items():
-        call.update_arg(len(call.args) - 1, _exchange(call, InPlace(*finishing.block_of(call)), found))
+        call.update_arg(len(call.args) - 1, _exchange(call, finishing.block_of(call)._replace(in_place=True), found))
         call.meta[OVERWRITE] = overwrite

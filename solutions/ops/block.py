@@ -61,6 +61,7 @@ class Block(NamedTuple):
     summing: Summing = Summing()
     joins_samples: bool = False  # Whether the totals over space are over all samples too, as a batch norm's are.
     finish: Chain = Chain()  # It runs on the words of the totals, and its outputs then take their place.
+    in_place: bool = False  # Whether one of its results may lie where an operand does.
 
     @property
     def families(self) -> tuple[Family, ...]:
@@ -94,7 +95,7 @@ class Block(NamedTuple):
         large = [each for each in further if each.layout.size[2] > 1]
         strays = [each for each in large if not each.has_vectors_of(target)]
         fusion = Fusion(
-            source_of(self.prologue, self.first, kind, self.second, target),
+            "#define KG_IN_PLACE\n" * self.in_place + source_of(self.prologue, self.first, kind, self.second, target),
             stores=self.last.kept is not None,
             other_bytes=sum(tensor.nbytes for tensor in further),
             streams=len(large),

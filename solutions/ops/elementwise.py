@@ -2,7 +2,7 @@
 
 import torch
 
-from solutions.geometry import Fusion, Layer, Window, dense, machine_of
+from solutions.geometry import Layer, Window, dense, machine_of
 from solutions.kernels.elementwise.walk import ELEMENTWISE
 from solutions.ops import binding
 from solutions.ops.block import Block, as_rows
@@ -28,10 +28,3 @@ class Elementwise(Block):
         self, bound: binding.Pass, target: torch.Tensor, x: torch.Tensor, _: object, __: None, *further: torch.Tensor
     ) -> None:
         bound.kernel.launch(Operands(x, target), *further)
-
-
-class InPlace(Elementwise):
-    """One of its results may lie where an operand does."""
-
-    def fusion(self) -> Fusion:
-        return (own := super().fusion())._replace(source=f"#define KG_IN_PLACE\n{own.source}")

@@ -117,11 +117,12 @@ def test_a_cluster_shares_an_item(device, seed, fusing, monkeypatch):
     assert offer_of(device).splits == splits
 
 
-@seeds(4, 16)
+@seeds(6, 24)
 def test_a_crew_apart_runs_a_chain_that_has_no_totals(device, seed, fusing, as_if_large):
     draw = random.Random(seed)
     layer, x = random_layer(draw, 32, draw.choice((32, 88, 144)), ranks=(2,))
+    x = x[: draw.choice((1, 3))]
     fusing("staged", seed=seed, where=lambda offer: offer.apart)
     model = Block(lambda layer, x, *others: sum(others, F.gelu(layer(x))), layer)
     check(model, x, *torch.randn(seed % 3, *layer(x).shape), device=device, dtype=DTYPES[seed % 3], layout="last")
-    assert offer_of(device).apart
+    assert offer_of(device).apart and offer_of(device).tray.queued == seed % 3

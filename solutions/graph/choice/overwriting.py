@@ -1,4 +1,4 @@
-"""Finds the passes that should write a result over an operand, because a graph holds most memory while they run."""
+"""Finds the blocks that should write a result over an operand, because a graph holds most memory while they run."""
 
 import operator
 from collections.abc import Collection, Iterator
@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from solutions.epilogue.chain import Step
+from solutions.epilogue.chain import Step, Strided
 from solutions.graph.candidates.elementwise import reads_memory
 from solutions.graph.nodes.editing import base_of, value_of
 from solutions.graph.nodes.slices import owner_of
 from solutions.graph.nodes.values import Value
-from solutions.ops.block import as_rows
+from solutions.ops.block import Block, as_rows
 from solutions.ops.concatenation import CONCATENATED
 from solutions.ops.elementwise import Elementwise
 from solutions.ops.fused import BLOCKS, FUSED
@@ -50,22 +50,37 @@ def _held_bytes(graph: fx.Graph, last: dict[fx.Node, fx.Node]) -> dict[fx.Node, 
     return found
 
 
+def _writable(block: Block) -> Iterator[tuple[int, Strided]]:
+    """Yields the step and the tensor of each of the first results, as far as they could lie where an operand does.
+
+    A layer's tile reads any cell in the place of one in its overhang, which totals and pools could then see change.
+    """
+    chain = block.first
+    if type(block) is Elementwise:
+        yield from chain.outputs
+    elif type(block) is Block and chain.kept is not None and not (block.pool or chain.totals or block.has_gaps):
+        yield chain.kept, Strided(as_rows(block.target), block.dtype)
+
+
 def _overwrites(call: Any, last: dict[fx.Node, fx.Node], placed: Collection[fx.Node]) -> Iterator[Overwrite]:
     """A thread must have loaded a vector before it stores one there, so the result must depend on the operand.
 
     In channels first, each load would have to wait for the store before it.
     """
-    block, owners = BLOCKS[call.args[-1]].block, [owner_of(each) for each in call.args[3]]
-    if type(block) is not Elementwise or not block.target.channels_last or call in placed:
+    block = BLOCKS[call.args[-1]].block
+    if not block.target.channels_last or call in placed:
         return
-    chain = block.first
-    for result, (step, written) in enumerate(chain.outputs):
+    chain, first = block.first, len(block.prologue.operands)
+    factors = () if type(block) is Elementwise else filter(None, call.args[:3])
+    owners = [owner_of(each) for each in (*call.args[3], *factors)]
+    for result, (step, written) in enumerate(_writable(block)):
         needed = {chain.steps[index] for index in chain.needed([step])}
-        for place, (node, owner, read) in enumerate(zip(call.args[3], owners, chain.operands, strict=False)):
+        for place, read in enumerate(chain.operands, first):
+            node, owner = call.args[3][place], owners[place]
             ours = owner.op == "placeholder" or (reads_memory(_maker(owner)) and _maker(owner) not in placed)
             dies = last.get(owner) is call and owners.count(owner) == 1 and base_of(node) is owner
-            alike = read == written and read.layout == as_rows(block.target)
-            if ours and dies and alike and Step("operand", number=place) in needed:
+            alike = read.lies_as(written) and read.layout.has_strides_of(as_rows(block.target))
+            if ours and dies and alike and Step("operand", number=place - first) in needed:
                 yield Overwrite(result, place)
 
 

@@ -8,13 +8,13 @@ from solutions.epilogue.chain import Chain, Step, Strided
 from solutions.geometry import Arguments, Layout, Size, Summing, Window
 from solutions.geometry.sizes import Factor
 from solutions.ops.block import Block, Pool
-from solutions.ops.elementwise import Elementwise, InPlace
+from solutions.ops.elementwise import Elementwise
 from solutions.ops.pair import Pair
 from solutions.ops.resampling import Resampling
 from solutions.runtime.planner import Pick
 
 _PARTS = Arguments, Chain, Factor, Layout, Pick, Pool, Step, Strided, Summing, Window
-RECORDS: dict[str, Any] = {each.__name__: each for each in (Block, Elementwise, InPlace, Pair, Resampling, *_PARTS)}
+RECORDS: dict[str, Any] = {each.__name__: each for each in (Block, Elementwise, Pair, Resampling, *_PARTS)}
 DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 
 

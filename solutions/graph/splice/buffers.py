@@ -62,11 +62,11 @@ def _write_into(call: Any, targets: dict[int, fx.Node]) -> None:
 def _overwrite(call: Any) -> None:
     """The operand lies in channels last, whatever the order of its dimensions."""
     (result, place), editor = call.meta[OVERWRITE], Editor(call)
-    (samples, channels, positions), operand = value_of(call)[result].shape, call.args[3][place]
+    (samples, channels, *space), operand = value_of(call)[result].shape, call.args[3][place]
     strides = filled(value_of(operand).strides)
     ordered = editor.permuted(operand, sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
-    rows = editor.call(aten.view.default, ordered, [samples, positions, channels])
-    _write_into(call, {result: editor.permuted(rows, (0, 2, 1))})
+    rows = editor.call(aten.view.default, ordered, [samples, *space, channels])
+    _write_into(call, {result: editor.permuted(rows, (0, len(space) + 1, *range(1, len(space) + 1)))})
 
 
 class _Buffers:
