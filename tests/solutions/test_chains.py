@@ -375,6 +375,13 @@ def test_channels_that_no_tile_holds_are_reduced_in_parts(device, seed, fusing):
     )
 
 
+@pytest.mark.parametrize(("layout", "joined"), [("first", True), ("last", False)])
+def test_a_norm_of_many_adjacent_channels_is_left_whole_to_the_pass_that_follows(device, fusing, layout, joined):
+    fusing("staged")
+    model = Block(lambda layer, x: F.normalize(layer(x)), nn.Conv2d(8, 272, 3))
+    assert ("totals.cu" in check(model, torch.randn(2, 8, 6, 6), device=device, layout=layout)) == joined
+
+
 def test_a_variance_across_many_channels_is_right_where_the_mean_is_far_larger(device, fusing):
     fusing("staged")
     model = Block(lambda layer, x: (layer(x) + 1e3).var(1), nn.Conv1d(8, 300, 3))

@@ -204,7 +204,7 @@ def test_a_pair_of_layers_neither_spills_nor_waits_for_each_product(toolkit, tmp
     assert "serialized" not in said and set(re.findall(r"(\d+) bytes spill", said)) == {"0"}
 
 
-@pytest.mark.parametrize("columns", [96, 160, 192])
+@pytest.mark.parametrize("columns", [96, 160])
 def test_one_product_takes_a_whole_tile(columns, toolkit, tmp_path):
     x, weights = dense((16, columns, 96, 96), True), dense((columns, columns, 3, 3), True)
     layer = layer_of(Arguments("dense", (), (1, 1), (1, 1), (1, 1)), x, x, weights, torch.bfloat16, H100)

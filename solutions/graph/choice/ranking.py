@@ -129,6 +129,17 @@ def _summed_bytes(total: Any) -> int:
     return 0 if any(map(meetings.is_average, sources)) else value_of(dy).nbytes
 
 
+def _idle_totals(block: Block, whole: Candidate) -> int:
+    """Counts totals across channels that only cost the launch which joins them.
+
+    PyTorch's compiler takes them in the pass that follows, if the channels are adjacent. Ours, for a part, cannot.
+    """
+    rereads = block.target.channels_last and block.last.kept is not None and not whole.block.last.totals
+    if not rereads or any(stored.part for stored in whole.region.results):
+        return 0
+    return sum(block.last.is_across(step) for step, _ in block.last.totals)
+
+
 def _passes(block: Block, whole: Candidate, layer: Layer) -> tuple[int, ...]:
     """Counts the bytes of the passes before and after the block, which `whole` would spare."""
     found = []
@@ -145,6 +156,7 @@ def _passes(block: Block, whole: Candidate, layer: Layer) -> tuple[int, ...]:
         if not written and block.target.channels_last != whole.block.target.channels_last:
             found.append(TURNING * 2 * _stored_bytes(block))
         found += [0] * (len(whole.block.last.totals) - len(block.last.totals))  # Each total has a launch that joins it.
+        found += [0] * _idle_totals(block, whole)
     return tuple(found)
 
 

@@ -7,11 +7,13 @@
 
 #include "mma.cuh"
 
-// A product's registers must fit into the 128 that each of 512 threads starts with. A narrow one takes as long as one
-// of about 56 columns, so a tile is cut into as few as possible.
-constexpr int kWidestProduct = 192;
+// The columns of each product of a tile. A narrow product takes as long as one of about 56 columns. From 64 on, a wider
+// one gains nothing, and ties more registers together.
+constexpr int kWidestProduct = 160;
 template <int kColumns>
-constexpr int kProductColumns = kColumns <= kWidestProduct ? kColumns : kColumns / 2;
+constexpr int kProductColumns = kColumns <= kWidestProduct ? kColumns
+                                : kColumns % 128 == 64     ? 64
+                                                           : kColumns / 2;
 
 // The vector at which a descriptor starts. In a cluster, the upper bits of an address name the block.
 template <bool kInCluster>
@@ -125,7 +127,6 @@ struct WarpProduct {
 #define KG_SUMS_56(i) KG_SUMS_48(i), KG_SUMS_8(i + 48)
 #define KG_SUMS_64(i) KG_SUMS_32(i), KG_SUMS_32(i + 32)
 #define KG_SUMS_80(i) KG_SUMS_64(i), KG_SUMS_16(i + 64)
-#define KG_SUMS_96(i) KG_SUMS_64(i), KG_SUMS_32(i + 64)
 #define KG_NAMES_4 "%0,%1,%2,%3"
 #define KG_NAMES_8 KG_NAMES_4 ",%4,%5,%6,%7"
 #define KG_NAMES_16 KG_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
@@ -134,7 +135,6 @@ struct WarpProduct {
 #define KG_NAMES_56 KG_NAMES_48 ",%48,%49,%50,%51,%52,%53,%54,%55"
 #define KG_NAMES_64 KG_NAMES_56 ",%56,%57,%58,%59,%60,%61,%62,%63"
 #define KG_NAMES_80 KG_NAMES_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
-#define KG_NAMES_96 KG_NAMES_80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 // clang-format off
 #define KG_WGMMA(n, count, operands, types, transposes, ...)                                                   \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" KG_NAMES_##count "}, " operands ", 1, 1, 1"   \
@@ -181,7 +181,6 @@ struct WarpgroupProduct {
     KG_HELD(112, 56, "{%56,%57,%58,%59}, %60")
     KG_HELD(128, 64, "{%64,%65,%66,%67}, %68")
     KG_HELD(160, 80, "{%80,%81,%82,%83}, %84")
-    KG_HELD(192, 96, "{%96,%97,%98,%99}, %100")
   }
 
   // Shows this thread's writes to shared memory to the tensor cores. Call it before the barrier.

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, NamedTuple, Protocol, TypeVar
@@ -18,7 +18,7 @@ WARP_REGISTERS = 24  # With `mma.sync`, for the columns, the addresses and the c
 LOADER_REGISTERS = 56  # For addresses alone.
 LEAST_HELD_WORDS = 16
 MOST_STAGES = 8
-WIDEST_PRODUCT = 192  # Columns, as in warpgroup.cuh.
+WIDTHS, WIDEST_PRODUCT = (8, 16, 32, 64, 96, 128, 192, 256), 160  # The columns of a tile, and of one product.
 OPERAND_TRIP = 0.3  # The wait for a prologue's operands, which come from L2, as a share of that for the source.
 MOST_ALIKE = 16  # Tilings of one kind that get a full estimate.
 
@@ -49,7 +49,8 @@ class Products(NamedTuple):
 
     @property
     def pieces(self) -> int:
-        return ceil_div(self.columns, WIDEST_PRODUCT)
+        """Counts the products that one tile is cut into, as `kProductColumns` does."""
+        return 1 if self.columns <= WIDEST_PRODUCT else self.columns // 64 if self.columns % 128 == 64 else 2
 
     def tensor_clocks(self, r: Rates) -> float:
         if self.narrow or self.sharing:
@@ -182,10 +183,10 @@ class Ring(Generic[Kind]):
         return own | constants_of(products, "columns batch")
 
 
-def column_choices(channels: int) -> list[int]:
-    """Lists the widths that `Sums` can make, and that cover the channels in even blocks."""
+def column_choices(channels: int, usable: Collection[int] = WIDTHS) -> list[int]:
+    """Lists those of the usable widths that cover the channels in even blocks."""
     widths = (even_share(channels, most) for most in (32, 64, 128, 256))
-    found = sorted({next(n for n in (8, 16, 32, 64, 96, 128, 160, 192, 256) if n >= width) for width in widths})
+    found = sorted({min(n for n in usable if n >= width) for width in widths})
     return [n for n in found if n >= min(found[-1] // 2, 64)]
 
 

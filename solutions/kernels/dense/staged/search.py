@@ -9,7 +9,7 @@ from solutions.kernels.dense.merging import mergings
 from solutions.kernels.dense.staged import estimate, pools, trays
 from solutions.kernels.dense.staged.cuts import NO_POOL, Cut, Taps, cuts_of, groupings
 from solutions.kernels.dense.staged.gemm import Tiling, as_gather
-from solutions.kernels.dense.staged.ring import chunk_choices, column_choices, promising
+from solutions.kernels.dense.staged.ring import WIDEST_PRODUCT, WIDTHS, chunk_choices, column_choices, promising
 from solutions.kernels.dense.staged.tile import staged_view
 from solutions.kernels.dense.staged.trays import Crew
 from solutions.runtime import Recipe
@@ -102,7 +102,7 @@ def tilings(layer: Layer) -> Iterator[Tiling]:
     windows, (rows, cells) = as_gather(layer), pools.in_thread(layer)
     runs = [(run, down) for run, down in RUNS if run % cells == 0 and not (down and rows * cells > 1)]
     for each in mergings(view):
-        widths, spreading = column_choices(each.target_channels), _spreading_widths(each)
+        widths, spreading = column_choices(each.target_channels, (*WIDTHS, WIDEST_PRODUCT)), _spreading_widths(each)
         kinds = itertools.product(MOST_SUMS, runs, sorted({*widths, *spreading}), trays.crews_for(each))
         for consumers, (run, down), columns, crew in kinds:
             too_short = run * columns < 64 and run < min(4, windows[2 - down].out_extent // 8)
