@@ -5,8 +5,9 @@ import torch
 
 from solutions.geometry import machine_of
 from solutions.geometry.machine import MMA_SYNC
-from tests.solutions import test_chains, test_dense_conv, test_gradient_chains, test_pairs, test_prologue
+from tests.solutions import test_chains, test_contests, test_dense_conv, test_gradient_chains, test_pairs, test_prologue
 from tests.solutions.oracle import seeds
+from tests.solutions.test_contests import times as made_up_clock  # noqa: F401
 from tests.solutions.test_gradient_chains import recomputing as recomputing
 from tests.solutions.test_pairs import times as times
 
@@ -18,6 +19,11 @@ def as_older(monkeypatch):
     assert not machine_of(torch.device("cpu")).has_wgmma
     yield
     machine_of.cache_clear()
+
+
+def test_cudnn_wins_no_layer_since_it_would_use_wgmma(made_up_clock):  # noqa: F811
+    made_up_clock[""] = 0.25
+    assert test_contests.run().startswith("1 of 1 convolutions run our kernels")
 
 
 @seeds(2, 24)

@@ -132,6 +132,11 @@ def _shortlist(options: list[Option]) -> list[Option]:
     return found
 
 
+def _is_rivalled(option: Option) -> bool:
+    """Says whether cuDNN may take the layer. Where Hopper stands for an older GPU, it would still use `wgmma`."""
+    return not option.layer.machine.as_older
+
+
 def _is_wide_and_bare(option: Option) -> bool:
     layer = option.choice.offer.layer
     wide = selection.is_wide(min(layer.source_channels, layer.target_channels), option.layer.source.channels_last)
@@ -143,7 +148,11 @@ def verdict_on(node: Any, options: list[Option]) -> Verdict:
     device, rivals = value_of(node.args[0]).device, {each.name: each for each in _shortlist(options)}
     passes = functools.partial(_pass, device=device)
     entrants = {name: _trials(each, device=device) for name, each in rivals.items()}
-    if node.target in (aten.convolution.default, BACKWARD) and summing_of(node) == Summing():
+    if (
+        node.target in (aten.convolution.default, BACKWARD)
+        and summing_of(node) == Summing()
+        and _is_rivalled(options[0])
+    ):
         left = ranking.passes_of_pytorch(node, options[0])
         entrants[PYTORCH] = _theirs(node, options[0].layer.tensor_cores), *map(passes, left)
     if LINEAR in node.meta:
@@ -151,7 +160,9 @@ def verdict_on(node: Any, options: list[Option]) -> Verdict:
     contest = Contest(device, entrants)
     if winner := len(entrants) > 1 and contest.winner():
         return Verdict(rivals.get(winner), contest, winner, options)
-    leaves = LINEAR in node.meta or (_is_wide_and_bare(options[0]) and not padding_of(node))
+    leaves = LINEAR in node.meta or (
+        _is_rivalled(options[0]) and _is_wide_and_bare(options[0]) and not padding_of(node)
+    )
     return Verdict(None if leaves else options[0], contest, None, options)
 
 
@@ -159,7 +170,8 @@ def verdict_on_split(node: Any, whole: Option, parts: list[Option]) -> tuple[Ver
     """Weighs a convolution against several blocks that would take its place, and says whether those are quicker."""
     device, share = value_of(node).device, sum(each.clocks for each in parts) / whole.clocks
     theirs = _theirs(node, whole.layer.tensor_cores), *(_pass(nbytes, device) for nbytes in whole.passes)
-    entrants = {PYTORCH: theirs, whole.name: _trials(whole, device=device), SPLIT: _trials(*parts, device=device)}
+    entrants = {whole.name: _trials(whole, device=device), SPLIT: _trials(*parts, device=device)}
+    entrants = {PYTORCH: theirs, **entrants} if _is_rivalled(whole) else entrants
     contest = Contest(device, entrants if share < CLOSE else {})
     winner = contest.winner() if contest.entrants else None
     return Verdict(None, contest, winner, [whole]), winner == SPLIT if winner else share * CLOSE < 1
