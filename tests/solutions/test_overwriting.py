@@ -1,12 +1,13 @@
 """A block writes over an operand where a graph holds most memory, and never over what anyone still needs."""
 
+import functools
 import random
 
 import pytest
 import torch
 from torch import nn
 
-from solutions.geometry import machine_of
+from solutions.geometry import last_format, machine_of
 from solutions.graph import compiling
 from solutions.ops import fused
 from tests.solutions.gradients import check_step
@@ -90,7 +91,9 @@ def test_an_open_size_needs_no_further_graph(device, in_place, either_way):
 
 
 def residual(first, second, x):
-    return (first(x) + second(x)).relu()
+    """On a CPU, the tracer expects a volume to leave a layer in channels first."""
+    last = functools.partial(torch.Tensor.contiguous, memory_format=last_format(x))
+    return (last(first(x)) + last(second(x))).relu()
 
 
 @seeds(12, 60)
