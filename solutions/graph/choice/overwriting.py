@@ -53,12 +53,18 @@ def _held_bytes(graph: fx.Graph, last: dict[fx.Node, fx.Node]) -> dict[fx.Node, 
 def _writable(block: Block) -> Iterator[tuple[int, Strided]]:
     """Yields the step and the tensor of each of the first results, as far as they could lie where an operand does.
 
-    A layer's tile reads any cell in the place of one in its overhang, which totals and pools could then see change.
+    A layer must have one result alone. Its tile reads any cell in the place of one in its overhang, which a total or a
+    pool could see change, and nothing would order the loads for another result before its stores.
     """
     chain = block.first
     if type(block) is Elementwise:
         yield from chain.outputs
-    elif type(block) is Block and chain.kept is not None and not (block.pool or chain.totals or block.has_gaps):
+    elif (
+        type(block) is Block
+        and chain.kept is not None
+        and len(chain.results) == 1
+        and not (block.pool or block.has_gaps)
+    ):
         yield chain.kept, Strided(as_rows(block.target), block.dtype)
 
 

@@ -12,7 +12,7 @@ from torch import fx
 
 from solutions.geometry import Arguments, Layout, Size, Window, windows_of
 from solutions.geometry import Refused as Refused
-from solutions.graph.nodes.values import fake_of, is_number
+from solutions.graph.nodes.values import Value, fake_of, is_number
 from solutions.graph.nodes.values import layout_of as layout_of
 from solutions.graph.nodes.values import value_of as value_of
 from solutions.runtime import torch_private
@@ -132,6 +132,10 @@ class Editor:
     def converted(self, node: fx.Node, dtype: torch.dtype, device: torch.device) -> fx.Node:
         fits = (value_of(node).dtype, value_of(node).device) == (dtype, device)
         return node if fits else self.call(aten._to_copy.default, node, dtype=dtype, device=device)
+
+    def empty(self, size: Sequence[Any], like: Value) -> fx.Node:
+        kind = {"dtype": like.dtype, "device": like.device}
+        return self.call(aten.empty_strided.default, list(size), list(like.strides), **kind)
 
     def laid_out(self, node: fx.Node, layout: Layout) -> fx.Node:
         if layout_of(node).has_strides_of(layout):

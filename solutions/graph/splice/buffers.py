@@ -4,7 +4,6 @@ The graph then changes tensors, and its order matters. So this comes after all o
 """
 
 import operator
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -15,14 +14,13 @@ from solutions.graph.nodes.editing import (
     Editor,
     aten,
     kind_of,
-    layout_of,
     note_edited,
     rewrite_each,
     tidy,
     value_of,
 )
-from solutions.graph.nodes.slices import has_row_gaps, is_exposed, owner_of
-from solutions.graph.nodes.values import Value
+from solutions.graph.nodes.slices import has_row_gaps
+from solutions.graph.splice.copies import settle_copies
 from solutions.ops.concatenation import CONCATENATED, PART, PLACE
 from solutions.ops.fused import FUSED, FUSED_INTO
 
@@ -45,14 +43,10 @@ def _result_of(node: Any) -> Any:
     return None if copies else _result_of(node.args[0])
 
 
-def _empty(editor: Editor, size: Any, like: Value) -> fx.Node:
-    return editor.call(aten.empty_strided.default, list(size), list(like.strides), dtype=like.dtype, device=like.device)
-
-
 def _write_into(call: Any, targets: dict[int, fx.Node]) -> None:
     """Its other results get tensors of their own."""
     editor = Editor(call)
-    results = [targets.get(index) or _empty(editor, each.shape, each) for index, each in enumerate(value_of(call))]
+    results = [targets.get(index) or editor.empty(each.shape, each) for index, each in enumerate(value_of(call))]
     editor.call(FUSED_INTO, *call.args[:4], results, *call.args[4:])
     for user in call.users:
         user.replace_all_uses_with(results[user.args[1]])
@@ -78,7 +72,7 @@ class _Buffers:
         *_, dim, number, _, length = concatenation.args
         if number not in self.made:
             own = value_of(concatenation)
-            self.made[number] = _empty(editor, (*own.shape[:dim], length, *own.shape[dim + 1 :]), own)
+            self.made[number] = editor.empty((*own.shape[:dim], length, *own.shape[dim + 1 :]), own)
         if (end := start + value_of(like).shape[dim]) - start == length:
             return self.made[number]
         return editor.call(aten.slice.Tensor, self.made[number], dim, start, end)
@@ -120,30 +114,6 @@ def _give_back(concatenation: Any) -> None:
         editor.replace(concatenation, editor.call(aten.cat.default, [part.args[0] for part in parts], dim))
 
 
-def _is_plain_copy(node: Any) -> bool:
-    if kind_of(node) not in (aten.clone, aten._to_copy):
-        return False
-    own, given = value_of(node), value_of(node.args[0])
-    return (own.dtype, own.device) == (given.dtype, given.device) and layout_of(node).has_strides_of(
-        layout_of(node.args[0])
-    )
-
-
-def _settle_copy(copy: Any, buffers: Collection[fx.Node]) -> None:
-    """Inductor drops a copy that changes no stride, such as that of the last frames of one video.
-
-    A result would then keep all of a larger tensor alive. And a buffer that seems to be read as it was before a later
-    write would be copied whole for that write.
-    """
-    owner, editor = owner_of(source := copy.args[0]), Editor(copy)
-    if not is_exposed(copy):
-        if owner in buffers and value_of(copy) == value_of(source):
-            editor.replace(copy, source)
-    elif owner.op == "call_function" and value_of(owner).nbytes > value_of(copy).nbytes:
-        editor.call(PLACE, room := _empty(editor, value_of(copy).shape, value_of(copy)), source)
-        editor.replace(copy, room)
-
-
 def make_buffers(graph: fx.Graph) -> dict[str, Any]:
     """Returns the options that Inductor then needs."""
     rewrite_each(graph, [CONCATENATED.overloadpacket], _give_back)
@@ -160,7 +130,6 @@ def make_buffers(graph: fx.Graph) -> dict[str, Any]:
         note_edited(node)
     for call in (in_place := [node for node in graph.nodes if OVERWRITE in node.meta]):
         _overwrite(call)
-    for copy in [*filter(_is_plain_copy, graph.nodes)]:
-        _settle_copy(copy, buffers.made.values())
+    settle_copies(graph, buffers.made.values())
     tidy(graph)
     return IN_ORDER if concatenations or in_place else {}

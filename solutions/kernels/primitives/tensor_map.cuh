@@ -91,11 +91,8 @@ class alignas(64) TensorMap {
       return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(found);
     }();
     static_assert(sizeof(TensorMap) == sizeof(CUtensorMap));
-    // The driver needs a context, which a new thread lacks.
-    [[maybe_unused]] thread_local const cudaError_t bound = [] {
-      int device = 0;
-      return cudaGetDevice(&device), cudaSetDevice(device);
-    }();
+    int device = 0;
+    cudaGetDevice(&device), cudaSetDevice(device);  // The driver needs a context, which a new thread lacks.
     const TensorMap given = *this;
     const uint64_t extents[kAxes] = {sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]};
     const int row = spans[0] * sizeof(T);
