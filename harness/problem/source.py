@@ -78,8 +78,16 @@ def _may_use(entry: Path, file: Path, library: Path | None) -> bool:
 
 def used_files(path: Path, library: Path | None = LIBRARY) -> dict[Path, bytes]:
     """Reads `path` and the Python and CUDA files that it names, directly or not, beside it or in the `library`."""
+    entry = path.resolve()
+    # The library's files name each other thousands of times. Unlike Path.is_file, this takes a name that is too long.
+    is_file = functools.cache(os.path.isfile)
     texts: dict[Path, bytes] = {}
-    pending = [path.resolve()]
+    pending = [entry]
+
+    @functools.cache
+    def usable(place: str) -> Path | None:
+        return found if _may_use(entry, found := Path(place).resolve(), library) else None
+
     while pending:
         file = pending.pop()
         if file in texts:
@@ -102,9 +110,7 @@ def used_files(path: Path, library: Path | None = LIBRARY) -> dict[Path, bytes]:
             # The package itself provides a module that has no file, as an alias.
             if library and names[-1].startswith("solutions/") and names[-1].endswith(".py"):
                 places.append(os.path.join(library, "__init__.py"))
-            # Unlike Path.is_file, this does not raise for a name that is too long.
-            place = next(filter(os.path.isfile, places), None)
-            if place and _may_use(path.resolve(), found := Path(place).resolve(), library):
+            if (place := next(filter(is_file, places), None)) and (found := usable(place)):
                 pending.append(found)
     return texts
 
