@@ -1,8 +1,10 @@
 import ast
 
+import pytest
+
 from harness.problem import lexer
 from harness.problem.kernels import gpu_code
-from harness.problem.source import used_files
+from harness.problem.source import MAX_SOURCE_BYTES, used_files
 
 SOURCE = r'''
 """import hidden"""
@@ -37,7 +39,8 @@ def test_a_name_too_long_for_a_file_names_none(write):
     assert set(used_files(entry)) == {entry, helper}
 
 
-def test_source_that_loops_is_searched_for_kernels(write):
-    """A pattern that took quadratic time would need hours for this."""
-    loops = [f"x = '{piece * 40_000}'" for piece in ("__global__ ", "<<<", "{x}")]
-    assert gpu_code(write("entry.py", *loops, "x = '__global__ void copy() {}'")).kernels == {"copy"}
+@pytest.mark.parametrize("piece", ["__global__ ", "<<<", "{x}"])
+def test_source_that_loops_is_searched_for_kernels(write, piece):
+    """It is nearly as long as a source may be. A pattern that took quadratic time would need many minutes for it."""
+    loop = f"x = '{piece * ((MAX_SOURCE_BYTES - 100) // len(piece))}'"
+    assert gpu_code(write("entry.py", loop, "x = '__global__ void copy() {}'")).kernels == {"copy"}
