@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shlex
+import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,6 +23,7 @@ from harness.build.splitting import Halves
 _ERROR_IN_SOURCE = re.compile(
     rf"\d\)?: error: (?!.*(precompiled|PCH))|multiple definition|undefined symbol|{halves.MISMATCH}"
 )
+_TORCH_LIBRARIES = "c10", "torch", "torch_cpu", "torch_python"
 TORCH_LOAD = cpp_extension.load  # `loader.install` replaces it.
 
 
@@ -110,6 +112,16 @@ class _Build:
         made = halves.objects(cut, top, Path(file), self._sources, self._compile_half)
         return [shlex.quote(str(path.relative_to(self._scratch))) for path in made]
 
+    def _without_torch(self, units: dict[str, str]) -> list[str]:
+        """Returns the linker's words for a small emulated build, a fifth of whose time would go to torch's symbols.
+
+        Empty files hide torch's libraries. If the build needs those after all, it does not load.
+        """
+        if self._target != "emulator" or any(map(emulation.names_torch, units.values())):
+            return []
+        write_files(self._scratch / "empty", {f"lib{name}.so": "/**/" for name in _TORCH_LIBRARIES})
+        return ["-Lempty", *["-fuse-ld=gold"] * bool(shutil.which("ld.gold"))]
+
     def _quickly(self, files: list[str], plain: dict[str, str]) -> bool:
         sources, scratch, options = self._sources, self._scratch, self._options
         cut = self._cut(plain) if len(files) > 1 else None  # torch's builder needs one source.
@@ -125,7 +137,7 @@ class _Build:
                     _object(sources.name, Path(others[0]), **options)
         try:
             objects = pending.result() if pending else []
-            ldflags = {"extra_ldflags": [*objects, *options.get("extra_ldflags", ())]}
+            ldflags = {"extra_ldflags": [*objects, *self._without_torch(plain), *options.get("extra_ldflags", ())]}
             _run_ninja(sources, others, scratch, **options | ldflags)
         except BuildError as error:
             self._log = str(error)

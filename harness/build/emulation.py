@@ -41,9 +41,13 @@ def uses_volatile(sources: Sources, inputs: Iterable[Path]) -> bool:
     return any(re.search(r"\bvolatile\b", code_only(translate(text))) for text in texts if "volatile" in text)
 
 
+def names_torch(unit: str) -> bool:
+    return "torch/" in unit or "ATen/" in unit
+
+
 def _prefix(unit: str, headers: Iterable[str]) -> str:
     """Returns the includes that a unit starts with, which are then precompiled."""
-    if "torch/" in unit or "ATen/" in unit:  # A CUDA build of PyTorch brings the half types with its own headers.
+    if names_torch(unit):  # A CUDA build of PyTorch brings the half types with its own headers.
         return '#include "kg_runtime.h"\n#include "kg_half.h"\n'
     included = {name for text in (unit, *headers) for name in INCLUDE.findall(text)}
     return "".join(f"#include <{name}>\n" for name in _SLOW_TO_PARSE if name in included) + '#include "kg_runtime.h"\n'

@@ -1,8 +1,10 @@
 """Solutions that bring their own CUDA. Without a GPU it is emulated."""
 
+import ctypes
+
 import pytest
 
-from harness.build import ToolchainError, toolchain
+from harness.build import ToolchainError, load_inline, toolchain
 
 ROW_SUMS = """
 Model.forward = lambda self, x: x.sum(1)
@@ -102,3 +104,12 @@ def test_only_a_librarys_missing_header_may_be_the_machines_lack(judge, header, 
         pytest.skip("needs nvcc")
     record = judge(entry(BARE, "template", f"#include <{header}>\ntemplate"), ROW_SUMS)
     assert record.reason == reason and header in record.message
+
+
+def test_a_source_that_calls_c10_alone_is_linked_with_it():
+    source = """
+    #include <c10/util/StringUtil.h>
+    extern "C" int length() { return c10::detail::StripBasename("a/bcd").size(); }
+    """
+    path = load_inline("base", "", source, no_implicit_headers=True, is_python_module=False, emulate=True)
+    assert ctypes.CDLL(path).length() == 3
