@@ -9,8 +9,9 @@ HAS_GPU := nvidia-smi -L >/dev/null 2>&1
 run: .venv/ready
 	$(BIN)/python -m harness.eval $(PROBLEM) $(ARGS)
 
+# The workers take every core, so an idle thread of one must not spin.
 test: .venv/ready
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/python -m pip install -q -e '.[lint]'

@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,8 @@ import torch
 
 from harness.options import Options
 from harness.problem.locate import ROOT
+
+gc.set_threshold(50_000)  # Tracing and planning make millions of small objects, and most die young.
 
 
 def pytest_addoption(parser):
