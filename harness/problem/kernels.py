@@ -14,10 +14,8 @@ from harness.problem.source import LIBRARY, used_files
 
 GPU_PACKAGES = ("cupy", "numba.cuda", "pycuda", "cuda", *(each.module for each in LANGUAGES.values() if each.module))
 # A search for the end of a kernel's head or of a launch stops at the next one, so that no text is scanned twice.
-_CUDA = re.compile(
-    r"\b__global__\b(?:(?!\b__global__\b)[^;(])*+\(|<<<(?:(?!<<<|>>>).)*+>>>"
-    r"|#\s*include\s*<cu(blas|dnn|da_runtime)|\.cu\Z"
-)
+_HEAD, _LAUNCH = lexer.repeated(r"(?!\b__global__\b)[^;(]"), lexer.repeated(r"(?!<<<|>>>).")
+_CUDA = re.compile(rf"\b__global__\b{_HEAD}\(|<<<{_LAUNCH}>>>|#\s*include\s*<cu(blas|dnn|da_runtime)|\.cu\Z")
 _PROJECT = re.compile(rf"(kernelgauge|{LIBRARY.name}|problems\.\w+\.solution\w*)\.")
 _JIT = re.compile(r"(triton\.)?jit\b")
 _BUILDS = re.compile(rb"load_inline|cpp_extension|ctypes")
