@@ -12,6 +12,8 @@ from typing import NamedTuple
 from harness.build.translate import code_only, kernel_names, without_comments
 
 _PARENTHESES = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
+# A possessive repeat of this group would match wrongly before Python 3.11.5.
+_HEAD = re.compile(rf"(?>(?:[^(){{}};]|{_PARENTHESES})*)[{{}};]")
 _DIRECTIVE = re.compile(r"^[ \t]*#(?:\\\n|.)*", re.MULTILINE)
 _DEFINITION = re.compile(r"#\s*define\s+(\w+)((?:\\\n|.)*)")
 _LEADING = re.compile(r"(?:\s|#line .*|#\s*include\s*<[^>]*>)*")
@@ -79,7 +81,7 @@ class _Text:
 
     def head_end(self, start: int) -> int:
         """Returns the place of the next semicolon or brace outside parentheses."""
-        found = re.compile(rf"(?:[^(){{}};]|{_PARENTHESES})*+[{{}};]").match(self.code, start)
+        found = _HEAD.match(self.code, start)
         if not found:
             raise _Unsplittable
         return found.end() - 1

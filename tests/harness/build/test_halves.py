@@ -124,6 +124,7 @@ def test_what_could_mean_something_else_in_a_half_does_not_build(top, unit, word
         "int twice(int n) { return 2 * n; }\n__global__ void calls(int* y) { *y = twice(2); }",
         "__global__ void reads(torch::PackedTensorAccessor32<float, 2> x) {}",
         "__global__ void starts() { fill<<<1, 1>>>(nullptr, 0); }",
+        "__device__ void nested(Shape shape = Shape(f(g({1})))) {}",
         "void without_brackets() { fill(nullptr, 0); }",
         "void on_host() { __shared__ float tile[4]; }",
         f"#define TIMED(call) call\nvoid timed() {{ TIMED({LAUNCH}); }}",
