@@ -23,6 +23,7 @@ class Rewritten(NamedTuple):
     blocks: list[Repertoire]
     verdicts: list[tuple[Note, timing.Verdict]]
     ahead: Builder | None
+    layers: int  # The convolutions and their gradients, as the graph had them.
 
     def add(self, call: Any, plans: Iterable[Plan], note: Note) -> None:
         """Takes the call of a block that has been spliced in."""

@@ -106,7 +106,7 @@ def _fuse(node: Any, found: Rewritten, title: Note, purpose: str = "") -> None:
 
 
 def _settle(node: fx.Node, options: list[ranking.Option], found: Rewritten, title: Note) -> None:
-    verdict = timing.verdict_on(node, options)
+    verdict = timing.verdict_on(node, options, found.layers)
     if found.ahead and verdict.is_open:
         found.ahead.add(map(Kernel, verdict.timed_plans()))
     if chosen := verdict.option:
@@ -192,8 +192,8 @@ def rewrite(
 
     `donated` names the inputs that it may write over. `ahead` is given the kernels that are to be timed.
     """
-    found = Rewritten([], [], [], [], ahead)
     simplify(graph)
+    found = Rewritten([], [], [], [], ahead, sum(is_convolution(n) or n.target is BACKWARD for n in graph.nodes))
     convolves, phases = any(map(is_convolution, graph.nodes)), {}
     if gradients := gradients_in(graph):
         _mark_recomputed(graph, gradients)

@@ -20,8 +20,9 @@ PEAK_BYTES, PEAK_PRODUCT_BYTES = 18, 4096
 # Clocks for each value, and each large tensor or word of a total in its chain. It is the median over the contests of
 # training steps, in the families that cannot hide those loads.
 WAIT = 0.2
-# A family's second offer is worth its build if it is within this factor, and the layer takes so many clocks.
-ALIKE, LEAST_TIMED = 1.1, 30_000
+# A family's further offers may be worth their builds if they are within this factor, and take so many clocks.
+ALIKE, LEAST_TIMED = 1.25, 30_000
+MOST_FURTHER = 6
 
 
 class Choice(NamedTuple):
@@ -100,12 +101,12 @@ def forms(layer: Layer, family: Family) -> Iterator[tuple[Layer, Copies, float]]
 
 @functools.lru_cache(maxsize=4096)
 def _best_offers(layer: Layer, family: Family) -> list[tuple[float, Offer]]:
-    """Returns the best, and the best of another style if the estimates cannot tell those two apart."""
+    """Returns the best, and the best of each other style that the estimates cannot tell apart from it."""
     styles = defaultdict(list)
     for offer in (each for each in family.offers(layer) if each.is_usable):
         styles[offer.style].append(offer)
     found = sorted(filter(None, (cheapest(layer, each) for each in styles.values())), key=lambda pair: pair[0])
-    return found[: 1 + (len(found) > 1 and LEAST_TIMED < found[1][0] < ALIKE * found[0][0])]
+    return found[:1] + [each for each in found[1:] if LEAST_TIMED < each[0] < ALIKE * found[0][0]][:MOST_FURTHER]
 
 
 def choices(layer: Layer, families: Sequence[Family]) -> Iterator[Choice]:

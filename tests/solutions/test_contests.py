@@ -57,6 +57,29 @@ def test_the_quickest_runs_and_the_report_says_what_it_saves(times, family, laun
     assert [name.split()[0] for name in JOURNAL.winners.values()] == [family]
 
 
+@pytest.mark.parametrize(("layers", "further"), [(1, 6), (8, 3), (100, 1)])
+def test_a_graph_of_few_layers_times_more_tilings_of_each(layers, further, monkeypatch):
+    def in_such_a_graph(node, options, counted, usual=timing.verdict_on):
+        verdicts.append((counted, usual(node, options, layers)))
+        raise Planned
+
+    class Planned(BaseException):
+        pass
+
+    verdicts = []
+    monkeypatch.setattr(JOURNAL, "supervised", True)
+    monkeypatch.setattr(timing, "verdict_on", in_such_a_graph)
+    monkeypatch.setattr(planner, "_best_offers", planner._best_offers.__wrapped__)
+    for module, factor in (planner, "ALIKE"), (timing, "CLOSE_IF_ONE"):
+        monkeypatch.setattr(module, factor, 10)
+    with torch.no_grad(), pytest.raises(Planned):
+        solutions.fuse(nn.Sequential(nn.Conv2d(8, 64, 3), nn.Tanh()))(torch.randn(4, 8, 130, 130))
+    ((counted, verdict),) = verdicts
+    picks = [each.pick for each in verdict.rivals if each.candidate is verdict.options[0].candidate]
+    assert counted == 1 and len(set(picks)) == len(picks) == further + len({pick.family for pick in picks})
+    assert {each.name for each in verdict.rivals} | {contest.PYTORCH} == verdict.contest.entrants.keys()
+
+
 def test_pytorch_keeps_a_layer_on_which_it_is_quicker(times):
     times[""] = 0.25
     report = run()

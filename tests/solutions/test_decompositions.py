@@ -29,6 +29,21 @@ def test_composite_operators_join_the_chain(device, function, fusing):
 
 
 @pytest.mark.parametrize(
+    ("function", "is_mish"),
+    [
+        (lambda y: y * F.softplus(y).tanh(), True),
+        (lambda y: F.softplus(y).tanh() * y, True),
+        (lambda y: y * F.softplus(y, beta=2).tanh(), False),
+        (lambda y: y * F.softplus(y, threshold=0).tanh(), False),
+        (lambda y: y * F.softplus(-y).tanh(), False),
+    ],
+)
+def test_mish_that_is_spelled_out_is_one_step(device, function, is_mish, fusing):
+    fusing("stencil")
+    assert ("tanh, mish became" in report_of(function, device, error=1e-5)) == is_mish
+
+
+@pytest.mark.parametrize(
     ("size", "pool", "name"),
     [
         ((50,), nn.AdaptiveMaxPool1d(1), "amax"),

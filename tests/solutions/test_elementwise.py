@@ -234,7 +234,7 @@ def test_a_chain_of_a_thousand_steps_is_left_to_pytorch(device, bare):
 
 def test_a_layer_keeps_the_change_of_layout_that_follows_it_even_if_a_pass_could_take_its_totals(monkeypatch):
     found, verdict_on = [], timing.verdict_on
-    monkeypatch.setattr(timing, "verdict_on", lambda node, options: found.extend(options) or verdict_on(node, options))
+    monkeypatch.setattr(timing, "verdict_on", lambda *given: found.extend(given[1]) or verdict_on(*given))
     model = Block(lambda layer, norm, x: norm(layer(x).contiguous()), nn.Conv2d(8, 8, 1), nn.GroupNorm(2, 8))
     check(model, x := torch.randn(2, 8, 6, 8), device="cpu", dtype=torch.bfloat16, layout="last")
     moved = {each.candidate.block.target.channels_last: sum(each.passes) for each in found if each.passes}

@@ -10,8 +10,9 @@ import torch
 import solutions
 from benchmarks.tune.rows import Row
 from harness.build import BuildError, NotEmulated
-from solutions.geometry import Arguments, Machine, dense
+from solutions.geometry import Arguments, Fusion, Machine, dense
 from solutions.geometry.machine import EMULATED
+from solutions.kernels.dense.flat import gemm as flat
 from solutions.kernels.depthwise.stencil import STENCIL
 from solutions.ops.binding import gradient_layers
 from solutions.ops.families import FAMILIES
@@ -43,6 +44,12 @@ def test_a_layer_gets_the_family_that_suits_it(row, family):
 @pytest.mark.parametrize(("name", "senders"), [("first_of_image", 1), ("wav2vec_first", 0)])
 def test_the_consumers_start_their_own_stores_where_a_sender_would_fall_behind(name, senders):
     assert planner.choose(Row(name, "float32", False, "forward").layer(H100), FAMILIES).offer.senders == senders
+
+
+def test_a_layer_with_a_chain_is_offered_a_sender_even_so():
+    bare = Row("wav2vec_first", "float32", False, "forward").layer(H100)
+    chained = replace(bare, fusion=Fusion("a chain", instructions=9))
+    assert [{offer.senders for offer in flat.tilings(layer)} for layer in (bare, chained)] == [{0}, {0, 1}]
 
 
 @pytest.mark.parametrize("last", [False, True])
@@ -112,7 +119,9 @@ def test_settings_that_differ_from_their_c_struct_do_not_build(fields):
         Kernel(plan).build()
 
 
-@pytest.mark.parametrize(("times", "kept"), [((9, 9.1, 9.5, 9.6), [9, 9.5]), ((9, 9.1, 11), [9]), ((1, 1, 1.01), [1])])
+@pytest.mark.parametrize(
+    ("times", "kept"), [((9, 9.1, 9.6, 9.5), [9, 9.5, 9.6]), ((9, 9.1, 12), [9]), ((1, 1, 1.01), [1])]
+)
 def test_a_close_offer_of_another_style_is_kept_for_a_long_layer(times, kept):
     @dataclass(frozen=True)
     class Styled(Offer):

@@ -1,6 +1,7 @@
 """Breaks norms and other composite operators into the elementwise operators and reductions that chains are made of."""
 
 import functools
+import itertools
 import operator
 from typing import Any
 
@@ -137,6 +138,14 @@ def _typed_draw(node: Any) -> None:
     node.graph.erase_node(node)
 
 
+def _spelled_out_mish(node: Any) -> None:
+    """Older detectors write `x * tanh(softplus(x))`, which takes over twice the instructions of the one function."""
+    for x, gate in itertools.permutations(node.all_input_nodes, 2):
+        is_gate = kind_of(gate) is aten.tanh and kind_of(inner := gate.all_input_nodes[0]) is aten.softplus
+        if is_gate and understood(inner, "")["input"] is x and len(gate.users) == len(inner.users) == 1:
+            (editor := Editor(node)).replace(node, editor.call(aten.mish.default, x))
+
+
 def _free_size(node: Any) -> None:
     """A node that asks a tensor for its size would otherwise count as a user of its values."""
     node.replace_all_uses_with(Editor(node).size(fake_of(node)))
@@ -150,6 +159,7 @@ def simplify(graph: fx.Graph) -> None:
     rewrite_each(graph, EXTREMES, _plain_extreme)
     simplify_pools(graph)
     rewrite_each(graph, BROADCASTING, _drop_expansions)
+    rewrite_each(graph, [aten.mul], _spelled_out_mish)
     drop_plain_copies(graph)
     rewrite_each(graph, FILLED, _free_constant)
     rewrite_each(graph, [aten.bernoulli], _typed_draw)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,8 @@ MOST_RIVALS = 3  # Each is a build.
 CLOSE, CLOSE_UNFITTED = 1.25, 2
 COSTLY_CHAIN = 24  # Instructions for each value. The estimates leave them out, so a block that holds less may win.
 # It may also where a chain has both totals and tensors to read, whose loads few warps then wait for.
+# A graph's layers share so many further tilings. Each gets one at least, if its estimate is within the factor.
+FURTHER_BUILDS, CLOSE_IF_ONE = 24, 1.1
 SPLIT = "split into phases"
 
 
@@ -33,6 +35,7 @@ class Verdict(NamedTuple):
     contest: Contest
     winner: str | None  # It is None where the estimates have decided.
     options: list[Option]
+    rivals: Sequence[Option] = ()  # Those of the options that enter the contest.
 
     @property
     def is_open(self) -> bool:
@@ -40,7 +43,7 @@ class Verdict(NamedTuple):
         return not self.winner and len(self.contest.entrants) > 1 and self.contest.times() is None
 
     def timed_plans(self) -> list[Plan]:
-        return [plan for each in _shortlist(self.options) for plan in filled(each.candidate.block).plans(each.choice)]
+        return [plan for each in self.rivals for plan in filled(each.candidate.block).plans(each.choice)]
 
     def seconds(self) -> dict[str, float]:
         return {name: cost.device for name, cost in (self.contest.times() or {}).items()}
@@ -112,18 +115,24 @@ def _cublas(node: Any) -> Trial:
     return Trial(f"linear {own.dtype} {sizes}", prepare)
 
 
-def _shortlist(options: list[Option]) -> list[Option]:
+def _further_tilings(pairs: list[tuple[Option, Option]], layers: int) -> list[Option]:
+    """Each pair is a tiling and the best of its family."""
+    count = min(max(FURTHER_BUILDS // layers, 1), planner.MOST_FURTHER)
+    return [each for each, first in pairs if count > 1 or each.clocks < CLOSE_IF_ONE * first.clocks][:count]
+
+
+def _shortlist(options: list[Option], layers: int) -> list[Option]:
     best = options[0]
     most = best.clocks * (CLOSE if best.layer.machine.has_wgmma else CLOSE_UNFITTED)
     unlike: dict[Any, Option] = {}  # Of blocks that leave the same passes, the first holds most.
-    firsts: dict[Any, planner.Pick] = {}
-    seconds = []  # A family may have a second offer for a block. Only that beside the best is timed.
+    firsts: dict[Any, Option] = {}
+    further = []  # A family may have several offers for a block. Only those for the best block are timed.
     for each in options:
-        if firsts.setdefault((each.layer, each.pick.family, each.pick.copies), each.pick) == each.pick:
+        if (first := firsts.setdefault((each.layer, each.pick.family, each.pick.copies), each)).pick == each.pick:
             unlike.setdefault((each.pick, each.passes), each)
-        elif each.candidate is best.candidate and each.pick[:2] == best.pick[:2]:
-            seconds.append(each)
-    found = [each for each in unlike.values() if each.clocks <= most][:MOST_RIVALS] + seconds
+        elif each.candidate is best.candidate and first.clocks <= most:
+            further.append((each, first))
+    found = [each for each in unlike.values() if each.clocks <= most][:MOST_RIVALS] + _further_tilings(further, layers)
     if best.candidate.block.instructions > COSTLY_CHAIN or (
         best.layer.fusion.streams and best.layer.fusion.partial_words
     ):
@@ -143,9 +152,12 @@ def _is_wide_and_bare(option: Option) -> bool:
     return wide and layer.fusion._replace(makes_bias=False) == Fusion() and layer.tensor_cores
 
 
-def verdict_on(node: Any, options: list[Option]) -> Verdict:
-    """Takes the options with the best first. Until their contest has been held, the estimates decide."""
-    device, rivals = value_of(node.args[0]).device, {each.name: each for each in _shortlist(options)}
+def verdict_on(node: Any, options: list[Option], layers: int) -> Verdict:
+    """Takes the options with the best first, and the number of layers in the graph.
+
+    Until their contest has been held, the estimates decide.
+    """
+    device, rivals = value_of(node.args[0]).device, {each.name: each for each in _shortlist(options, layers)}
     passes = functools.partial(_pass, device=device)
     entrants = {name: _trials(each, device=device) for name, each in rivals.items()}
     if (
@@ -159,11 +171,11 @@ def verdict_on(node: Any, options: list[Option]) -> Verdict:
         entrants = {PYTORCH: (_cublas(node), *map(passes, ranking.passes_of_pytorch(node, options[0]))), **entrants}
     contest = Contest(device, entrants)
     if winner := len(entrants) > 1 and contest.winner():
-        return Verdict(rivals.get(winner), contest, winner, options)
+        return Verdict(rivals.get(winner), contest, winner, options, [*rivals.values()])
     leaves = LINEAR in node.meta or (
         _is_rivalled(options[0]) and _is_wide_and_bare(options[0]) and not padding_of(node)
     )
-    return Verdict(None if leaves else options[0], contest, None, options)
+    return Verdict(None if leaves else options[0], contest, None, options, [*rivals.values()])
 
 
 def verdict_on_split(node: Any, whole: Option, parts: list[Option]) -> tuple[Verdict, bool]:

@@ -72,6 +72,10 @@ class Tiling(Offer):
         return self.consumers, self.senders, self.advance, self.columns, self.steps, self.held_channels, self.rows_apart
 
     @property
+    def style(self) -> Recipe:
+        return self.consumers, self.senders, self.advance, self.columns
+
+    @property
     def slices(self) -> int:
         """A sender drains one slice while the other is filled, but a round of 8 channels is not worth its barriers."""
         halves = self.held_channels >= 32 and self.held_channels % 16 == 0 and not self.target_last
@@ -376,7 +380,10 @@ def _tilings(layer: Layer, axes: tuple[Axis, ...], crews: Iterable[int], senders
 
 
 def tilings(layer: Layer, recipe: Recipe = ()) -> list[Tiling]:
-    """A sender is quicker wherever it keeps up. It leaves one loader, which suffices only for asynchronous copies."""
+    """A sender is quicker wherever it keeps up. It leaves one loader, which suffices only for asynchronous copies.
+
+    A chain gives it time that the estimates leave out, so with one it is always offered.
+    """
     if not (_takes(layer) and _fits_int32(layer) and (axes := axes_of(layer))):
         return []
     if any(window.dilation > 1 for window in layer.fusion.pool):
@@ -390,4 +397,4 @@ def tilings(layer: Layer, recipe: Recipe = ()) -> list[Tiling]:
     best = min((each for each in sending if each.fuses), key=lambda each: each.clocks(each.rates), default=None)
     if best and best.sender_keeps_up(best.rates):
         return sending
-    return list(filter(Tiling.fits, _tilings(layer, axes, MOST_SUMS, 0)))
+    return [*filter(Tiling.fits, _tilings(layer, axes, MOST_SUMS, 0)), *sending * bool(layer.fusion.source)]

@@ -64,7 +64,7 @@ class Tiling(Offer):
     @property
     def style(self) -> Recipe:
         taps = math.prod(cut.taps.size for cut in self.cuts)
-        return (self.columns, self.consumers, self.crew, taps) if self.is_last else ()
+        return self.columns, self.consumers, *((self.crew, taps) if self.is_last else (self.run, self.runs_down))
 
     @property
     def aligned_weights(self) -> bool:
