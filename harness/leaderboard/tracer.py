@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch._guards import active_fake_mode
+from torch._prims_common import suggest_memory_format
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -33,6 +34,12 @@ CPU = torch.device("cpu")
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def _as_convolved(result: torch.Tensor, *factors: torch.Tensor) -> torch.Tensor:
+    """A real convolution gives channels last if either factor has them. One on meta tensors never does."""
+    last = {suggest_memory_format(each) for each in factors} - {torch.contiguous_format}
+    return torch.empty_like(result, memory_format=last.pop()) if last else result
 
 
 class Tracer(TorchDispatchMode):
@@ -91,6 +98,8 @@ class Tracer(TorchDispatchMode):
         given, named = tree_map_only(torch.Tensor, _on_meta, (arguments, keywords))
         written = {id(copy): leaf for copy, leaf in zip(tree_leaves([given, named]), leaves, strict=True)}
         shapes = operator(*given, **named | ({"device": "meta"} if "device" in named else {}))
+        if operator is torch.ops.aten.convolution.default:
+            shapes = _as_convolved(shapes, *given[:2])
         result = tree_map_only(
             torch.Tensor, lambda t: written[id(t)] if id(t) in written else self._allocate(t), shapes
         )

@@ -5,12 +5,14 @@ import subprocess
 from dataclasses import replace
 
 import pytest
+import torch
 
 from harness import leaderboard
 from harness.build import ToolchainError, toolchain
 from harness.build.dry_run import Gpu, Unit
 from harness.leaderboard.ledger import Checkout
 from harness.leaderboard.trace import Row, traces
+from harness.leaderboard.tracer import Tracer
 from harness.options import Run
 from harness.problem.locate import ROOT
 from harness.record import Record
@@ -235,3 +237,12 @@ def test_an_arguments_padding_is_cleared_and_nothing_else_even_after_a_long_arra
     """
     words = Unit(source, (), str(project.root), (9, 0)).launches([]).rstrip(";").split()
     assert words == ["f" * 16] * 16 + ["00000000ffffffff"]
+
+
+@pytest.mark.parametrize("last", [(), ("x",), ("weight",)])
+def test_a_traced_convolution_has_the_strides_of_a_real_one(last):
+    given = {"x": torch.randn(2, 4, 5, 6), "weight": torch.randn(8, 4, 3, 3)}
+    given |= {name: given[name].contiguous(memory_format=torch.channels_last) for name in last}
+    real = torch.conv2d(*given.values())
+    with Tracer():
+        assert torch.conv2d(*given.values()).stride() == real.stride()
