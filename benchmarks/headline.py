@@ -1,4 +1,4 @@
-"""Renders the README's table and chart, and the docs' tables of networks, from the stored runs. It needs no GPU.
+"""Renders the README's table and chart, and the docs' tables of runs, from the stored runs. It needs no GPU.
 
 python -m benchmarks.headline
 """
@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.kernelbench import is_folded
+from benchmarks import kernelbench
 from benchmarks.networks import tables
-from benchmarks.sweep import last_rows
+from benchmarks.sweep import Row, last_rows
 from harness.build.cache import digest
 from harness.cli.markdown import table
 from harness.leaderboard.ledger import Checkout
@@ -36,6 +36,7 @@ TABLES = {
     "docs/training.md": ("training", "training_blocks", "training_others"),
     "docs/fusion.md": ("inference", "inference_decode", "inference_autotuned", "inference_mma_sync"),
 }
+KERNELBENCH_RUNS = "level2_fused", "level3_fused", "level1", "level1_fused", "level2_convolutions"
 
 
 class Line(NamedTuple):
@@ -50,8 +51,12 @@ def _of_records(work: str, page: str, records: Sequence[Record]) -> Line:
     return Line(work, page, sorted({each.device for each in timed}), [each.speedup_tuned or 0 for each in timed])
 
 
+def _rows(name: str) -> list[Row]:
+    return [*last_rows(tables.RUNS / f"kernelbench_{name}.jsonl").values()]
+
+
 def _kernelbench(name: str) -> list[Record]:
-    return [Record.from_dict(row["record"]) for row in last_rows(tables.RUNS / f"kernelbench_{name}.jsonl").values()]
+    return [Record.from_dict(row["record"]) for row in _rows(name)]
 
 
 def lines() -> Iterator[Line]:
@@ -62,7 +67,8 @@ def lines() -> Iterator[Line]:
             yield Line(f"`fuse`: {work}, {tables.TIMES[key]}", page, devices, tables.speedups(steps, key))
     blocks, page = _kernelbench("level2_fused"), "docs/kernelbench.md"
     yield _of_records("`fuse`: KernelBench's level 2, with convolutions", page, blocks)
-    yield _of_records("`fuse`: those with no folded average", page, [each for each in blocks if not is_folded(each)])
+    plain = [each for each in blocks if not kernelbench.is_folded(each)]
+    yield _of_records("`fuse`: those with no folded average", page, plain)
     yield _of_records("`fuse`: KernelBench's level 3, with convolutions", page, _kernelbench("level3_fused"))
     stored, checkout = results.load(ROOT / "results"), Checkout(ROOT)
     main = [each for each in stored if each.solution == "solution.py"]
@@ -85,6 +91,7 @@ def _row(line: Line) -> dict[str, str]:
 def pages(found: Sequence[Line]) -> Iterator[tuple[Path, str]]:
     """Yields each page that has marks, with the text that it should have."""
     made = {page: [*map(tables.table_of, names)] for page, names in TABLES.items()}
+    made["docs/kernelbench.md"] = [kernelbench.table(_rows(name)) for name in KERNELBENCH_RUNS]
     made["README.md"] = [f"{table([*map(_row, found)], 2)}\n\n![Each row's speed-up]({CHART})"]
     for page, texts in made.items():
         parts = (ROOT / page).read_text(encoding="utf-8").split(MARK)

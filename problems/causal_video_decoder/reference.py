@@ -15,7 +15,8 @@ CHECK_CASES: dict[str, dict[str, Any]] = {
 }
 
 LEVEL = 3
-DTYPES = ("bfloat16",)
+# In bfloat16, PyTorch's own output is often near the greatest tolerance, so some runs could not be judged.
+DTYPES = ("float16",)
 LAYOUTS = ("channels_last",)
 
 
