@@ -241,6 +241,16 @@ def test_a_layer_keeps_the_change_of_layout_that_follows_it_even_if_a_pass_could
     assert moved[False] == 2 * x.numel() and moved[True] > 4 * moved[False]
 
 
+@pytest.mark.parametrize(("layout", "passes"), [("first", 2), ("last", 1)])
+def test_a_chain_that_is_left_before_a_pool_costs_a_further_pass_in_channels_first(layout, passes, monkeypatch):
+    found, verdict_on = [], timing.verdict_on
+    monkeypatch.setattr(timing, "verdict_on", lambda *given: found.extend(given[1]) or verdict_on(*given))
+    model = Block(lambda layer, x: F.max_pool2d(layer(x).tanh(), 2), nn.Conv2d(8, 8, 1))
+    check(model, torch.randn(2, 8, 6, 8), device="cpu", dtype=torch.bfloat16, layout=layout)
+    left = {(len(each.candidate.nodes), len(each.passes)) for each in found if not each.candidate.block.pool}
+    assert left == {(1, passes), (2, 1)}
+
+
 @pytest.mark.parametrize(
     "function",
     [

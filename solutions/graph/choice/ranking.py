@@ -119,8 +119,14 @@ def _only_totals(block: Block) -> bool:
     return bool(kinds) and not (block.pool or chain.outputs) and (is_plain or (kinds == {"sum"} and tensors < 2))
 
 
-def _overlaps(block: Block) -> bool:
-    return any(each.size > each.stride for each in (block.pool.windows if block.pool else ()))
+def _pools_slowly(block: Block) -> bool:
+    """Says whether PyTorch's compiler, given the steps before the block's pool too, takes as long as two passes.
+
+    It stores what several windows read. In channels first, a window's cells are read in strides.
+    """
+    if not block.pool:
+        return False
+    return not block.target.channels_last or any(each.size > each.stride for each in block.pool.windows)
 
 
 def _summed_bytes(total: Any) -> int:
@@ -151,8 +157,8 @@ def _passes(block: Block, whole: Candidate, layer: Layer) -> tuple[int, ...]:
         unread = filled(tuple((Counter(_after(whole.block).operands) - Counter(_after(block).operands)).elements()))
         written = 0 if _only_totals(whole.block) else _stored_bytes(whole.block)
         found.append(_stored_bytes(block) + written + sum(tensor.nbytes for tensor in unread))
-        if _overlaps(whole.block) and not block.pool and block.first.instructions < whole.block.first.instructions:
-            found.append(2 * _stored_bytes(block))  # PyTorch's compiler stores what several windows read.
+        if _pools_slowly(whole.block) and not block.pool and block.first.instructions < whole.block.first.instructions:
+            found.append(2 * _stored_bytes(block))
         if not written and block.target.channels_last != whole.block.target.channels_last:
             found.append(TURNING * 2 * _stored_bytes(block))
         found += [0] * (len(whole.block.last.totals) - len(block.last.totals))  # Each total has a launch that joins it.
