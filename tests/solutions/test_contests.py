@@ -1,6 +1,7 @@
 """The clock decides between plans, and what it has decided is kept. On a CPU a made-up clock stands in."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -78,6 +79,12 @@ def test_a_graph_of_few_layers_times_more_tilings_of_each(layers, further, monke
     picks = [each.pick for each in verdict.rivals if each.candidate is verdict.options[0].candidate]
     assert counted == 1 and len(set(picks)) == len(picks) == further + len({pick.family for pick in picks})
     assert {each.name for each in verdict.rivals} | {contest.PYTORCH} == verdict.contest.entrants.keys()
+
+
+@pytest.mark.parametrize(("layers", "clocks", "timed"), [(13, 109, 1), (13, 111, 0), (12, 111, 1)])
+def test_a_graph_of_many_layers_times_a_further_tiling_only_within_a_tenth(layers, clocks, timed):
+    pair = SimpleNamespace(clocks=clocks), SimpleNamespace(clocks=100)
+    assert len(timing._further_tilings([pair], layers)) == timed
 
 
 def test_pytorch_keeps_a_layer_on_which_it_is_quicker(times):

@@ -232,22 +232,26 @@ def test_a_chain_of_a_thousand_steps_is_left_to_pytorch(device, bare):
     assert not passes(check(Block(function, nn.Conv2d(8, 8, 1)), torch.randn(2, 8, 6, 8), device=device))
 
 
-def test_a_layer_keeps_the_change_of_layout_that_follows_it_even_if_a_pass_could_take_its_totals(monkeypatch):
+@pytest.fixture
+def options(monkeypatch):
+    """Lists all that have been ranked for any layer."""
     found, verdict_on = [], timing.verdict_on
     monkeypatch.setattr(timing, "verdict_on", lambda *given: found.extend(given[1]) or verdict_on(*given))
+    return found
+
+
+def test_a_layer_keeps_the_change_of_layout_that_follows_it_even_if_a_pass_could_take_its_totals(options):
     model = Block(lambda layer, norm, x: norm(layer(x).contiguous()), nn.Conv2d(8, 8, 1), nn.GroupNorm(2, 8))
     check(model, x := torch.randn(2, 8, 6, 8), device="cpu", dtype=torch.bfloat16, layout="last")
-    moved = {each.candidate.block.target.channels_last: sum(each.passes) for each in found if each.passes}
+    moved = {each.candidate.block.target.channels_last: sum(each.passes) for each in options if each.passes}
     assert moved[False] == 2 * x.numel() and moved[True] > 4 * moved[False]
 
 
 @pytest.mark.parametrize(("layout", "passes"), [("first", 2), ("last", 1)])
-def test_a_chain_that_is_left_before_a_pool_costs_a_further_pass_in_channels_first(layout, passes, monkeypatch):
-    found, verdict_on = [], timing.verdict_on
-    monkeypatch.setattr(timing, "verdict_on", lambda *given: found.extend(given[1]) or verdict_on(*given))
+def test_a_chain_that_is_left_before_a_pool_costs_a_further_pass_in_channels_first(layout, passes, options):
     model = Block(lambda layer, x: F.max_pool2d(layer(x).tanh(), 2), nn.Conv2d(8, 8, 1))
     check(model, torch.randn(2, 8, 6, 8), device="cpu", dtype=torch.bfloat16, layout=layout)
-    left = {(len(each.candidate.nodes), len(each.passes)) for each in found if not each.candidate.block.pool}
+    left = {(len(each.candidate.nodes), len(each.passes)) for each in options if not each.candidate.block.pool}
     assert left == {(1, passes), (2, 1)}
 
 
